@@ -1,0 +1,1 @@
+"""Lowering: from an exported program to delegate payloads."""

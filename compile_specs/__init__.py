@@ -1,0 +1,1 @@
+"""What lowering and the runtime agree on: options, payload formats and their versions."""

@@ -1,0 +1,1 @@
+"""Ways to an ExportedProgram other than torch.export."""

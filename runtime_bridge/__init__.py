@@ -1,0 +1,1 @@
+"""Running: loaded models, the Core AI engine and the native backends."""

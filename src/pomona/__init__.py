@@ -1,0 +1,38 @@
+"""ExecuTorch delegates for Apple silicon. Names load on first use, so importing this is quick."""
+
+import importlib
+from typing import Any
+
+from pomona.errors import PomonaError as PomonaError
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "AOTCompileConfig": "compile_specs.options",
+    "CoreAIPartitioner": "backends.coreai",
+    "DO_NOT_DELEGATE_TAG": "backends.tags",
+    "MLXPartitioner": "backends.mlx",
+    "Model": "runtime_bridge.model",
+    "coreai_sidecar_dir": "backends.coreai",
+    "do_not_delegate": "backends.tags",
+    "explain": "tools.explain",
+    "import_hlo": "frontends.hlo",
+    "import_jax": "frontends.hlo",
+    "load": "runtime_bridge.model",
+    "register_backends": "runtime_bridge.registry",
+    "save": "runtime_bridge.saving",
+    "verify": "tools.verify",
+}
+
+__all__ = ["PomonaError", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pomona' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"pomona.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
