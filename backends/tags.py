@@ -1,16 +1,34 @@
 """The tag that keeps a node outside pomona's delegates."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from torch.fx import Node
 
 DO_NOT_DELEGATE_TAG = "pomona_do_not_delegate"
+_BY_HAND = "it is tagged do_not_delegate"
 
 
-def do_not_delegate(node: Node, reason: str = "it is tagged do_not_delegate") -> None:
+def do_not_delegate(node: Node, reason: str = _BY_HAND) -> None:
     """Keep `node`, and all that it decomposes into, outside every pomona delegate."""
-    # Only meta["custom"] survives decomposition. Copies of a graph share that dict, so replace it.
-    node.meta["custom"] = {**node.meta.get("custom", {}), DO_NOT_DELEGATE_TAG: reason}
+    set_lasting(node, DO_NOT_DELEGATE_TAG, reason)
+
+
+def set_lasting(node: Node, key: str, value: Any) -> None:
+    """Put a mark on `node` that survives decomposition, as only meta["custom"] does."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), key: value}  # Copies of a graph share the old dict.
+
+
+def reason_in(meta: Mapping[str, Any]) -> str | None:
+    """The reason that a node's metadata gives for keeping it outside."""
+    tag = meta.get("custom", {}).get(DO_NOT_DELEGATE_TAG) or meta.get(DO_NOT_DELEGATE_TAG)
+    return (tag if isinstance(tag, str) else _BY_HAND) if tag else None
+
+
+def tag_reason(node: Node) -> str | None:
+    return reason_in(node.meta)
 
 
 def is_tagged(node: Node) -> bool:
     """Whether `node` has to stay outside."""
-    return bool(node.meta.get("custom", {}).get(DO_NOT_DELEGATE_TAG))
+    return tag_reason(node) is not None

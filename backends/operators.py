@@ -1,0 +1,79 @@
+"""One name for an operator, whether a graph is in ATen or edge dialect."""
+
+import functools
+from typing import Any
+
+import torch
+from executorch.exir.dialects.edge._ops import EdgeOpOverload
+from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  Defines the dim_order_ops namespace.
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+aten = torch.ops.aten
+
+_LIBRARY = torch.library.Library("pomona", "FRAGMENT")
+_ORIGINALS: dict[Any, Any] = {
+    torch.ops.dim_order_ops._to_dim_order_copy.default: aten._to_copy.default,
+    torch.ops.dim_order_ops._clone_dim_order.default: aten.clone.default,
+    torch.ops.dim_order_ops._empty_dim_order.default: aten.empty.memory_format,
+}
+
+
+@functools.cache
+def shielded(op: OpOverload) -> OpOverload:
+    """A twin of `op` in the pomona namespace, which ExecuTorch neither decomposes nor rejects."""
+    name = op.__name__.replace(".", "_").strip("_") + "_whole"
+    schema = str(op._schema)
+    _LIBRARY.define(name + schema[schema.index("(") :])
+    _LIBRARY.impl(name, op, "CompositeExplicitAutograd")
+    twin = getattr(torch.ops.pomona, name).default
+    _ORIGINALS[twin] = op
+    return twin
+
+
+def functional(target: Any) -> Any:
+    """The ATen operator behind an edge, `*_copy`, dim-order or shielded one. Anything else is returned as it is."""
+    op = target._op if isinstance(target, EdgeOpOverload) else target
+    if op in _ORIGINALS:
+        return _ORIGINALS[op]
+    if isinstance(op, OpOverload) and torch.Tag.view_copy in op.tags:
+        packet = getattr(aten, op._opname.removesuffix("_copy"))
+        return getattr(packet, op._overloadname, op)
+    return op
+
+
+def keywords(node: Node) -> dict[str, Any]:
+    """The node's keyword arguments as its functional operator takes them."""
+    return {key: value for key, value in node.kwargs.items() if key != "dim_order"}
+
+
+def example_arguments(node: Node) -> tuple[Any, Any]:
+    """The node's (args, kwargs), with fake tensors and SymInts in place of nodes."""
+    return map_arg((node.args, keywords(node)), lambda source: source.meta.get("val"))
+
+
+def graphs(module: GraphModule) -> list[GraphModule]:
+    """`module`, and the bodies of the higher-order operators in it at any depth."""
+    return [part for part in module.modules() if isinstance(part, GraphModule)]
+
+
+def bodies(node: Node) -> list[GraphModule]:
+    """The graphs that a higher-order node runs."""
+    owner = node.graph.owning_module
+    found = [getattr(owner, str(source.target)) for source in node.all_input_nodes if source.op == "get_attr"]
+    return [body for body in found if isinstance(body, GraphModule)]
+
+
+def to_functional(module: GraphModule) -> None:
+    """Turn an edge graph back into ATen operators, in place. Strides in `meta["val"]` mean nothing afterwards."""
+    for part in graphs(module):
+        for node in part.graph.nodes:
+            if node.op == "call_function":
+                node.target, node.kwargs = functional(node.target), keywords(node)
+
+
+def operator_name(target: Any) -> str:
+    """Such as "aten.add.Tensor"."""
+    op = functional(target)
+    return str(op) if isinstance(op, OpOverload) else getattr(op, "__name__", str(op))

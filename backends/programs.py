@@ -1,0 +1,81 @@
+"""The parts of an ExportedProgram that lowering needs: weights, state, inputs and outputs."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+
+
+def private_copy(program: ExportedProgram) -> ExportedProgram:
+    """A program whose graph and signature can be changed freely. It shares the tensors."""
+    twin = copy.copy(program)
+    twin._graph_module = copy.deepcopy(program.graph_module)
+    twin._graph_signature = copy.deepcopy(program.graph_signature)
+    twin._state_dict, twin._constants = dict(program.state_dict), dict(program.constants)
+    # Copying a graph renames nodes that shadow a builtin, such as "input", and the signature goes by name.
+    for old, new in zip(program.graph.nodes, twin.graph.nodes, strict=True):
+        new.name = old.name
+    return twin
+
+
+def placeholders(program: ExportedProgram, *kinds: InputKind) -> dict[Node, Any]:
+    """The placeholders of these kinds, each with the name of the tensor behind it."""
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return {node: spec.target for node, spec in pairs if spec.kind in kinds}
+
+
+def tensor_named(program: ExportedProgram, target: str) -> torch.Tensor:
+    return (program.state_dict[target] if target in program.state_dict else program.constants[target]).detach()
+
+
+def writers(program: ExportedProgram) -> dict[str, Node]:
+    """The node that gives each mutated buffer its new value, by the buffer's name."""
+    pairs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
+    return {str(spec.target): node for spec, node in pairs if spec.kind == OutputKind.BUFFER_MUTATION}
+
+
+def constants(program: ExportedProgram) -> dict[Node, str]:
+    """The placeholders of parameters, constants and buffers that this program never writes."""
+    mutated = writers(program)
+    stored = placeholders(program, InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+    return {node: target for node, target in stored.items() if target not in mutated}
+
+
+def user_inputs(program: ExportedProgram) -> list[Node]:
+    return list(placeholders(program, InputKind.USER_INPUT))
+
+
+def user_outputs(program: ExportedProgram) -> list[Any]:
+    pairs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
+    return [value for spec, value in pairs if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def state_names(programs: Iterable[ExportedProgram]) -> list[dict[Node, str]]:
+    """For each partition of a .pte, its placeholders that are state, with a name that holds across the file.
+
+    A buffer is state if any method writes it, even in a method that only reads it. Two buffers are one
+    when they are one tensor in eager PyTorch, whatever each method calls it.
+    """
+    programs = list(programs)
+    names: dict[Any, str] = {}
+
+    def identity(program: ExportedProgram, target: str) -> Any:
+        tensor = tensor_named(program, target)
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+    for program in programs:
+        for target in writers(program):
+            name = f"{target}#{len(names)}" if target in names.values() else target
+            names.setdefault(identity(program, target), name)
+    return [
+        {
+            node: names[key]
+            for node, target in placeholders(program, InputKind.BUFFER).items()
+            if (key := identity(program, target)) in names
+        }
+        for program in programs
+    ]

@@ -1,0 +1,95 @@
+"""Read the Signature of a method, or of one partition, off its program."""
+
+from collections import namedtuple
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+from torch.utils._pytree import TreeSpec
+
+from pomona.backends.programs import placeholders, user_inputs, user_outputs, writers
+from pomona.backends.sizes import SYMBOLIC, linear_form, to_expression
+from pomona.compile_specs.signature import Signature, Slot, Symbol
+from pomona.errors import PomonaError
+
+_UNBOUNDED = 2**62
+
+
+def slot(name: str, value: Any) -> Slot:
+    value = value.meta.get("val") if isinstance(value, Node) else value
+    if isinstance(value, torch.Tensor):
+        return Slot(name, str(value.dtype).removeprefix("torch."), [to_expression(size) for size in value.shape])
+    if isinstance(value, SYMBOLIC):
+        return Slot(name, value=to_expression(value), symbolic=True)
+    return Slot(name, value=value)
+
+
+def symbols(program: ExportedProgram) -> list[Symbol]:
+    """Each dynamic size that follows from the inputs, tied to the first place that gives it."""
+    found: dict[Any, Symbol] = {}
+    for index, node in enumerate(user_inputs(program)):
+        value = node.meta.get("val")
+        sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
+        for axis, size in sizes:
+            if (form := linear_form(size)) and form[0] not in found:
+                symbol, scale, offset = form
+                known = program.range_constraints.get(symbol) or size.node.shape_env.var_to_range[symbol]
+                low, high = int(max(known.lower, -_UNBOUNDED)), int(min(known.upper, _UNBOUNDED))
+                found[symbol] = Symbol(str(symbol), index, axis, scale, offset, low, high)
+    return list(found.values())
+
+
+def require_bounds(program: ExportedProgram) -> None:
+    """ExecuTorch would silently cap a dimension with no maximum at the example's size."""
+    for symbol in symbols(program):
+        if symbol.axis is not None and symbol.max == _UNBOUNDED:
+            raise PomonaError(
+                f"Dimension {symbol.axis} of input {user_inputs(program)[symbol.input].name!r} is dynamic with no "
+                'maximum, and ExecuTorch plans memory ahead. Export it with torch.export.Dim("name", max=...).'
+            )
+
+
+def partition_signature(program: ExportedProgram) -> Signature:
+    """The inputs and outputs that ExecuTorch passes to a delegate, in order."""
+    inputs = [slot(node.name, node) for node in user_inputs(program)]
+    outputs = [slot(f"output_{index}", value) for index, value in enumerate(user_outputs(program))]
+    return Signature(inputs, symbols(program), outputs)
+
+
+def method_signature(program: ExportedProgram) -> Signature:
+    """How a user calls the method. The program's placeholders already carry their delegation tags."""
+    plain = partition_signature(program)
+    names = [node.name for node in user_inputs(program)]
+    specs = program.graph_signature.output_specs
+    buffers = {node: name for node, name in placeholders(program, InputKind.BUFFER).items() if node.users}
+    return Signature(
+        plain.inputs,
+        plain.symbols,
+        plain.outputs,
+        input_tree=_tree(program.call_spec.in_spec),
+        output_tree=_tree(program.call_spec.out_spec),
+        mutated_inputs=[names.index(str(s.target)) for s in specs if s.kind == OutputKind.USER_INPUT_MUTATION],
+        state=[slot(name, node) for name, node in writers(program).items()],
+        outside_buffers=[
+            name
+            for node, name in placeholders(program, InputKind.BUFFER).items()
+            if (node.users or name in writers(program)) and "delegation_tag" not in node.meta
+        ],
+        buffers=sorted({*buffers.values(), *writers(program)}),
+    )
+
+
+def _tree(spec: TreeSpec) -> Any:
+    """A pytree's shape in plain data, so that loading a model imports none of the user's classes."""
+    if spec.is_leaf():
+        return None
+    children, keys = [_tree(child) for child in spec.children()], spec.context
+    if spec.type is namedtuple:
+        return ["namedtuple", list(keys._fields), children]
+    if isinstance(keys, list) and keys and isinstance(keys[0], list):  # A dataclass: its fields, then those unset.
+        keys = keys[0]
+    if isinstance(keys, list) and len(keys) == len(children) and all(isinstance(key, str | int) for key in keys):
+        return ["dict" if spec.type is dict else "record", keys, children]
+    return ["list" if spec.type is list else "tuple", None, children]

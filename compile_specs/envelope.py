@@ -1,0 +1,50 @@
+"""The frame around every payload: a kind, a format version, a checksum and a MessagePack body."""
+
+import struct
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+
+from pomona.errors import PomonaError
+
+_HEADER = struct.Struct("<4sIII")  # Magic, version, length of the body, CRC-32 of the body.
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of payload. runtime_bridge/native/envelope.cpp reads the same frame."""
+
+    name: str
+    magic: bytes
+    version: int
+
+    def seal(self, body: Any) -> bytes:
+        packed = msgpack.packb(body)
+        return _HEADER.pack(self.magic, self.version, len(packed), zlib.crc32(packed)) + packed
+
+    def open(self, data: bytes) -> Any:
+        if len(data) < _HEADER.size:
+            raise PomonaError(f"The {self.name} is truncated: it has {len(data)} bytes.")
+        magic, version, length, checksum = _HEADER.unpack_from(data)
+        body = data[_HEADER.size :]
+        if magic != self.magic:
+            raise PomonaError(f"The {self.name} is damaged: it does not start with {self.magic.decode()}.")
+        if version > self.version:
+            raise PomonaError(
+                f"The {self.name} has format version {version}, newer than {self.version}. Upgrade pomona."
+            )
+        if len(body) < length:
+            raise PomonaError(f"The {self.name} is truncated: it has {len(body)} of {length} bytes.")
+        if version == 0 or len(body) != length or zlib.crc32(body) != checksum:
+            raise PomonaError(f"The {self.name} is damaged: its header or checksum does not match.")
+        try:
+            return msgpack.unpackb(body)
+        except (ValueError, TypeError, msgpack.UnpackException) as error:
+            raise PomonaError(f"The {self.name} is damaged: {error}.") from error
+
+
+MLX_PAYLOAD = Format("MLX payload", b"PMLX", 1)
+COREAI_PAYLOAD = Format("Core AI payload", b"PCAI", 1)
+SIGNATURE = Format("method signature", b"PSIG", 1)

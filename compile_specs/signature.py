@@ -1,0 +1,121 @@
+"""What a method or a partition takes and returns, and the check of a call against it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from pomona.compile_specs.envelope import SIGNATURE
+from pomona.compile_specs.expressions import Expression, evaluate
+from pomona.errors import PomonaError
+
+SIGNATURE_KEY = "pomona.signature"  # The compile spec, on each delegate, that describes the whole method.
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An input, an output or a buffer: a tensor, or else a scalar or constant equal to `value`."""
+
+    name: str
+    dtype: str | None = None  # As torch spells it, such as "float32". None for anything but a tensor.
+    shape: list[Expression] = field(default_factory=list)
+    value: Any = None
+    symbolic: bool = False  # Whether `value` is an Expression.
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A dynamic size. Dimension `axis` of input `input` (with no axis, the input itself) is scale * size + offset."""
+
+    name: str
+    input: int
+    axis: int | None
+    scale: int
+    offset: int
+    min: int
+    max: int
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: list[Slot]
+    symbols: list[Symbol]
+    outputs: list[Slot]
+    # Nests of [kind, keys, children], with None for a leaf. The input nest is (args, kwargs).
+    input_tree: Any = None
+    output_tree: Any = None
+    mutated_inputs: list[int] = field(default_factory=list)  # ExecuTorch returns these before the outputs.
+    state: list[Slot] = field(default_factory=list)  # Mutated buffers, in a delegate or not.
+    outside_buffers: list[str] = field(default_factory=list)  # Buffers that ExecuTorch holds, mutated or not.
+    buffers: list[str] = field(default_factory=list)  # Every buffer that the method uses.
+
+    def to_data(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_data(cls, data: Any) -> "Signature":
+        kinds = {"inputs": Slot, "outputs": Slot, "state": Slot, "symbols": Symbol}
+        try:
+            return cls(**{**data, **{key: [kind(**item) for item in data[key]] for key, kind in kinds.items()}})
+        except (TypeError, KeyError) as error:
+            raise PomonaError(f"The method signature is damaged: {error}.") from error
+
+    def to_bytes(self) -> bytes:
+        return SIGNATURE.seal(self.to_data())
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Signature":
+        return cls.from_data(SIGNATURE.open(data))
+
+    def bind(self, inputs: Sequence[Any]) -> dict[str, int]:
+        """Check tensors and scalars against the inputs, and return the value of each symbol."""
+        for slot, given in zip(self.inputs, inputs, strict=True):
+            self._check_type(slot, given)
+        sizes = {symbol.name: self._size(symbol, inputs[symbol.input]) for symbol in self.symbols}
+        for slot, given in zip(self.inputs, inputs, strict=True):
+            if slot.dtype is None:
+                expected = evaluate(slot.value, sizes) if slot.symbolic else slot.value
+                if given != expected:
+                    raise PomonaError(f"Input {slot.name!r} is {given!r}, but the model was exported for {expected!r}.")
+                continue
+            shape = [evaluate(size, sizes) for size in slot.shape]
+            if list(given.shape) != shape:
+                raise PomonaError(f"Input {slot.name!r} has shape {list(given.shape)}, expected {shape}.")
+        return sizes
+
+    def describe(self, slot: Slot) -> str:
+        """A slot's type in words, such as "int64[1, 4..256]"."""
+        if slot.dtype is None:
+            return "a number" if slot.symbolic else repr(slot.value)
+        ends = [{s.name: s.min for s in self.symbols}, {s.name: s.max for s in self.symbols}]
+
+        def span(size: Expression) -> str:
+            try:
+                return "..".join(dict.fromkeys(str(evaluate(size, end)) for end in ends))
+            except (KeyError, ZeroDivisionError):  # The size depends on the data.
+                return "?"
+
+        return f"{slot.dtype}[{', '.join(map(span, slot.shape))}]"
+
+    def _check_type(self, slot: Slot, given: Any) -> None:
+        dtype = str(given.dtype).removeprefix("torch.") if hasattr(given, "dtype") else None
+        if slot.dtype is None:
+            fits = dtype is None and (not slot.symbolic or isinstance(given, int | float))
+        else:
+            fits = dtype == slot.dtype and len(given.shape) == len(slot.shape)
+        if not fits:
+            actual = f"{dtype}{list(given.shape)}" if dtype else f"of type {type(given).__name__}"
+            raise PomonaError(f"Input {slot.name!r} is {actual}, expected {self.describe(slot)}.")
+
+    def _size(self, symbol: Symbol, given: Any) -> int:
+        actual = given if symbol.axis is None else given.shape[symbol.axis]
+        size, rest = divmod(actual - symbol.offset, symbol.scale)
+        if rest or not symbol.min <= size <= symbol.max:
+            raise PomonaError(self.range_message(symbol).replace("{}", str(actual)))
+        return int(size)
+
+    def range_message(self, symbol: Symbol) -> str:
+        """What to say when `symbol` is out of range, with {} in place of the size that was given."""
+        low, high = (symbol.scale * end + symbol.offset for end in (symbol.min, symbol.max))
+        place = "Input" if symbol.axis is None else f"Dimension {symbol.axis} of input"
+        steps = f" in steps of {symbol.scale}" if symbol.scale != 1 else ""
+        return f"{place} {self.inputs[symbol.input].name!r} is {{}}, outside the exported range {low} to {high}{steps}."
