@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from executorch.exir.operator.convert import to_out_variant
 from torch._ops import OpOverload
 
 aten = torch.ops.aten
@@ -40,12 +39,15 @@ def has_kernel(op: Any) -> bool:
         return not isinstance(op, torch._ops.HigherOrderOperator)
     if op.is_view:
         op = getattr(getattr(aten, op._opname + "_copy", None), op._overloadname, op)
-    try:
-        out, _ = to_out_variant(op)
-    except RuntimeError:
-        return False
+    variants = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    outs = [out._schema for out in variants if out._schema.is_mutable and _operands(out) == _operands(op)]
     # Users link the kernels of their own operators into their own runtime.
-    return op.namespace != "aten" or f"{out._schema.name}.{out._schema.overload_name}" in _kernel_names()
+    return any(op.namespace != "aten" or f"{out.name}.{out.overload_name}" in _kernel_names() for out in outs)
+
+
+def _operands(op: OpOverload) -> list[str]:
+    """The types of the positional arguments, which an operator has in common with its `out=` variant."""
+    return [str(argument.type) for argument in op._schema.arguments if not argument.kwarg_only]
 
 
 def _remainder(x: torch.Tensor, divisor: Any) -> Any:
