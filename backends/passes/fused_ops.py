@@ -1,0 +1,58 @@
+"""The fused operators in the `pomona` namespace, each with its twin in plain ATen operators."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+# What each operator computes. A backend that refuses one traces its plain form instead.
+PLAIN_FORMS: dict[OpOverload, Callable[..., Tensor]] = {}
+
+_LIBRARY = torch.library.Library("pomona", "FRAGMENT")
+
+
+def _define(schema: str, plain: Callable[..., Tensor]) -> OpOverload:
+    """Define an operator whose result has the shape, dtype and memory order of its first argument."""
+
+    def fake(first: Tensor, *rest: object) -> Tensor:
+        return torch.empty_like(first)
+
+    def eager(first: Tensor, *rest: object) -> Tensor:
+        return fake(first).copy_(plain(first, *rest))
+
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, eager, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"pomona::{name}", fake, lib=_LIBRARY)
+    op = getattr(torch.ops.pomona, name).default
+    PLAIN_FORMS[op] = plain
+    return op
+
+
+def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half = x.shape[-1] // 2
+    return x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin
+
+
+def _rope_at(x: Tensor, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
+    angles = positions[:, None, :, None].float() * inv_freq
+    angles = torch.cat([angles, angles], -1)
+    cos, sin = angles.cos(), angles.sin()
+    if scale != 1:
+        cos, sin = cos * scale, sin * scale
+    cos, sin, width = cos.to(x.dtype), sin.to(x.dtype), angles.shape[-1]
+    if width == x.shape[-1]:
+        return _rope(x, cos, sin)
+    return torch.cat([_rope(x[..., :width], cos, sin), x[..., width:]], -1)
+
+
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return torch.nn.functional.silu(gate) * up
+
+
+# Rotate-half over the whole last axis of x. cos and sin have the dtype of x, and broadcast to its shape.
+ROPE = _define("rope(Tensor x, Tensor cos, Tensor sin) -> Tensor", _rope)
+# x is [B, H, L, D], positions are integers [1 or B, L], and inv_freq is float32 [R / 2]. Features past R pass through.
+ROPE_AT = _define("rope_at(Tensor x, Tensor positions, Tensor inv_freq, float scale) -> Tensor", _rope_at)
+# gate and up have one shape and one dtype.
+SWIGLU = _define("swiglu(Tensor gate, Tensor up) -> Tensor", _swiglu)
