@@ -1,14 +1,21 @@
 """Graph passes that never change a result, for ATen and edge graphs."""
 
+from pomona.backends.passes.attention import FuseAttentionPass
+from pomona.backends.passes.batch_norm import FoldBatchNormPass
 from pomona.backends.passes.casts import CollapseDtypeConversionPass
 from pomona.backends.passes.cse import CSEPass
 from pomona.backends.passes.dialect import AtenToDialectPass, DialectNodeSpec
 from pomona.backends.passes.engine import PassGroup, ProgramPass, Rule, RulePass, fuse, rule
+from pomona.backends.passes.folding import FoldConstantsPass
 from pomona.backends.passes.fused_ops import PLAIN_FORMS
+from pomona.backends.passes.grouped_heads import FuseGroupedHeadsPass
+from pomona.backends.passes.linears import FuseSiblingLinearsPass
 from pomona.backends.passes.no_ops import RemoveNoOpsPass
 from pomona.backends.passes.norms import FuseLayerNormPass, FuseRMSNormPass
 from pomona.backends.passes.permutes import CanonicalizePermutePass, CollapsePermutePass
 from pomona.backends.passes.rewriter import Rewriter
+from pomona.backends.passes.rope import FuseRoPEPass
+from pomona.backends.passes.swiglu import FuseSwiGLUPass
 from pomona.backends.passes.views import CollapseViewCopyPass, FuseViewCopyTransform
 
 __all__ = [
@@ -20,8 +27,15 @@ __all__ = [
     "CollapsePermutePass",
     "CollapseViewCopyPass",
     "DialectNodeSpec",
+    "FoldBatchNormPass",
+    "FoldConstantsPass",
+    "FuseAttentionPass",
+    "FuseGroupedHeadsPass",
     "FuseLayerNormPass",
     "FuseRMSNormPass",
+    "FuseRoPEPass",
+    "FuseSiblingLinearsPass",
+    "FuseSwiGLUPass",
     "FuseViewCopyTransform",
     "PassGroup",
     "ProgramPass",

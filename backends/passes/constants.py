@@ -64,6 +64,7 @@ class Constants:
         self._at_address: dict[int, list[Node]] = defaultdict(list)
         self._weights: set[Node] = set()
         self._known: set[Node] = set()
+        self._generated: set[Node] = set()
         self._released: set[Node] = set()
         self._owns_tables = False
         self._boundary: Node | None = None
@@ -116,6 +117,14 @@ class Constants:
     def is_stored(self, node: Any) -> bool:
         """Whether `node` is an input that the program holds, and that nothing ever changes."""
         return self.is_known(node) and node in self._targets
+
+    def holds_weights(self, node: Node) -> bool:
+        """Whether the stored `node` carries the model's own data, and not only ranges, fills and scalars."""
+        return node not in self._generated and val(node).numel() > 1
+
+    def note_derived(self, node: Node, recipe: Iterable[Node]) -> None:
+        if not any(self.holds_weights(step) for step in recipe if step.op == "placeholder"):
+            self._generated.add(node)
 
     def is_private(self, node: Any, users: Iterable[Node]) -> bool:
         """Whether `node` is stored and only `users` read its bytes, under this name or a tied one."""

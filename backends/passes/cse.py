@@ -4,11 +4,10 @@ import struct
 from collections.abc import Hashable
 from typing import Any
 
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from pomona.backends.passes.engine import RulePass, rule
-from pomona.backends.passes.nodes import arguments, op_of
+from pomona.backends.passes.nodes import arguments
 from pomona.backends.passes.rewriter import Rewriter
 
 
@@ -27,8 +26,7 @@ def _key(argument: Any) -> Hashable:
 
 @rule(None)
 def reuse_equal_node(rewriter: Rewriter, node: Node) -> Node | None:
-    given = list(arguments(node).values()) if isinstance(op_of(node), OpOverload) else node.args
-    key = (node.target, _key(given))
+    key = (node.target, _key(list(arguments(node).values())))
     earlier = rewriter.memo.get(key)
     if earlier is not None and not earlier._erased and earlier < node:
         return earlier

@@ -20,7 +20,7 @@ from pomona.errors import PomonaError
 Replacement = Node | Mapping[Node, Node] | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
     """A function that offers a replacement for a call of one of `ops`, or for any call when `ops` is None.
 

@@ -43,6 +43,7 @@ DROPOUTS = overloads("dropout", "feature_dropout", "alpha_dropout", "feature_alp
 # Each of these passes its input's values through whenever it keeps the shape and the dtype.
 MAYBE_IDENTITIES = CASTS | CLONES | RESHAPES | SLICES | EXPANDS | DROPOUTS
 METADATA_ASSERT = aten._assert_tensor_metadata.default
+SDPA = aten.scaled_dot_product_attention.default
 
 
 def op_of(node: Any) -> Any:
@@ -60,7 +61,10 @@ def _defaults(op: OpOverload) -> dict[str, Any]:
 
 def arguments(node: Node) -> dict[str, Any]:
     """Every argument of an operator call by its name in the schema, in order, with defaults filled in."""
-    defaults = _defaults(op_of(node))
+    op = op_of(node)
+    if not isinstance(op, OpOverload):  # A Python function has no schema, so its arguments are numbered.
+        return {**{str(index): value for index, value in enumerate(node.args)}, **node.kwargs}
+    defaults = _defaults(op)
     return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
 
 
@@ -122,3 +126,8 @@ def permutation(node: Node) -> list[int]:
 def is_copy(op: OpOverload) -> bool:
     """Whether a view-like operator is the `_copy` twin, which never aliases its input."""
     return op._opname.endswith("_copy")
+
+
+def keeps_order(node: Node) -> bool:
+    """Whether `node` holds the elements of its first argument, in the same row-major order."""
+    return is_reshape(node) or is_identity(node)

@@ -17,13 +17,17 @@ from torch.utils._pytree import tree_leaves
 from pomona.backends.passes.constants import Constants
 from pomona.backends.passes.effects import Effects, aliased, is_pure
 from pomona.backends.passes.nodes import (
+    CLONES,
     DIM_ORDER_CAST,
     DIM_ORDER_CLONE,
+    METADATA_ASSERT,
+    PERMUTES,
     aten,
     is_identity,
     is_tensor,
     op_of,
     operand,
+    permutation,
     readers,
     val,
 )
@@ -74,9 +78,23 @@ class Rewriter:
 
     def origin(self, argument: Any, through: Callable[[Node], bool] = is_identity) -> Any:
         """`argument`, seen past every free node that `through` accepts: by default, those that change no value."""
-        while isinstance(argument, Node) and self.is_free(argument) and through(argument):
-            argument = operand(argument)
+        while isinstance(argument, Node) and self.is_free(argument):
+            if through(argument):
+                argument = operand(argument)
+            elif source := self._before_restride(argument):
+                argument = source
+            else:
+                break
         return argument
+
+    def _before_restride(self, node: Node) -> Node | None:
+        """The input of a permute, a copy and the inverse permute, as `fit` adds them after a fused operator."""
+        copy = self.producer(operand(node), CLONES) if op_of(node) in PERMUTES else None
+        first = copy and self.producer(operand(copy), PERMUTES)
+        if first is None:
+            return None
+        order = [permutation(first)[axis] for axis in permutation(node)]
+        return operand(first) if order == sorted(order) else None
 
     def emit(self, op: Any, *args: Any, like: Node | None = None, **kwargs: Any) -> Node:
         """Add a call of an ATen operator, in the graph's dialect, before the node that is being rewritten.
@@ -191,4 +209,4 @@ def _is_output(node: Node) -> bool:
 
 
 def _is_read(node: Node) -> bool:
-    return any(op_of(user) is not aten._assert_tensor_metadata.default for user in node.users)
+    return any(op_of(user) is not METADATA_ASSERT for user in node.users)
