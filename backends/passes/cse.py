@@ -1,7 +1,6 @@
 """The rule that merges equal computations."""
 
 import struct
-from collections.abc import Hashable
 from typing import Any
 
 from torch.fx import Node
@@ -11,7 +10,7 @@ from pomona.backends.passes.nodes import arguments
 from pomona.backends.passes.rewriter import Rewriter
 
 
-def _key(argument: Any) -> Hashable:
+def _key(argument: Any) -> object:
     """A key that tells apart what Python calls equal: 1, 1.0 and True, or 0.0 and -0.0."""
     if isinstance(argument, Node) or argument is None:
         return argument

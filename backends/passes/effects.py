@@ -129,7 +129,8 @@ class Effects:
 
     def __init__(self, graph: Graph, *, inputs_may_alias: bool) -> None:
         self._parent: dict[Node, Node] = {}
-        self._exposed: set[Node] = set()  # Groups that the caller can see: inputs, weights and outputs.
+        self._given: set[Node] = set()  # The groups that hold an input or a weight.
+        self._returned: set[Node] = set()
         nodes = list(graph.nodes)
         inputs = [node for node in nodes if node.op == "placeholder"]
         if inputs_may_alias:
@@ -137,7 +138,7 @@ class Effects:
                 self.join(node, inputs[0])
         for node in nodes:
             self.add(node)
-        self._exposed.update(map(self._group, nodes[-1].all_input_nodes))
+        self._returned.update(map(self._group, nodes[-1].all_input_nodes))
 
         last_write: dict[Node, float] = {}
         for position, node in enumerate(nodes):
@@ -158,21 +159,23 @@ class Effects:
 
     def add(self, node: Node) -> None:
         if node.op in ("placeholder", "get_attr"):
-            self._exposed.add(self._group(node))
+            self._given.add(self._group(node))
         for source in aliased(node):
             self.join(node, source)
 
     def can_join(self, a: Node, b: Node) -> bool:
         """Whether `a` and `b` can share memory without the caller seeing a new alias."""
         a, b = self._group(a), self._group(b)
-        return a is b or a not in self._exposed or b not in self._exposed
+        seen = [group in self._returned or group in self._given for group in (a, b)]
+        return a is b or not all(seen) or self._returned.isdisjoint((a, b))
 
     def join(self, a: Node, b: Node) -> None:
         a, b = self._group(a), self._group(b)
         if a is not b:
             self._parent[a] = b
-            if a in self._exposed:
-                self._exposed.add(b)
+            for groups in (self._given, self._returned):
+                if a in groups:
+                    groups.add(b)
 
     def _group(self, node: Any) -> Node:
         root = node

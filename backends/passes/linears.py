@@ -48,7 +48,7 @@ def _kind(rewriter: Rewriter, linear: Node) -> Hashable:
 
 def _stack(rewriter: Rewriter, parts: list[Node | None], rows: list[int]) -> Node | None:
     """Store `parts` as one constant, with zeros for each that is missing."""
-    values = [part and rewriter.constants.value(part) for part in parts]
+    values = [rewriter.constants.value(part) if part else None for part in parts]
     sample = next((value for value in values if value is not None), None)
     if sample is None:
         return None

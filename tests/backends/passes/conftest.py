@@ -1,0 +1,9 @@
+"""Seeds every test of the passes."""
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
