@@ -65,6 +65,7 @@ class DelegatePartitioner(Partitioner):
         program = program.run_decompositions({})
         preparing.drop_metadata_checks(program)
         self._tag(program)
+        preparing.root_strided_views(program)
         self.fuse(program)
         while True:
             program = decompose(program, self.table)

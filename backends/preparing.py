@@ -1,5 +1,6 @@
 """Rewrites that carry a graph through ExecuTorch's edge pipeline with its meaning intact."""
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,9 +9,10 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from pomona.backends.decomposing import standard_decompositions
-from pomona.backends.operators import bodies, graphs, shielded
+from pomona.backends.operators import bodies, functional, graphs, shielded
 from pomona.backends.planning import calls, is_scalar
 from pomona.backends.programs import placeholders
 
@@ -34,6 +36,29 @@ def drop_metadata_checks(program: ExportedProgram) -> None:
     for node in every_call(program):
         if node.target is aten._assert_tensor_metadata.default:
             node.graph.erase_node(node)
+
+
+def root_strided_views(program: ExportedProgram) -> None:
+    """`as_strided` reads the storage behind a view, which is gone once ExecuTorch has made views into copies."""
+    for node in every_call(program):
+        if functional(node.target) is aten.as_strided.default:
+            source, size, stride, *offset = node.args
+            base: Any = source
+            while (base.target is operator.getitem and _is_view(base.args[0])) or _is_view(base):
+                base = base.args[0]
+            given = offset[0] if offset else node.kwargs.get("storage_offset")
+            if given is None:
+                given = source.meta["val"].storage_offset()  # type: ignore[union-attr]
+            node.args, node.kwargs = (base, size, stride, given), {}
+
+
+def _is_view(node: Any) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.is_view and _shares_storage(node, node.args[0])
+
+
+def _shares_storage(node: Node, source: Any) -> bool:
+    """Some views, such as `reshape` and `contiguous`, copy when they have to."""
+    return tree_leaves(node.meta["val"])[0].untyped_storage() is source.meta["val"].untyped_storage()
 
 
 def keep_scalars_exact(program: ExportedProgram) -> None:

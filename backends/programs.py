@@ -9,6 +9,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
+STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
 
 def private_copy(program: ExportedProgram) -> ExportedProgram:
     """A program whose graph and signature can be changed freely. It shares the tensors."""
@@ -32,6 +34,11 @@ def tensor_named(program: ExportedProgram, target: str) -> torch.Tensor:
     return (program.state_dict[target] if target in program.state_dict else program.constants[target]).detach()
 
 
+def identity(tensor: torch.Tensor) -> Any:
+    """Equal for two names of one tensor."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def writers(program: ExportedProgram) -> dict[str, Node]:
     """The node that gives each mutated buffer its new value, by the buffer's name."""
     pairs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
@@ -41,7 +48,7 @@ def writers(program: ExportedProgram) -> dict[str, Node]:
 def constants(program: ExportedProgram) -> dict[Node, str]:
     """The placeholders of parameters, constants and buffers that this program never writes."""
     mutated = writers(program)
-    stored = placeholders(program, InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+    stored = placeholders(program, *STORED)
     return {node: target for node, target in stored.items() if target not in mutated}
 
 
@@ -62,20 +69,15 @@ def state_names(programs: Iterable[ExportedProgram]) -> list[dict[Node, str]]:
     """
     programs = list(programs)
     names: dict[Any, str] = {}
-
-    def identity(program: ExportedProgram, target: str) -> Any:
-        tensor = tensor_named(program, target)
-        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-
     for program in programs:
         for target in writers(program):
             name = f"{target}#{len(names)}" if target in names.values() else target
-            names.setdefault(identity(program, target), name)
+            names.setdefault(identity(tensor_named(program, target)), name)
     return [
         {
             node: names[key]
             for node, target in placeholders(program, InputKind.BUFFER).items()
-            if (key := identity(program, target)) in names
+            if (key := identity(tensor_named(program, target))) in names
         }
         for program in programs
     ]

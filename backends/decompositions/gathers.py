@@ -1,0 +1,147 @@
+"""Operators that only move elements, as gathers, scatters and views."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pomona.backends.decompositions.registry import decomposition, widened
+
+aten = torch.ops.aten
+
+
+def _edge_padded(x: Tensor, padding: Sequence[Any], *, reflect: bool) -> Tensor:
+    for axis, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True), 1):
+        last = x.shape[-axis] - 1
+        places = torch.arange(-before, last + 1 + after)
+        x = x.index_select(-axis, (last - (last - places.abs()).abs() if reflect else places).clamp(0, last))
+    return x
+
+
+for _rank in (1, 2, 3):
+    decomposition(getattr(aten, f"reflection_pad{_rank}d").default)(functools.partial(_edge_padded, reflect=True))
+    decomposition(getattr(aten, f"replication_pad{_rank}d").default)(functools.partial(_edge_padded, reflect=False))
+
+
+@decomposition(aten.repeat.default)
+def repeat(x: Tensor, repeats: Sequence[Any]) -> Tensor:
+    x = x[(None,) * (len(repeats) - x.dim())].clone()
+    for axis, count in enumerate(repeats):  # One axis at a time keeps the rank low.
+        if not (isinstance(count, int) and count == 1):
+            before, (size, *after) = x.shape[:axis], x.shape[axis:]
+            x = x.unsqueeze(axis).expand(*before, count, size, *after).reshape(*before, count * size, *after)
+    return x
+
+
+@decomposition(aten.diagonal.default, aten.diagonal_copy.default)
+def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    x = x.movedim((dim1, dim2), (-2, -1))
+    row, column = max(-offset, 0), max(offset, 0)
+    places = torch.arange(torch.sym_max(torch.sym_min(x.shape[-2] - row, x.shape[-1] - column), 0))
+    return x[..., places + row, places + column]
+
+
+@decomposition(aten.diagonal_scatter.default)
+def diagonal_scatter(x: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    places = torch.arange(src.shape[-1])
+    indices = [*[None] * (x.dim() - 2), places + max(-offset, 0), places + max(offset, 0)]
+    return aten.index_put(x.movedim((dim1, dim2), (-2, -1)), indices, src).movedim((-2, -1), (dim1, dim2))
+
+
+@decomposition(aten.unfold.default, aten.unfold_copy.default)
+def unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    if not x.dim():
+        return x[None][:size].clone()
+    dimension %= x.dim()
+    places = torch.arange((x.shape[dimension] - size) // step + 1)[:, None] * step + torch.arange(size)
+    return aten.index(x, [*[None] * dimension, places]).movedim(dimension + 1, -1)
+
+
+def _strided_places(size: Sequence[Any], stride: Sequence[Any], offset: Any) -> Tensor:
+    places = torch.scalar_tensor(offset or 0, dtype=torch.int64)
+    for count, step in zip(size, stride, strict=True):
+        places = places[..., None] + torch.arange(count) * step
+    return places
+
+
+@decomposition(aten.as_strided.default, aten.as_strided_copy.default)
+def as_strided(x: Tensor, size: Sequence[Any], stride: Sequence[Any], storage_offset: Any = None) -> Tensor:
+    """`x` has to fill its storage. backends/preparing.py has replaced a view by its base."""
+    memory = x.permute(x.dim_order()).flatten()
+    return memory.index_select(0, _strided_places(size, stride, storage_offset).flatten()).view(size)
+
+
+@decomposition(aten.as_strided_scatter.default)
+def as_strided_scatter(
+    x: Tensor, src: Tensor, size: Sequence[Any], stride: Sequence[Any], storage_offset: Any = None
+) -> Any:
+    if not x.is_contiguous() or x.storage_offset():
+        return NotImplemented
+    return (
+        x.flatten().index_put((_strided_places(size, stride, storage_offset).flatten(),), src.flatten()).view(x.shape)
+    )
+
+
+@decomposition(aten.masked_scatter.default)
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    # A source that is too short shows as an index out of range. The element in front serves the unmasked places.
+    places = mask.flatten().cumsum(0, dtype=torch.int32) * mask.flatten()
+    return torch.where(
+        mask, torch.cat([source.new_zeros(1), source.flatten()]).index_select(0, places).view(x.shape), x
+    )
+
+
+@decomposition(aten.masked_select.default)
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.flatten()[mask.flatten()]
+
+
+@decomposition(aten.searchsorted.Tensor)
+def searchsorted(
+    sequence: Tensor, x: Tensor, *, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
+) -> Tensor:
+    """Counts what lies before each value, which needs no sorter. NaN sorts last."""
+    edges, values = sequence if sequence.dim() == 1 else sequence[..., None, :], x[..., None]
+    after = edges > values if right or side == "right" else edges >= values
+    return (~after).sum(-1, dtype=torch.int32).to(torch.int32 if out_int32 else torch.int64)
+
+
+@decomposition(aten.bucketize.Tensor)
+def bucketize(x: Tensor, boundaries: Tensor, **options: Any) -> Tensor:
+    return searchsorted(boundaries, x, **options)
+
+
+@decomposition(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> tuple[Tensor, ...]:
+    """Only the first result is real. The others serve the backward pass."""
+    count, places = offsets.shape[0] - include_last_offset, torch.arange(indices.shape[0])
+    bags = searchsorted(offsets[:count], places, right=True) - 1
+    rows = widened(weight.index_select(0, indices))
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    used = (indices != padding_idx)[:, None]
+    sizes = rows.new_zeros(count, 1).index_put((bags,), used.to(rows.dtype), accumulate=True)
+    result = rows.new_zeros(count, weight.shape[1])
+    if mode == 2:
+        result = (result - math.inf).scatter_reduce(
+            0, bags[:, None].expand_as(rows), rows.where(used, -math.inf), "amax"
+        )
+        result = result.where(sizes > 0, 0)
+    else:
+        result = result.index_put((bags,), rows.where(used, 0), accumulate=True)
+        result = result / sizes.clamp(min=1) if mode == 1 else result
+    return result.to(weight.dtype), bags, sizes[:, 0].long(), sizes[:, 0].long()

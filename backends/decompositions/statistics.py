@@ -1,0 +1,149 @@
+"""Variances, the norms built on them, distances and order statistics."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pomona.backends.decompositions.registry import along, decomposition, widened
+
+aten = torch.ops.aten
+
+
+def _moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, the deviations from it, and the mean of their squares."""
+    mean = x.mean(dims, keepdim=True)
+    deviations = x - mean
+    return mean, deviations, (deviations * deviations).mean(dims, keepdim=True)
+
+
+@decomposition(aten.var_mean.correction)
+def var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    if x.is_complex():
+        return NotImplemented
+    dims = list(dim or range(x.dim())) if x.dim() else []
+    mean, deviations, _ = _moments(widened(x), dims)
+    freedom = math.prod(x.shape[axis] for axis in dims) - (1 if correction is None else correction)
+    variance = (deviations * deviations).sum(dims, keepdim=keepdim) / torch.sym_max(freedom, 0)
+    return variance.to(x.dtype), mean.view(variance.shape).to(x.dtype)
+
+
+@decomposition(aten.var.correction)
+def var(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if x.is_complex() else var_mean(x, *args, **kwargs)[0]
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Scale and shift each channel."""
+    x = x if weight is None else x * along(widened(weight), 1 - x.dim())
+    return x if bias is None else x + along(widened(bias), 1 - x.dim())
+
+
+@decomposition(aten.native_group_norm.default)
+def group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: Any, channels: int, area: Any, groups: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows = widened(x).reshape(batch, groups, channels // groups * area)
+    normalized, mean, scale = aten.native_layer_norm(rows, rows.shape[2:], None, None, eps)
+    return (
+        _affine(normalized.view(x.shape), weight, bias).to(x.dtype),
+        mean[..., 0].to(x.dtype),
+        scale[..., 0].to(x.dtype),
+    )
+
+
+@decomposition(aten._native_batch_norm_legit_no_training.default)
+def batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    scale = (widened(variance) + eps).rsqrt()
+    centered = widened(x) - along(widened(mean), 1 - x.dim())
+    return (
+        _affine(centered, scale if weight is None else scale * weight, bias).to(x.dtype),
+        x.new_zeros(0),
+        x.new_zeros(0),
+    )
+
+
+@decomposition(aten._native_batch_norm_legit.no_stats)
+def batch_norm_of_batch(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, momentum: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    mean, deviations, variance = _moments(widened(x), [0, *range(2, x.dim())])
+    scale = (variance + eps).rsqrt()
+    return (
+        _affine(deviations * scale, weight, bias).to(x.dtype),
+        mean.flatten().to(x.dtype),
+        scale.flatten().to(x.dtype),
+    )
+
+
+@decomposition(aten._native_batch_norm_legit_functional.default)
+def batch_norm_with_update(
+    x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, training: bool, momentum: float, eps: float
+) -> tuple[Tensor, ...]:
+    if not training:
+        return *batch_norm(x, weight, bias, mean, variance, momentum, eps), mean.clone(), variance.clone()
+    new_variance, new_mean = var_mean(widened(x), [0, *range(2, x.dim())])
+    updated = (
+        (old * (1 - momentum) + new * momentum).to(old.dtype)
+        for old, new in ((mean, new_mean), (variance, new_variance))
+    )
+    return *batch_norm_of_batch(x, weight, bias, training, momentum, eps), *updated
+
+
+def _length(differences: Tensor, p: float) -> Tensor:
+    if isinstance(differences.shape[-1], int) and not differences.shape[-1]:
+        return differences.sum(-1)
+    return torch.linalg.vector_norm(differences, p, -1)
+
+
+@decomposition(aten._cdist_forward.default)
+def cdist(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    return _length(x[..., :, None, :] - y[..., None, :, :], p)
+
+
+@decomposition(aten._pdist_forward.default)
+def pdist(x: Tensor, p: float = 2) -> Tensor:
+    count = x.shape[0]
+    rows, pairs = torch.arange(count), torch.arange(count * (count - 1) // 2)
+    starts = rows * (2 * count - 1 - rows) // 2  # Of each row's pairs with the rows after it.
+    first = (starts[1:] <= pairs[:, None]).sum(1)
+    return _length(x[first] - x[pairs - starts[first] + first + 1], p)
+
+
+@decomposition(aten.kthvalue.default)
+def kthvalue(x: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    ordered = x.sort(dim=dim, stable=True)
+    if not x.dim():
+        return tuple(ordered)
+    return tuple(part.narrow(dim, k - 1, 1) if keepdim else part.select(dim, k - 1) for part in ordered)
+
+
+@decomposition(aten.median.dim)
+def median_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
+    values, indices = kthvalue(x, (x.shape[dim] + 1) // 2 if x.dim() else 1, dim, keepdim)
+    has_nan, first_nan = x.isnan().to(torch.uint8).max(dim, keepdim)
+    return torch.where(has_nan > 0, x.amax(dim, keepdim), values), torch.where(has_nan > 0, first_nan, indices)
+
+
+@decomposition(aten.median.default)
+def median(x: Tensor) -> Tensor:
+    return median_along(x.flatten(), 0)[0]
+
+
+@decomposition(aten.fmax.default)
+def fmax(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where(y.isnan() | (x > y), x, y)
+
+
+@decomposition(aten.fmin.default)
+def fmin(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where(y.isnan() | (x < y), x, y)
+
+
+@decomposition(aten.exp2.default)
+def exp2(x: Tensor) -> Tensor:
+    return torch.pow(2.0, x)

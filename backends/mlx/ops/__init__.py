@@ -1,0 +1,16 @@
+"""The lowerings of ATen operators to MLX, a family in each module."""
+
+from pomona.backends.mlx.ops import (  # noqa: F401
+    activations,
+    arithmetic,
+    attention,
+    control,
+    convolution,
+    indexing,
+    layout,
+    norms,
+    products,
+    quantized,
+    reductions,
+    scalars,
+)

@@ -1,0 +1,93 @@
+"""Activation functions and softmax."""
+
+import math
+from typing import Any
+
+import torch
+
+from pomona.backends.mlx.arrays import Graph
+from pomona.backends.mlx.ops.arithmetic import clamp
+from pomona.backends.mlx.ops.dtypes import floating, widened
+from pomona.backends.mlx.table import lowering
+from pomona.backends.mlx.values import Value
+from pomona.backends.passes.fused_ops import SWIGLU
+from pomona.backends.table import Unsupported
+
+aten = torch.ops.aten
+
+
+@lowering(aten.relu)
+def relu(g: Graph, x: Value) -> Value:
+    return g.maximum(x, 0)
+
+
+@lowering(aten.hardtanh)
+def hardtanh(g: Graph, x: Value, min_val: Any = -1, max_val: Any = 1) -> Value:
+    if not x.dtype.is_floating_point:
+        min_val, max_val = int(min_val), int(max_val)
+    return clamp(g, x, min_val, max_val)
+
+
+@lowering(aten.leaky_relu)
+def leaky_relu(g: Graph, x: Value, negative_slope: Any = 0.01) -> Value:
+    x = widened(g, x)
+    return g.where(x > 0, x, x * negative_slope)
+
+
+@lowering(aten.elu)
+def elu(g: Graph, x: Value, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Value:
+    x = floating(g, x)
+    return g.where(x > 0, x * scale, g.expm1(x * input_scale) * (alpha * scale))
+
+
+@lowering(aten.gelu)
+def gelu(g: Graph, x: Value, *, approximate: str = "none") -> Value:
+    x = floating(g, x)
+    if approximate == "tanh":  # (1 + tanh(y)) / 2 is sigmoid(2 * y), which is the cheaper one.
+        scale = 2 * math.sqrt(2 / math.pi)
+        return x * g.sigmoid((x * x * (0.044715 * scale) + scale) * x)
+    return (g.erf(x * math.sqrt(0.5)) + 1) * x * 0.5
+
+
+@lowering(aten.silu)
+def silu(g: Graph, x: Value) -> Value:
+    x = floating(g, x)
+    return x * g.sigmoid(x)
+
+
+@lowering(SWIGLU)
+def swiglu(g: Graph, gate: Value, up: Value) -> Value:
+    return g.cast(silu(g, gate), up.dtype) * up
+
+
+@lowering(aten.softplus)
+def softplus(g: Graph, x: Value, beta: Any = 1, threshold: Any = 20) -> Value:
+    x = floating(g, x)
+    scaled = x * beta
+    return g.where(scaled > threshold, x, g.log1p(g.exp(scaled)) / beta)
+
+
+@lowering(aten._softmax)
+def softmax(g: Graph, x: Value, dim: int, half_to_float: bool) -> Value:
+    x = widened(g, x) if half_to_float else x
+    if 0 in x.shape:
+        return x
+    rows = g.move_axis(g.with_rank(x, 1), dim, -1)  # MLX has one kernel only for the last axis.
+    result = g.emit("softmax", rows, -1, dtype=x.dtype, shape=rows.shape)
+    return g.reshape(g.move_axis(result, -1, dim), x.shape)
+
+
+@lowering(aten._log_softmax)
+def log_softmax(g: Graph, x: Value, dim: int, half_to_float: bool) -> Value:
+    if 0 in x.shape:
+        return x
+    x, axes = floating(g, x), [dim % x.ndim] if x.ndim else []
+    shifted = x - g.reduce("max", x, axes)  # First, or large logits would lose their low bits.
+    return shifted - g.log(g.reduce("sum", g.exp(shifted), axes))
+
+
+@lowering(aten.native_dropout)
+def dropout(g: Graph, x: Value, p: float, train: bool | None) -> tuple[Value, Value]:
+    if train is not False and p:
+        raise Unsupported("it is random. Call eval() on the model before export")
+    return x, g.full(x.shape, True, torch.bool)

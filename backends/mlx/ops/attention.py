@@ -1,0 +1,111 @@
+"""Attention and rotary position embeddings, on MLX's fused kernels."""
+
+import math
+from typing import Any
+
+import sympy
+import torch
+
+from pomona.backends.mlx.arrays import Graph, broadcast_shapes, floor_div, numel
+from pomona.backends.mlx.table import lowering
+from pomona.backends.mlx.values import Shape, Value
+from pomona.backends.passes.fused_ops import ROPE, ROPE_AT
+from pomona.backends.table import Unsupported
+
+
+@lowering(torch.ops.aten.scaled_dot_product_attention.default)
+def attention(
+    g: Graph,
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Value:
+    if dropout_p:
+        raise Unsupported("its dropout is random")
+    rank = max(query.ndim, key.ndim, value.ndim)
+    q, k, v = (g.with_rank(x, 4) for x in (query, key, value))
+    mask = attn_mask and g.with_rank(attn_mask, 4)
+    batch = broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
+    heads = broadcast_shapes(*(x.shape[-3:-2] for x in (q, k, v)))[0]
+    key_heads = broadcast_shapes(k.shape[-3:-2], v.shape[-3:-2])[0]
+    shape = (*batch, heads, q.shape[-2], v.shape[-1])[-rank:]
+    if any(size not in (1, key_heads) for size in (k.shape[-3], v.shape[-3])):
+        raise Unsupported("its keys and values have different numbers of heads")
+    if 0 in (*shape, k.shape[-2], k.shape[-1]):
+        raise Unsupported("it is empty")
+    q, k, v = _batched(g, q, batch, heads), _batched(g, k, batch, key_heads), _batched(g, v, batch, key_heads)
+    if mask is not None:
+        mask = _batched(g, mask, batch if numel(mask.shape[:-3]) != 1 else mask.shape[:-3], mask.shape[-3])
+        mask = mask if mask.dtype == torch.bool else g.cast(mask, q.dtype)
+        if attn_mask and attn_mask.dtype not in (torch.bool, q.dtype):  # A narrower mask could overflow.
+            q, k, v, mask = (g.cast(x, torch.float32) for x in (q, k, v, g.reshape(attn_mask, mask.shape)))
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+
+    def attend(k: Value, v: Value, mask: Value | None, causal: bool = False) -> Value:
+        return g.emit("attention", q, k, v, scale, causal, mask, dtype=q.dtype, shape=(*q.shape[:-1], v.shape[-1]))
+
+    def attend_masked(k: Value, v: Value, mask: Value) -> Value:
+        """Eager gives zeros for a row that the mask hides whole."""
+        alive = g.reduce("any", mask if mask.dtype == torch.bool else mask.ne(-math.inf), [3])
+        result = attend(k, v, mask)
+        return result if _hides_no_row(attn_mask) else g.where(alive, result, 0)
+
+    if is_causal and q.shape[2] != k.shape[2]:  # MLX aligns its own to the lower right, and eager to the upper left.
+        grid = (1, 1, q.shape[2], k.shape[2])
+        result = attend(k, v, g.positions(grid, 3) <= g.positions(grid, 2))
+    elif mask is None:
+        result = attend(k, v, None, is_causal)
+    elif k.from_state and mask.light and mask.shape[3] == k.shape[2]:
+        # A KV cache is mostly unfilled, and the host can tell from the mask how far.
+        filled, is_dense = _filled_part(g, mask)
+        k, v, mask = g.slice(k, 2, 0, filled), g.slice(v, 2, 0, filled), g.slice(mask, 3, 0, filled)
+        (result,) = g.cond(is_dense, lambda: [attend(k, v, None)], lambda: [attend_masked(k, v, mask)])
+    else:
+        result = attend_masked(k, v, mask)
+    return g.reshape(result, shape)
+
+
+def _batched(g: Graph, x: Value, batch: Shape, heads: Any) -> Value:
+    """`x` with one batch axis and this many heads."""
+    return g.reshape(g.broadcast(x, (*batch, heads, *x.shape[-2:])), (numel(batch), heads, *x.shape[-2:]))
+
+
+def _hides_no_row(mask: Value | None) -> bool:
+    known = mask and mask.constant
+    return known is not None and bool((known if known.dtype == torch.bool else known != -math.inf).any(-1).all())
+
+
+def _filled_part(g: Graph, mask: Value) -> tuple[Any, Any]:
+    """How many keys it takes to cover all that the mask shows, and whether it shows every one of those."""
+    ends = g.where(mask, g.positions(mask.shape, 3) + 1, 1)
+    filled = g.item(g.reduce("max", ends, range(4)))
+    shown = g.item(g.reduce("sum", g.cast(mask, torch.int32), range(4)))
+    return filled, sympy.Eq(shown, filled * numel(mask.shape[:3]))
+
+
+@lowering(ROPE)
+def rope(g: Graph, x: Value, cos: Value, sin: Value) -> Value:
+    last, width = x.ndim - 1, x.shape[-1]
+    half = floor_div(width, 2)
+    return x * cos + g.concatenate([-g.slice(x, last, half, width), g.slice(x, last, 0, half)], last) * sin
+
+
+@lowering(ROPE_AT)
+def rope_at(g: Graph, x: Value, positions: Value, inv_freq: Value, scale: float) -> Value:
+    """MLX's kernel counts on from one offset for each batch, so every token becomes a batch of its own."""
+    batch, heads, length, width = x.shape
+    rotated = 2 * inv_freq.shape[0]
+    tokens = g.reshape(g.move_axis(x, 2, 1), (batch * length, heads, 1, width))
+    offsets = g.reshape(g.broadcast(g.cast(positions, torch.int32), (batch, length)), [batch * length])
+    known = inv_freq.constant
+    periods = g.reciprocal(inv_freq) if known is None else g.once(("periods", inv_freq), lambda: g.constant(1 / known))
+    y = g.emit("rope", tokens, rotated, offsets, periods, dtype=x.dtype, shape=tokens.shape)
+    if scale != 1:
+        y = g.cast(y, torch.float32) * g.where(g.arange(width) < rotated, g.scalar(scale, torch.float32), 1)
+    return g.move_axis(g.reshape(y, (batch, length, heads, width)), 1, 2)

@@ -1,0 +1,213 @@
+"""Gathers and scatters. MLX does not check indices, so every one is checked here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pomona.backends.mlx.arrays import Graph, broadcast_shapes, inverse, numel, replaced
+from pomona.backends.mlx.ops.dtypes import extreme, widened
+from pomona.backends.mlx.ops.quantized import quantized_rows
+from pomona.backends.mlx.ops.reductions import order_of
+from pomona.backends.mlx.table import lowering
+from pomona.backends.mlx.values import Size, Value
+from pomona.backends.table import Unsupported
+
+aten = torch.ops.aten
+
+Indices = Sequence[Value | None]
+
+
+def checked(g: Graph, index: Value, size: Size, what: str, *, from_end: bool = False) -> Value:
+    """`index`, safe to use. A call in which it is out of range fails before any state is written."""
+    low = -size if from_end else 0
+    if (
+        index.constant is not None
+        and isinstance(size, int)
+        and ((index.constant >= low) & (index.constant < size)).all()
+    ):
+        return index
+    if index.light:
+        source = index
+        while (view := source.made_by("reshape") or source.made_by("transpose")) is not None:
+            source = view[0]
+        message = f"{what}: the index {{}} is out of range for a dimension of size {{}}."
+        g.once(
+            ("indices", source, low, size), lambda: g.statement("check_indices", g.for_host(source), low, size, message)
+        )
+        return index
+    index = g.cast(index, torch.int64)
+    is_bad = (index < low) | (index >= size)
+    g.check(is_bad, f"{what}: a computed index is out of range.")
+    return g.where(is_bad, 0, index)
+
+
+@lowering(aten.embedding.default)
+def embedding(g: Graph, weight: Value, indices: Value, *for_training: Any) -> Value:
+    indices = checked(g, indices, weight.shape[0], "embedding")
+    return quantized_rows(g, weight, indices) or g.take(weight, indices, 0)
+
+
+@lowering(aten.index_select.default)
+def index_select(g: Graph, x: Value, dim: int, index: Value) -> Value:
+    rows = g.with_rank(x, 1)
+    taken = g.take(rows, checked(g, g.with_rank(index, 1), rows.shape[dim], "index_select"), dim % rows.ndim)
+    return taken if x.ndim else g.reshape(taken, ())
+
+
+@lowering(aten.gather.default)
+def gather(g: Graph, x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
+    if 0 in index.shape:
+        return g.full(index.shape, 0, x.dtype)
+    x, places = g.with_rank(x, 1), g.with_rank(index, 1)
+    for axis in set(range(x.ndim)) - {dim % x.ndim}:  # The index may cover only a corner of x.
+        x = g.slice(x, axis, 0, places.shape[axis])
+    return g.reshape(g.take_along(x, checked(g, places, x.shape[dim], "gather"), dim % x.ndim), index.shape)
+
+
+@lowering(aten.nonzero.default)
+def nonzero(g: Graph, x: Value) -> Value:
+    flat = g.reshape(g.cast(x, torch.bool), [numel(x.shape)])
+    count = g.item(g.reduce("sum", g.cast(flat, torch.int32), [0]))
+    places = g.reshape(g.slice(order_of(g, ~flat, 0), 0, 0, count), (count, 1))
+    if not x.ndim or 0 in x.shape:
+        return g.full((count, x.ndim), 0, torch.int64)
+    columns = [g.remainder(g.floor_divide(places, numel(x.shape[axis + 1 :])), n) for axis, n in enumerate(x.shape)]
+    return g.concatenate(columns, 1)
+
+
+def _is_mask(index: Value) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
+class _Selection:
+    """What `x[indices]` picks: the indexed axes, an index array for each, and where their shape goes in the result."""
+
+    def __init__(self, g: Graph, x: Value, indices: Indices, what: str, from_end: bool = True) -> None:
+        self.axes: list[int] = []
+        self.arrays: list[Value] = []
+        axis = 0
+        for index in indices:
+            if index is not None and _is_mask(index):
+                if not index.ndim:
+                    raise Unsupported("it is indexed by a bool of rank 0")
+                found = nonzero(g, index)
+                picks = [g.reshape(g.slice(found, 1, i, i + 1), found.shape[:1]) for i in range(index.ndim)]
+            else:
+                picks = [index and checked(g, index, x.shape[axis], what, from_end=from_end)]  # type: ignore[list-item]
+            for pick in picks:
+                if pick is not None:
+                    self.axes.append(axis)
+                    self.arrays.append(g.cast(pick, torch.int64) if len(indices) > 1 else pick)
+                axis += 1
+        self.picked = broadcast_shapes(*(array.shape for array in self.arrays))
+        self.others = tuple(size for axis, size in enumerate(x.shape) if axis not in self.axes)
+        self.window = tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape))
+        # MLX puts the picked axes first. Eager leaves them in place if they are next to each other.
+        before = self.axes[0] if self.axes[-1] - self.axes[0] < len(self.axes) else 0
+        rank = len(self.picked)
+        self.order = [*range(rank, rank + before), *range(rank), *range(rank + before, rank + len(self.others))]
+        self.shape = tuple((*self.picked, *self.others)[axis] for axis in self.order)
+
+    def write(self, g: Graph, primitive: str, x: Value, values: Value) -> Value:
+        values = g.reshape(values, values.shape[max(values.ndim - len(self.shape), 0) :])
+        values = g.transpose(g.broadcast(values, self.shape), inverse(self.order))
+        return _scatter(g, primitive, x, self.arrays, g.reshape(values, (*self.picked, *self.window)), self.axes)
+
+
+def _scatter(g: Graph, primitive: str, x: Value, at: list[Value], values: Value, axes: Sequence[int]) -> Value:
+    if 0 in values.shape:
+        return x
+    if primitive in ("scatter_add", "scatter_prod"):
+        x = widened(g, x)
+    return g.emit(primitive, x, at, g.cast(values, x.dtype), list(axes), dtype=x.dtype, shape=x.shape)
+
+
+@lowering(aten.index.Tensor)
+def index(g: Graph, x: Value, indices: Indices) -> Value:
+    s = _Selection(g, x, indices, "index")
+    if len(s.axes) == 1:
+        return g.take(x, s.arrays[0], s.axes[0])
+    if 0 in s.shape:
+        return g.full(s.shape, 0, x.dtype)
+    gathered = g.emit("gather", x, s.arrays, s.axes, s.window, dtype=x.dtype, shape=(*s.picked, *s.window))
+    return g.transpose(g.reshape(gathered, (*s.picked, *s.others)), s.order)
+
+
+@lowering(aten.index_put.default)
+def index_put(g: Graph, x: Value, indices: Indices, values: Value, accumulate: bool = False) -> Value:
+    *skipped, mask = indices
+    if mask is not None and _is_mask(mask) and not any(skipped) and numel(values.shape) == 1:
+        # x[mask] = number: a choice, with no need to count the mask on the host.
+        mask = g.reshape(g.cast(mask, torch.bool), (*mask.shape, *[1] * (x.ndim - len(skipped) - mask.ndim)))
+        value = g.cast(g.reshape(values, ()), x.dtype)
+        return g.where(mask, x + value if accumulate else value, x)
+    return _Selection(g, x, indices, "index_put").write(g, "scatter_add" if accumulate else "scatter", x, values)
+
+
+def _write_along(g: Graph, primitive: str, x: Value, dim: int, index: Value, source: Value, what: str) -> Value:
+    """Eager's index_copy and index_add take no negative index, which their decompositions would let through."""
+    rows = g.with_rank(x, 1)
+    selection = _Selection(g, rows, [*[None] * (dim % rows.ndim), g.with_rank(index, 1)], what, from_end=False)
+    return g.reshape(selection.write(g, primitive, rows, source), x.shape)
+
+
+@lowering(aten.index_copy.default)
+def index_copy(g: Graph, x: Value, dim: int, index: Value, source: Value) -> Value:
+    return _write_along(g, "scatter", x, dim, index, source, "index_copy")
+
+
+@lowering(aten.index_add.default)
+def index_add(g: Graph, x: Value, dim: int, index: Value, source: Value, *, alpha: Any = 1) -> Value:
+    return _write_along(
+        g, "scatter_add", x, dim, index, source if alpha == 1 else widened(g, source) * alpha, "index_add"
+    )
+
+
+def _scatter_along(g: Graph, primitive: str, x: Value, dim: int, index: Value, source: Any) -> Value:
+    if 0 in index.shape:
+        return x
+    rows, index = g.with_rank(x, 1), g.with_rank(index, 1)
+    source = g.cast(source, x.dtype)
+    for axis in range(source.ndim):  # The source may be larger than the index.
+        source = g.slice(source, axis, 0, index.shape[axis])
+    grid = [g.cast(g.positions(index.shape, axis), torch.int64) for axis in range(rows.ndim)]
+    places = replaced(grid, dim % rows.ndim, g.cast(checked(g, index, rows.shape[dim], "scatter"), torch.int64))
+    source = g.reshape(g.broadcast(source, index.shape), (*index.shape, *[1] * rows.ndim))
+    return g.reshape(_scatter(g, primitive, rows, list(places), source, range(rows.ndim)), x.shape)
+
+
+@lowering(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter(g: Graph, x: Value, dim: int, index: Value, source: Any, *, reduce: str | None = None) -> Value:
+    primitive = {None: "scatter", "add": "scatter_add", "multiply": "scatter_prod"}[reduce]
+    return _scatter_along(g, primitive, x, dim, index, source)
+
+
+@lowering(aten.scatter_add.default)
+def scatter_add(g: Graph, x: Value, dim: int, index: Value, source: Value) -> Value:
+    return _scatter_along(g, "scatter_add", x, dim, index, source)
+
+
+@lowering(aten.scatter_reduce.two)
+def scatter_reduce(
+    g: Graph, x: Value, dim: int, index: Value, source: Value, reduce: str, *, include_self: bool = True
+) -> Value:
+    primitive, neutral = {
+        "sum": ("scatter_add", 0),
+        "mean": ("scatter_add", 0),
+        "prod": ("scatter_prod", 1),
+        "amax": ("scatter_max", extreme(x.dtype, False)),
+        "amin": ("scatter_min", extreme(x.dtype, True)),
+    }[reduce]
+    start = x if include_self else _scatter_along(g, "scatter", x, dim, index, neutral)
+    result = _scatter_along(g, primitive, start, dim, index, source)
+    if primitive in ("scatter_max", "scatter_min") and x.dtype.is_floating_point:  # MLX's comparison drops a NaN.
+        missing = _scatter_along(g, "scatter_add", g.cast(g.isnan(start), torch.int32), dim, index, g.isnan(source))
+        return g.where(missing > 0, float("nan"), result)
+    if reduce != "mean":
+        return result
+    counts = _scatter_along(g, "scatter_add", g.full(x.shape, int(include_self), torch.int32), dim, index, 1)
+    counts = g.maximum(counts, 1)
+    return (
+        result / counts if x.dtype.is_floating_point else g.floor_divide(result - g.remainder(result, counts), counts)
+    )

@@ -1,0 +1,84 @@
+"""torchao's affine weights, kept packed for MLX's quantized product and embedding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torchao.quantization.quant_primitives  # noqa: F401  Defines torch.ops.torchao.
+
+from pomona.backends.mlx.arrays import Graph, floor_div
+from pomona.backends.mlx.table import lowering
+from pomona.backends.mlx.values import Value
+
+_GROUPS = (128, 64, 32)  # What MLX's kernels take. A larger block is several groups with one scale.
+
+
+@lowering(torch.ops.torchao.dequantize_affine.default)
+def dequantize_affine(
+    g: Graph,
+    x: Value,
+    block_size: Sequence[int],
+    scale: Value,
+    zero_point: Value | None,
+    input_dtype: torch.dtype,
+    quant_min: Any = None,
+    quant_max: Any = None,
+    output_dtype: torch.dtype = torch.float32,
+) -> Value:
+    if packed := g.once(
+        ("packed", x, scale, zero_point), lambda: _packed(g, x, block_size, scale, zero_point, output_dtype)
+    ):
+        return g.emit("dequantize", *packed, dtype=output_dtype, shape=x.shape)
+    counts = [floor_div(size, block) for size, block in zip(x.shape, block_size, strict=True)]
+    per_block = [n for count in counts for n in (count, 1)]
+    values = g.reshape(g.cast(x, output_dtype), [n for pair in zip(counts, block_size, strict=True) for n in pair])
+    if zero_point is not None:
+        values = values - g.reshape(zero_point, per_block)
+    values = g.cast(values, torch.promote_types(output_dtype, scale.dtype)) * g.reshape(scale, per_block)
+    return g.reshape(values, x.shape)
+
+
+def _packed(
+    g: Graph, x: Value, block_size: Sequence[int], scale: Value, zero_point: Value | None, dtype: torch.dtype
+) -> tuple[Value, Value, Value, int, int] | None:
+    """(words, scales, biases, group, bits) for a constant matrix in blocks along its rows, as MLX stores one."""
+    zero = torch.zeros(()) if zero_point is None else zero_point.constant
+    if x.constant is None or scale.constant is None or zero is None or x.ndim != 2 or x.dtype.itemsize != 1:
+        return None
+    group = next((size for size in _GROUPS if block_size[1] % size == 0), None)
+    if group is None or block_size[0] != 1 or x.dtype.is_floating_point or not x.constant.numel():
+        return None
+    lowest, highest = (int(end) for end in x.constant.aminmax())
+    bits = next(n for n in (2, 4, 8) if highest - lowest < 2**n)
+    lowest = max(min(lowest, -(2 ** (bits - 1))), highest - 2**bits + 1) if lowest < 0 else lowest
+    codes = (x.constant.short() - lowest).to(torch.uint8).view(x.shape[0], -1, 8 // bits)
+    words = sum(codes[..., place] << (place * bits) for place in range(8 // bits))
+
+    def per_group(values: torch.Tensor) -> Value:
+        return g.constant(values.to(dtype).view(x.shape[0], -1).repeat_interleave(block_size[1] // group, 1))
+
+    scales = scale.constant.flatten().float()
+    return (
+        g.constant(words.view(torch.uint32)),  # type: ignore[union-attr]
+        per_group(scales),
+        per_group((lowest - zero.flatten().float()) * scales),
+        group,
+        bits,
+    )
+
+
+def quantized_product(g: Graph, x: Value, weight: Value) -> Value | None:
+    """x @ weight.T, if the weight is packed."""
+    packed = weight.made_by("dequantize")
+    return packed and g.emit("quantized_matmul", x, *packed, dtype=x.dtype, shape=(*x.shape[:-1], weight.shape[0]))  # type: ignore[return-value]
+
+
+def quantized_rows(g: Graph, weight: Value, indices: Value) -> Value | None:
+    """weight[indices], if the weight is packed. Only those rows are unpacked."""
+    if (packed := weight.made_by("dequantize")) is None:
+        return None
+    rows = [g.take(part, g.with_rank(indices, 1), 0) for part in packed[:3]]
+    shape = (*indices.shape, weight.shape[1])
+    return g.reshape(
+        g.emit("dequantize", *rows, *packed[3:], dtype=weight.dtype, shape=(*rows[0].shape[:-1], shape[-1])), shape
+    )

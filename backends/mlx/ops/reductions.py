@@ -1,0 +1,161 @@
+"""Reductions, scans and sorting."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pomona.backends.mlx.arrays import Graph, numel, replaced
+from pomona.backends.mlx.ops.dtypes import floating, wide, widened
+from pomona.backends.mlx.table import lowering
+from pomona.backends.mlx.values import Value
+
+aten = torch.ops.aten
+
+Dims = int | Sequence[int] | None
+
+
+def _axes(x: Value, dim: Dims) -> list[int]:
+    """No dimensions, or an empty list of them, means all."""
+    dims = [dim] if isinstance(dim, int) else dim or range(x.ndim)
+    return [each % x.ndim for each in dims] if x.ndim else []
+
+
+def _accumulator(g: Graph, x: Value, dtype: torch.dtype | None) -> Value:
+    x = g.cast(x, dtype or x.dtype)
+    return g.cast(x, wide(x.dtype) if x.dtype.is_floating_point else torch.int64)
+
+
+@lowering(aten.sum.dim_IntList)
+def total(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+    return g.reduce("sum", _accumulator(g, x, dtype), _axes(x, dim), keepdim)
+
+
+@lowering(aten.prod.default, aten.prod.dim_int)
+def product(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+    return g.reduce("prod", _accumulator(g, x, dtype), _axes(x, dim), keepdim)
+
+
+@lowering(aten.mean.default, aten.mean.dim)
+def mean(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+    return total(g, x, dim, keepdim, dtype=dtype) / numel([x.shape[axis] for axis in _axes(x, dim)])
+
+
+@lowering(aten.amax, aten.max.default)
+def highest(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    return g.reduce("max", x, _axes(x, dim), keepdim)
+
+
+@lowering(aten.amin, aten.min.default)
+def lowest(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    return g.reduce("min", x, _axes(x, dim), keepdim)
+
+
+@lowering(aten.any.default, aten.any.dim, aten.any.dims)
+def any_of(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    axes = [] if dim is not None and not isinstance(dim, int) and not dim else _axes(x, dim)  # Here, none means none.
+    return g.reduce("any", g.cast(x, torch.bool), axes, keepdim)
+
+
+def _sortable(g: Graph, x: Value) -> Value:
+    """Metal cannot sort bools, and MLX sorts nothing of rank 0."""
+    return g.with_rank(g.cast(x, torch.uint8) if x.dtype == torch.bool else x, 1)
+
+
+def _position_of(g: Graph, primitive: str, x: Value, dim: int | None, keepdim: bool) -> Value:
+    """The first place of the highest or lowest value. For eager, NaN is both."""
+    axes = _axes(x, dim)
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdim or axis not in axes]
+    rows = _sortable(g, g.reshape(x, [numel(x.shape)]) if dim is None else x)
+    axis = (dim or 0) % rows.ndim
+
+    def find(name: str, among: Value) -> Value:
+        return g.emit(name, among, axis, dtype=torch.uint32, shape=replaced(rows.shape, axis, 1))
+
+    found = find(primitive, rows)
+    if x.dtype.is_floating_point:
+        missing = g.isnan(rows)
+        found = g.where(g.reduce("any", missing, [axis]), find("argmax", _sortable(g, missing)), found)
+    return g.reshape(found, shape)
+
+
+@lowering(aten.argmax)
+def argmax(g: Graph, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    return _position_of(g, "argmax", x, dim, keepdim)
+
+
+@lowering(aten.argmin)
+def argmin(g: Graph, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    return _position_of(g, "argmin", x, dim, keepdim)
+
+
+@lowering(aten.max.dim)
+def max_along(g: Graph, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
+    return highest(g, x, dim, keepdim), argmax(g, x, dim, keepdim)
+
+
+@lowering(aten.min.dim)
+def min_along(g: Graph, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
+    return lowest(g, x, dim, keepdim), argmin(g, x, dim, keepdim)
+
+
+def scan(g: Graph, primitive: str, x: Value, dim: int) -> Value:
+    if not x.ndim or 0 in x.shape:
+        return x
+    return g.emit(primitive, x, dim % x.ndim, dtype=x.dtype, shape=x.shape)
+
+
+@lowering(aten.cumsum.default)
+def cumsum(g: Graph, x: Value, dim: int, *, dtype: Any = None) -> Value:
+    return scan(g, "cumsum", _accumulator(g, x, dtype), dim)
+
+
+@lowering(aten.cumprod.default)
+def cumprod(g: Graph, x: Value, dim: int, *, dtype: Any = None) -> Value:
+    return scan(g, "cumprod", _accumulator(g, x, dtype), dim)
+
+
+@lowering(aten.logcumsumexp.default)
+def logcumsumexp(g: Graph, x: Value, dim: int) -> Value:
+    return scan(g, "logcumsumexp", floating(g, x), dim)
+
+
+def _running(g: Graph, primitive: str, x: Value, dim: int) -> tuple[Value, Value]:
+    """The extreme so far, and the last place where it was met. A NaN stays once it is met."""
+    if not x.ndim:
+        return x, g.scalar(0, torch.int64)
+    x = widened(g, _sortable(g, x))
+    best, missing = scan(g, primitive, x, dim), g.isnan(x)
+    if x.dtype.is_floating_point:
+        best = g.where(scan(g, "cummax", _sortable(g, missing), dim).ne(0), math.nan, best)
+    return best, scan(g, "cummax", g.where(x.eq(best) | missing, g.positions(x.shape, dim % x.ndim), 0), dim)
+
+
+lowering(aten.cummax.default)(lambda g, x, dim: _running(g, "cummax", x, dim))
+lowering(aten.cummin.default)(lambda g, x, dim: _running(g, "cummin", x, dim))
+
+
+def order_of(g: Graph, rows: Value, axis: int, descending: bool = False) -> Value:
+    """The indices that sort `rows`, with equal elements in their first order."""
+    rows = _sortable(g, rows)
+    if descending:  # Sort the mirror image, so that NaN comes first and no integer has to be negated.
+        mirrored = g.flip(order_of(g, g.flip(rows, axis), axis), axis)
+        return g.subtract(rows.shape[axis] - 1, mirrored)
+    return g.cast(g.emit("argsort", rows, axis, dtype=torch.uint32, shape=rows.shape), torch.int32)
+
+
+@lowering(aten.sort.default, aten.sort.stable)
+def sort(g: Graph, x: Value, dim: int = -1, descending: bool = False, *, stable: Any = None) -> tuple[Value, Value]:
+    return top_k(g, x, x.shape[dim] if x.ndim else 1, dim, descending)
+
+
+@lowering(aten.topk.default)
+def top_k(g: Graph, x: Value, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Value, Value]:
+    if not x.ndim:
+        return x, g.scalar(0, torch.int64)
+    axis = dim % x.ndim
+    if not isinstance(k, int) or not isinstance(x.shape[axis], int):
+        g.require(k <= x.shape[axis], "topk: k is {}, more than there are elements.", k)
+    indices = g.slice(order_of(g, x, axis, largest), axis, 0, k)
+    return g.take_along(x, indices, axis), indices

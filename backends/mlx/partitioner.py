@@ -1,0 +1,41 @@
+"""The partitioner for MLX."""
+
+from typing import Any
+
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from torch.export import ExportedProgram
+
+from pomona.backends import passes
+from pomona.backends.mlx.defaults import fusions
+from pomona.backends.mlx.preprocess import SIDECAR_KEY, PomonaMLX
+from pomona.backends.mlx.table import TABLE
+from pomona.backends.partitioner import DelegatePartitioner, flag
+
+
+class MLXPartitioner(DelegatePartitioner):
+    """Claims what MLX computes exactly. With `uses_sidecar`, the weights go to a .ptd beside the .pte."""
+
+    backend_id = PomonaMLX.__name__
+    table = TABLE
+
+    def __init__(
+        self,
+        *,
+        uses_sidecar: bool = False,
+        take_over_constant_data: bool = True,
+        take_over_mutable_buffer: bool = True,
+        exclude: Any = (),
+    ) -> None:
+        super().__init__(
+            take_over_constant_data=take_over_constant_data,
+            take_over_mutable_buffer=take_over_mutable_buffer,
+            exclude=exclude,
+        )
+        self.uses_sidecar = flag("uses_sidecar", uses_sidecar)
+
+    def fuse(self, program: ExportedProgram) -> None:
+        owns_weights = self.take_over_constant_data
+        passes.fuse(program, [each for each in fusions() if owns_weights or isinstance(each, passes.RulePass)])
+
+    def compile_specs(self, program: ExportedProgram) -> list[CompileSpec]:
+        return [CompileSpec(SIDECAR_KEY, b"1")] if self.uses_sidecar else []

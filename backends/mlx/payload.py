@@ -1,0 +1,97 @@
+"""Encode an MLX graph as a payload, with its large weights set aside. docs/mlx.md describes the format."""
+
+import hashlib
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from pomona.backends.mlx.values import Body, Step, Value, nested, reads
+from pomona.backends.sizes import to_expression
+
+_INLINE_BYTES = 64
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class WeightStore:
+    """The weights of one .pte, by a key that comes from their content, so that each is stored once."""
+
+    def __init__(self) -> None:
+        self.blobs: dict[str, bytes] = {}
+
+    def describe(self, tensor: torch.Tensor) -> dict[str, Any]:
+        entry: dict[str, Any] = {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
+        flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
+        flat.view(tensor.shape).copy_(tensor)
+        data, width = flat.view(torch.uint8).numpy().tobytes(), tensor.element_size()
+        if len(data) <= _INLINE_BYTES:
+            return {**entry, "data": data}
+        if data.startswith(memoryview(data)[width:]):  # It equals itself shifted by one element, so it repeats one.
+            return {**entry, "data": data[:width]}
+        digest = hashlib.sha256(repr(entry).encode())
+        digest.update(data)
+        key = digest.hexdigest()[:32]
+        self.blobs.setdefault(key, data)
+        return {**entry, "key": key, "checksum": zlib.crc32(data)}
+
+
+class Encoder:
+    def __init__(self, store: WeightStore, states: Mapping[Value, tuple[str, torch.Tensor]]) -> None:
+        self._store, self._states = store, states
+        self._registers: dict[Value, int] = {}
+        self._weights: list[dict[str, Any]] = []
+
+    def program(self, inputs: Mapping[str, Any], body: Body, updates: Sequence[str]) -> dict[str, Any]:
+        """`body` yields the new value of each state in `updates`, and then the outputs."""
+        described = [self._input(name, value) for name, value in inputs.items()]
+        for state in self._states:
+            self._register(state)
+        steps, yields = self._argument(body)
+        return {
+            "registers": len(self._registers),
+            "inputs": described,
+            "weights": self._weights,
+            "steps": steps,
+            "updates": list(zip(updates, yields, strict=False)),
+            "outputs": yields[len(updates) :],
+        }
+
+    def _input(self, name: str, value: Any) -> dict[str, Any]:
+        if not isinstance(value, Value):
+            return {"name": name, "symbol": str(value)}
+        return {"name": name, "register": self._register(value), "dtype": dtype_name(value.dtype), "rank": value.ndim}
+
+    def _register(self, value: Value) -> int:
+        if value not in self._registers:
+            register = self._registers[value] = len(self._registers)
+            if value in self._states:
+                name, initial = self._states[value]
+                self._weights.append({"register": register, "state": name, **self._store.describe(initial)})
+            elif value.constant is not None:
+                self._weights.append({"register": register, **self._store.describe(value.constant)})
+        return self._registers[value]
+
+    def _argument(self, argument: Any) -> Any:
+        if isinstance(argument, Value):
+            return self._register(argument)
+        if isinstance(argument, Body):
+            return [self._steps(argument), self._argument(argument.yields)]
+        if isinstance(argument, list | tuple):
+            return [self._argument(item) for item in argument]
+        return dtype_name(argument) if isinstance(argument, torch.dtype) else to_expression(argument)
+
+    def _steps(self, body: Body) -> list[Any]:
+        last_reader: dict[Value, Step] = {value: step for step in body.steps for value in (*reads(step), *step.results)}
+        ends: dict[Step, list[Value]] = {step: [] for step in body.steps}
+        kept = set(body.yields)
+        for value in nested([step.results for step in body.steps], Value):
+            if value not in kept:
+                ends[last_reader[value]].append(value)
+        return [
+            [step.name, *self._argument([step.results, step.arguments]), step.on_host, self._argument(ends[step])]
+            for step in body.steps
+        ]

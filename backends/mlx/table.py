@@ -1,0 +1,48 @@
+"""MLX's operator table. A node is supported if its lowering can be built, so a claimed node always converts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map
+
+from pomona.backends.decompositions import SHARED
+from pomona.backends.mlx.arrays import Graph
+from pomona.backends.sizes import to_sympy
+from pomona.backends.table import Condition, Function, OperatorTable, Unsupported
+
+DTYPES = {
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+}
+
+
+class MLXTable(OperatorTable):
+    def refusal(self, op: Any, args: Any, kwargs: Any, result: Any) -> str | None:
+        reason = super().refusal(op, args, kwargs, result)
+        if reason or isinstance(op, torch._ops.HigherOrderOperator):  # The nodes of its bodies are judged instead.
+            return reason
+        g = Graph()
+
+        def stand_in(value: Any) -> Any:
+            return g.value(value.dtype, value.shape) if isinstance(value, torch.Tensor) else to_sympy(value)
+
+        try:
+            self.lowerings[op].emit(g, *tree_map(stand_in, args), **tree_map(stand_in, kwargs))
+        except Unsupported as refused:
+            return str(refused)
+        return None
+
+
+TABLE = MLXTable("MLX", DTYPES)
+TABLE.decompositions.update(SHARED.decompositions)
+lowering = TABLE.lowering
+
+
+def register_lowering(*operators: Any, when: Condition | None = None) -> Callable[[Function], Function]:
+    """Decorator that teaches MLX an operator, such as one made with `torch.library.custom_op`.
+
+    The function takes a `Graph` and then the operator's arguments, with a `Value` for each tensor. It returns a
+    `Value` for each result. `when` takes the same arguments, as fake tensors, and returns a reason to refuse or None.
+    """
+    return TABLE.lowering(*operators, when=when)

@@ -1,0 +1,92 @@
+"""One method of a loaded program: from the caller's arguments to ExecuTorch's inputs, and back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from pomona.compile_specs.signature import Signature
+from pomona.errors import PomonaError
+from pomona.runtime_bridge import trees
+
+_REMEMBERED_CALLS = 1024
+
+
+class Method:
+    """A method with no delegate of ours has no signature. It takes and returns flat values, as ExecuTorch does."""
+
+    def __init__(self, name: str, signature: Signature | None, dim_orders: list[list[int] | None]) -> None:
+        self.name, self.signature = name, signature
+        self._orders = [order if order and order != sorted(order) else None for order in dim_orders]
+        self._is_flat = not signature or signature.input_tree[2] == [
+            ["tuple", None, [None] * len(dim_orders)],
+            ["dict", [], []],
+        ]
+        self._accepted: set[Any] = set()  # Checking costs more than a small model does, so skip a repeated one.
+
+    def leaves(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+        """The caller's values, one for each input."""
+        if self._is_flat and not kwargs and len(args) == len(self._orders):
+            return args
+        names = [slot.name for slot in self.signature.inputs] if self.signature else []
+        if self.signature and not self._is_flat:
+            (_, _, positional), (_, keys, named) = self.signature.input_tree[2]
+        else:
+            positional, keys, named = [None] * len(self._orders), [], []
+        # As in Python, a parameter may be given by position or by name, however it was at export.
+        known = names if all(tree is None for tree in positional) else []
+        parameters = [*(known[: len(positional)] or [f"argument {i}" for i in range(len(positional))]), *keys]
+        if len(args) > len(parameters) or set(kwargs) != set(parameters[len(args) :]):
+            given = f"{len(args)}" + (f" and {', '.join(kwargs)}" if kwargs else "")
+            raise PomonaError(f"{self.name} takes {len(parameters)} input(s) ({', '.join(parameters)}), got {given}.")
+        values = [*args, *(kwargs[name] for name in parameters[len(args) :])]
+        rows = zip([*positional, *named], values, parameters, strict=True)
+        return [leaf for tree, value, name in rows for leaf in trees.flatten(tree, value, f"Input {name!r}")]
+
+    def inputs(self, leaves: Sequence[Any]) -> list[Any]:
+        """Checked inputs, with each tensor on the CPU and dense in the order that the method wants."""
+        inputs, kinds = [], []
+        for value, order in zip(leaves, self._orders, strict=True):
+            if not isinstance(value, torch.Tensor):
+                value = self._converted(value, len(inputs))
+            if isinstance(value, torch.Tensor):
+                if value.requires_grad or not value.is_cpu or value.is_neg():
+                    value = value.detach().cpu().resolve_neg()
+                if order and len(order) == value.dim():
+                    value = value.permute(order).contiguous().permute(np.argsort(order).tolist())
+                else:
+                    value = value.contiguous()
+                kinds.append((value.dtype, value.shape))
+            else:
+                kinds.append((type(value), value))
+            inputs.append(value)
+        if self.signature and (kind := tuple(kinds)) not in self._accepted:
+            self.signature.bind(inputs)
+            if len(self._accepted) < _REMEMBERED_CALLS:
+                self._accepted.add(kind)
+        return inputs
+
+    def result(self, outputs: list[Any], leaves: Sequence[Any]) -> Any:
+        """What eager returns. Inputs that eager changes in place are changed too."""
+        if not self.signature:
+            return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        for index in self.signature.mutated_inputs:
+            target, value = leaves[index], outputs.pop(0)
+            if isinstance(target, torch.Tensor):
+                target.detach().copy_(value)
+            else:
+                target[...] = value.numpy()
+        return trees.build(self.signature.output_tree, iter(outputs))
+
+    def _converted(self, value: Any, index: int) -> Any:
+        slot = self.signature.inputs[index] if self.signature else None
+        if isinstance(value, np.generic) and slot and slot.dtype is None:
+            return value.item()
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+            return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+        if value is None or isinstance(value, int | float | str):
+            return value
+        expected = self.signature.describe(slot) if self.signature and slot else "a tensor or a number"
+        kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else f"of type {type(value).__name__}"
+        raise PomonaError(f"Input {slot.name if slot else index!r} is {kind}, expected {expected}.")

@@ -1,0 +1,18 @@
+// The frame around every payload. compile_specs/envelope.py writes it.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+namespace pomona {
+
+using Bytes = std::span<const uint8_t>;
+
+// The same CRC-32 as zlib's.
+uint32_t crc32(Bytes data);
+
+// Checks the kind, version, length and checksum, and returns the body.
+Bytes open_envelope(Bytes data, std::string_view name, std::string_view magic, uint32_t newest_version);
+
+}  // namespace pomona

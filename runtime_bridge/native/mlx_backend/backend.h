@@ -1,0 +1,11 @@
+// The ExecuTorch backend PomonaMLX. It has no Python in it, so an app can link it.
+#pragma once
+
+#include <executorch/runtime/core/error.h>
+
+namespace pomona::mlx {
+
+// Registers the backend with ExecuTorch. Later calls do nothing.
+executorch::runtime::Error register_backend();
+
+}  // namespace pomona::mlx

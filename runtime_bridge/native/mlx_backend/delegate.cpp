@@ -1,0 +1,152 @@
+#include "mlx_backend/delegate.h"
+
+#include <mlx/ops.h>
+#include <mlx/transforms.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace pomona::mlx {
+namespace {
+
+using executorch::aten::ScalarType;
+using executorch::aten::Tensor;
+
+std::optional<mx::Dtype> dtype_of(const Tensor& tensor) {
+  // clang-format off
+  switch (tensor.scalar_type()) {
+    case ScalarType::Bool: return mx::bool_;
+    case ScalarType::Byte: return mx::uint8;
+    case ScalarType::Char: return mx::int8;
+    case ScalarType::Short: return mx::int16;
+    case ScalarType::Int: return mx::int32;
+    case ScalarType::Long: return mx::int64;
+    case ScalarType::Half: return mx::float16;
+    case ScalarType::BFloat16: return mx::bfloat16;
+    case ScalarType::Float: return mx::float32;
+    case ScalarType::Double: return mx::float64;
+    default: return std::nullopt;
+  }
+  // clang-format on
+}
+
+// The tensor's axes in the order that its memory has them. Empty if that is the usual order.
+std::vector<int> memory_order(const Tensor& tensor) {
+  auto order = tensor.dim_order();
+  return std::ranges::is_sorted(order) ? std::vector<int>() : std::vector<int>(order.begin(), order.end());
+}
+
+// The tensor's memory as an array. Metal uses it where it lies; the CPU build copies it.
+mx::array borrowed(const Tensor& tensor, mx::Dtype dtype) {
+  mx::Shape shape;
+  for (auto axis : tensor.dim_order()) shape.push_back(tensor.size(axis));
+  if (tensor.numel() == 0) return copied(nullptr, shape, dtype);
+  return mx::array(tensor.mutable_data_ptr(), shape, dtype, [](void*) {});
+}
+
+mx::array in_logical_order(const mx::array& stored, const Tensor& tensor) {
+  auto order = memory_order(tensor);
+  if (order.empty()) return stored;
+  std::vector<int> axes(order.size());
+  for (size_t i = 0; i < order.size(); ++i) axes.at(order[i]) = int(i);
+  return mx::transpose(stored, axes, host_stream());
+}
+
+mx::array laid_out(mx::array value, const std::vector<int>& order) {
+  mx::Stream stream = value.dtype() == mx::float64 ? host_stream() : device_stream();
+  return mx::contiguous(order.empty() ? value : mx::transpose(value, order, stream), false, stream);
+}
+
+Number number_in(const et::EValue& value, const std::string& name) {
+  if (value.isInt()) return value.toInt();
+  if (value.isDouble()) return value.toDouble();
+  if (!value.isBool()) fail("Input '", name, "' has to be a number.");
+  return int64_t{value.toBool()};
+}
+
+}  // namespace
+
+Delegate::Delegate(Bytes payload, const et::NamedDataMap* store)
+    : program_(decode(payload)), weights_(load_weights(program_, store)), state_(std::make_shared<State>()) {
+  if (Session* session = Session::current()) {
+    state_ = std::any_cast<std::shared_ptr<State>>(session->shared.try_emplace("mlx", state_).first->second);
+  }
+  for (const auto& weight : program_.weights) {
+    reads_.push_back(weight.state.empty() ? nullptr : &state_->buffers[weight.state]);
+  }
+  for (const auto& update : program_.updates) writes_.push_back(&state_->buffers[update.state]);
+}
+
+void Delegate::execute(et::Span<et::EValue*> arguments) {
+  size_t first_output = program_.inputs.size();
+  if (arguments.size() != first_output + program_.outputs.size()) fail("The MLX payload belongs to another call.");
+  Arrays inputs, outputs;  // Holding the inputs keeps MLX from computing into ExecuTorch's memory.
+  Frame frame = begin(arguments, inputs);
+  program_.block.run(frame);
+  for (size_t i = 0; i < program_.outputs.size(); ++i) {
+    const mx::array& value = frame.at(program_.outputs[i]);
+    et::EValue& output = *arguments[first_output + i];
+    if (!output.isTensor() || dtype_of(output.toTensor()) != value.dtype()) fail("Output ", i, " has the wrong type.");
+    resize_output(output.toTensor(), {value.shape().data(), value.ndim()});
+    outputs.push_back(laid_out(value, memory_order(output.toTensor())));
+  }
+  finish(frame, outputs, inputs);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    void* target = arguments[first_output + i]->toTensor().mutable_data_ptr();
+    if (outputs[i].size()) std::memcpy(target, outputs[i].data<uint8_t>(), outputs[i].nbytes());
+  }
+}
+
+Frame Delegate::begin(et::Span<et::EValue*> arguments, Arrays& inputs) {
+  if (Session* session = Session::current(); session && session->resets != state_->resets) {
+    for (auto& [name, buffer] : state_->buffers) buffer.reset();
+    state_->resets = session->resets;
+    state_->lost = false;
+  }
+  if (state_->lost) fail("An earlier call failed while it wrote the state. Call reset(), or load the model again.");
+  Frame frame;
+  frame.arrays.resize(program_.arrays);
+  frame.scalars.resize(program_.symbols);
+  for (size_t i = 0; i < program_.inputs.size(); ++i) {
+    const Input& input = program_.inputs[i];
+    const et::EValue& given = *arguments[i];
+    if (!input.dtype) {
+      frame.scalars[input.index] = number_in(given, input.name);
+    } else if (given.isTensor() && dtype_of(given.toTensor()) == input.dtype &&
+               size_t(given.toTensor().dim()) == input.rank) {
+      inputs.push_back(borrowed(given.toTensor(), *input.dtype));
+      frame.arrays[input.index] = in_logical_order(inputs.back(), given.toTensor());
+    } else {
+      fail("Input '", input.name, "' has to be a tensor of ", *input.dtype, " with ", input.rank, " dimensions.");
+    }
+  }
+  for (size_t i = 0; i < weights_.size(); ++i) {
+    frame.arrays[program_.weights[i].index] = reads_[i] && *reads_[i] ? **reads_[i] : *weights_[i];
+  }
+  return frame;
+}
+
+void Delegate::finish(Frame& frame, const Arrays& outputs, const Arrays& inputs) {
+  Arrays updated;
+  for (const auto& update : program_.updates) updated.push_back(laid_out(frame.at(update.index), {}));
+  frame.arrays.clear();
+  if (updated.empty()) return frame.settle(outputs);
+
+  // MLX writes in place only into a buffer that nothing refers to, so the checks have to pass first.
+  if (!frame.checks.empty()) frame.settle({});
+  for (auto* buffer : writes_) buffer->reset();
+  state_->lost = true;
+  if (Session* session = Session::current()) ++session->writes;
+  Arrays wanted = outputs;
+  wanted.insert(wanted.end(), updated.begin(), updated.end());
+  frame.settle(std::move(wanted));
+  for (size_t i = 0; i < updated.size(); ++i) {
+    mx::array& value = updated[i];
+    auto shares_memory = [&](const mx::array& input) { return input.data_shared_ptr() == value.data_shared_ptr(); };
+    bool is_borrowed = value.size() && std::ranges::any_of(inputs, shares_memory);
+    *writes_[i] = is_borrowed ? copied(value.data<uint8_t>(), value.shape(), value.dtype()) : value;
+  }
+  state_->lost = false;
+}
+
+}  // namespace pomona::mlx

@@ -1,0 +1,62 @@
+// The registers of one call, and the steps that work on them.
+#pragma once
+
+#include <mlx/array.h>
+#include <mlx/stream.h>
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "error.h"
+#include "mlx_backend/scalars.h"
+
+namespace pomona::mlx {
+
+namespace mx = ::mlx::core;
+using Arrays = std::vector<mx::array>;
+
+// A fault that only the computation can find: `failed` is read along with the outputs.
+struct Check {
+  mx::array failed;
+  const std::string* message;
+};
+
+struct Frame {
+  std::vector<std::optional<mx::array>> arrays;
+  std::vector<Number> scalars;
+  std::vector<Check> checks;
+
+  const mx::array& at(size_t index) const {
+    if (!arrays[index]) fail("The MLX payload is damaged: it reads a value that was never computed.");
+    return *arrays[index];
+  }
+
+  // Evaluates `wanted` and the pending checks in one go, and fails if a check does.
+  void settle(Arrays wanted);
+};
+
+using Step = std::function<void(Frame&)>;
+
+struct Block {
+  struct Entry {
+    Step step;
+    std::vector<size_t> last_uses;  // Dropping these lets MLX free or reuse their buffers.
+  };
+  std::vector<Entry> entries;
+
+  void run(Frame& frame) const {
+    for (const auto& [step, last_uses] : entries) {
+      step(frame);
+      for (size_t index : last_uses) frame.arrays[index].reset();
+    }
+  }
+};
+
+// The GPU where there is one, and the CPU for what Metal lacks or the host has to read. Any thread may use
+// these streams, one at a time.
+mx::Stream device_stream();
+mx::Stream host_stream();
+
+}  // namespace pomona::mlx

@@ -1,0 +1,24 @@
+// Sizes and other Python numbers, computed on the host. compile_specs/expressions.py has the same operators.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+
+namespace pomona::mlx {
+
+using Number = std::variant<int64_t, double>;
+
+double real(Number number);
+int64_t integer(Number number);  // Truncates.
+int32_t extent(Number number);   // Fails on what MLX's 32-bit sizes cannot hold.
+
+// A unary operator ignores its second operand.
+struct ScalarOperator {
+  size_t operands;
+  Number (*apply)(Number, Number);
+};
+
+const ScalarOperator& scalar_operator(const std::string& name);
+
+}  // namespace pomona::mlx

@@ -1,0 +1,148 @@
+// The steps that are no array operation: scalars, checks and control flow.
+
+#include <mlx/compile.h>
+#include <mlx/ops.h>
+#include <mlx/transforms.h>
+
+#include <cstdlib>
+#include <memory>
+
+#include "mlx_backend/decoder.h"
+
+namespace pomona::mlx {
+namespace {
+
+// `message` with `value` in place of its "{}".
+std::string filled(std::string message, int64_t value) {
+  size_t place = message.find("{}");
+  return place == std::string::npos ? message : message.replace(place, 2, std::to_string(value));
+}
+
+// The elements of `values`, evaluated and in order. An input is read where it lies.
+mx::array readable(mx::array values, mx::Dtype dtype) {
+  if (values.is_available() && values.dtype() == dtype && values.flags().row_contiguous) return values;
+  values = mx::contiguous(mx::astype(values, dtype, host_stream()), false, host_stream());
+  mx::eval(values);
+  return values;
+}
+
+Number read_number(const mx::array& value) {
+  if (value.size() != 1) fail("A tensor of ", value.size(), " elements cannot be read as a number.");
+  if (value.dtype() == mx::bool_) return int64_t{*readable(value, mx::bool_).data<bool>()};
+  if (mx::issubdtype(value.dtype(), mx::floating)) return *readable(value, mx::float64).data<double>();
+  return *readable(value, mx::int64).data<int64_t>();
+}
+
+void store(Frame& frame, const std::vector<size_t>& registers, Arrays values) {
+  if (registers.size() != values.size()) fail("The MLX payload is damaged: a block has the wrong number of values.");
+  for (size_t i = 0; i < registers.size(); ++i) frame.arrays[registers[i]] = std::move(values[i]);
+}
+
+// A nested block, stored as [steps, yielded registers].
+struct Body {
+  Block block;
+  Operand<Arrays> yields;
+
+  Body(Decoder& decoder, const Json& data)
+      : block(decoder.block(data.at(0))), yields(decoder.operand<Arrays>(data.at(1))) {}
+
+  Arrays run(Frame& frame) const {
+    block.run(frame);
+    return yields(frame);
+  }
+};
+
+Step let(Decoder& d, const Instruction& step) {
+  return [symbol = d.symbol(step.arguments.at(0)), value = d.number(step.arguments.at(1))](Frame& frame) {
+    frame.scalars[symbol] = value(frame);
+  };
+}
+
+Step size(Decoder& d, const Instruction& step) {
+  const Json& a = step.arguments;
+  return [symbol = d.symbol(a.at(0)), x = d.array(a.at(1)), axis = a.at(2).get<int>()](Frame& frame) {
+    frame.scalars[symbol] = int64_t{frame.at(x).shape(axis)};
+  };
+}
+
+Step item(Decoder& d, const Instruction& step) {
+  return [symbol = d.symbol(step.arguments.at(0)), x = d.array(step.arguments.at(1))](Frame& frame) {
+    frame.scalars[symbol] = read_number(frame.at(x));
+  };
+}
+
+Step require(Decoder& d, const Instruction& step) {
+  const Json& a = step.arguments;
+  return [holds = d.number(a.at(0)), shown = d.number(a.at(1)), message = a.at(2).get<std::string>()](Frame& frame) {
+    if (real(holds(frame)) == 0) fail(filled(message, integer(shown(frame))));
+  };
+}
+
+Step check(Decoder& d, const Instruction& step) {
+  const Json& a = step.arguments;
+  return [x = d.array(a.at(0)), message = a.at(1).get<std::string>(), stream = step.stream](Frame& frame) {
+    frame.checks.push_back({mx::any(frame.at(x), stream), &message});
+  };
+}
+
+// Checks indices that the host already has, so that nothing needs to be clamped.
+Step check_indices(Decoder& d, const Instruction& step) {
+  const Json& a = step.arguments;
+  return [x = d.array(a.at(0)), low = d.number(a.at(1)), high = d.number(a.at(2)),
+          message = a.at(3).get<std::string>()](Frame& frame) {
+    mx::array indices = readable(frame.at(x), mx::int64);
+    int64_t first = integer(low(frame)), end = integer(high(frame));
+    for (size_t i = 0; i < indices.size(); ++i) {
+      int64_t index = indices.data<int64_t>()[i];
+      if (index < first || index >= end) fail(filled(filled(message, index), end));
+    }
+  };
+}
+
+Step cond(Decoder& d, const Instruction& step) {
+  const Json& a = step.arguments;
+  return [test = d.number(a.at(0)), then = Body(d, a.at(1)), otherwise = Body(d, a.at(2)), results = step.results](
+             Frame& frame) { store(frame, results, (real(test(frame)) != 0 ? then : otherwise).run(frame)); };
+}
+
+// The results are the carried values: both bodies read them.
+Step loop(Decoder& d, const Instruction& step) {
+  const Json& a = step.arguments;
+  return [initial = d.operand<Arrays>(a.at(0)), test = Body(d, a.at(1)), body = Body(d, a.at(2)),
+          carried = step.results](Frame& frame) {
+    store(frame, carried, initial(frame));
+    while (real(read_number(test.run(frame).at(0))) != 0) {
+      Arrays next = body.run(frame);
+      frame.settle(next);  // Or the lazy graph would grow with every turn.
+      store(frame, carried, std::move(next));
+    }
+  };
+}
+
+// A chain of elementwise steps. Metal runs it as one kernel. On the CPU, compiling calls the C++ compiler
+// and is slower, so there it happens only when POMONA_MLX_COMPILE is set.
+Step fused(Decoder& d, const Instruction& step) {
+  auto sources = d.arrays(step.arguments.at(0));
+  auto body = std::make_shared<Body>(d, step.arguments.at(1));
+  if (step.stream.device != mx::Device::gpu && !std::getenv("POMONA_MLX_COMPILE")) {
+    return [body, results = step.results](Frame& frame) { store(frame, results, body->run(frame)); };
+  }
+  auto trace = [body, sources, registers = d.array_count()](const Arrays& inputs) {
+    Frame scratch;
+    scratch.arrays.resize(registers);
+    store(scratch, sources, inputs);
+    return body->run(scratch);
+  };
+  return [kernel = mx::compile(std::function(trace), true), inputs = d.operand<Arrays>(step.arguments.at(0)),
+          results = step.results](Frame& frame) { store(frame, results, kernel(inputs(frame))); };
+}
+
+}  // namespace
+
+Builders statements() {
+  return {{"let", let},         {"size", size},   {"item", item},
+          {"require", require}, {"check", check}, {"check_indices", check_indices},
+          {"cond", cond},       {"loop", loop},   {"fused", fused}};
+}
+
+}  // namespace pomona::mlx

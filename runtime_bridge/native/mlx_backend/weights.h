@@ -1,0 +1,17 @@
+// Loads a program's weights from its payload, the .pte or a .ptd sidecar.
+#pragma once
+
+#include <memory>
+
+#include "mlx_backend/program.h"
+#include "session.h"
+
+namespace pomona::mlx {
+
+// One array for each of `program.weights`. Methods and models that hold equal weights share them in memory.
+std::vector<std::shared_ptr<mx::array>> load_weights(const Program& program, const et::NamedDataMap* store);
+
+// An array with its own copy of `data`.
+mx::array copied(const void* data, mx::Shape shape, mx::Dtype dtype);
+
+}  // namespace pomona::mlx
