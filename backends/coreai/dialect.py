@@ -1,0 +1,61 @@
+"""Apple's compiler bindings, and torch's dtypes in their terms. The private names are imported only here."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import coreai.authoring as authoring  # First: the dialect and this package import each other.
+import ml_dtypes
+import numpy as np
+import torch
+from coreai._compiler import ir
+from coreai._compiler.dialects import coreai as ops
+
+with warnings.catch_warnings():
+    # It warns about any torch newer than its own tests. Ours hold each resolver that we use to eager.
+    warnings.filterwarnings("ignore", "coreai-torch has only been validated")
+    from coreai_torch import generate_composite_decl
+    from coreai_torch._aten_to_core import _aten_to_core_resolver as ATEN_RESOLVERS
+    from coreai_torch._compression import custom_layers as compression_layers
+    from coreai_torch._custom_to_core import _custom_to_core_resolver as CUSTOM_RESOLVERS
+    from coreai_torch._type_mapping import TORCH_TO_COREAI_DTYPE
+
+__all__ = [
+    "ATEN_RESOLVERS",
+    "CUSTOM_RESOLVERS",
+    "authoring",
+    "compression_layers",
+    "generate_composite_decl",
+    "ir",
+    "ops",
+]
+
+HALVES = (torch.float16, torch.bfloat16)
+INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+
+
+def narrowed(dtype: torch.dtype) -> torch.dtype:
+    """The type that holds a tensor of `dtype` inside a Core AI graph."""
+    return torch.int32 if dtype == torch.int64 else dtype
+
+
+def element_type(dtype: torch.dtype) -> Any:
+    return TORCH_TO_COREAI_DTYPE[narrowed(dtype)]()
+
+
+def tensor_type(shape: Sequence[Any], dtype: torch.dtype) -> Any:
+    """A size that is not an int is dynamic."""
+    dynamic = ir.ShapedType.get_dynamic_size()
+    return ir.RankedTensorType.get([size if isinstance(size, int) else dynamic for size in shape], element_type(dtype))
+
+
+def to_numpy(tensor: torch.Tensor) -> Any:
+    tensor = tensor.detach().to(narrowed(tensor.dtype)).contiguous()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy()
+
+
+def unsigned(numbers: Any) -> Any:
+    """A constant of the type that Core AI wants for strides, paddings and permutations."""
+    return ops.constant(np.array(numbers, np.uint32))

@@ -1,0 +1,188 @@
+"""Write one partition as one function of a Core AI module."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from pomona.backends.coreai.bounds import REARRANGING, name_of
+from pomona.backends.coreai.dialect import ir, narrowed, ops, tensor_type
+from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.intervals import INT32, Interval
+from pomona.backends.coreai.narrowing import BOUNDS
+from pomona.backends.coreai.table import TABLE
+from pomona.backends.coreai.values import Value
+from pomona.backends.operators import operator_name
+from pomona.backends.planning import is_scalar
+from pomona.backends.programs import constants, placeholders, tensor_named, user_inputs, user_outputs, writers
+from pomona.backends.sizes import SYMBOLIC
+from pomona.backends.table import Unsupported
+from pomona.compile_specs.coreai_manifest import FAILED, RangeCheck, input_name, output_name
+
+aten = torch.ops.aten
+
+
+def emit_function(g: Graph, name: str, program: ExportedProgram, state: Mapping[Node, str]) -> bool:
+    """`state` gives each placeholder of state its argument's name. False, with nothing written, if all is empty."""
+    targets, updates = placeholders(program, InputKind.BUFFER), writers(program)
+    written = {node: updates[targets[node]] for node in state if targets[node] in updates}
+    if all(0 in g.scalars.shape(node.meta["val"]) for node in [*user_outputs(program), *written]):
+        return False
+    sources: dict[Node, Any] = {node: index for index, node in enumerate(user_inputs(program))} | dict(state)
+    shapes = {node: g.scalars.shape(node.meta["val"]) for node in sources if not is_scalar(node)}
+    names = {node: state.get(node) or input_name(sources[node]) for node, shape in shapes.items() if 0 not in shape}
+    types = [tensor_type(shapes[node], node.meta["val"].dtype) for node in names]
+    function = ops.GraphOp(name, types, [], list(names.values()))
+    arguments = dict(zip(names, function.arguments, strict=True))
+    with function.block:
+        env = {node: _input(g, node, arguments.get(node), shapes[node], sources[node]) for node in shapes}
+        for node, target in constants(program).items():
+            if node not in state and node.users:
+                env[node] = _describe(g, g.constant(tensor_named(program, target)), node)
+        run(g, program.graph_module, env)
+        outputs = {output_name(index): env[node] for index, node in enumerate(user_outputs(program))}
+        failed = g.checks.failed
+        for node in filter(names.__contains__, written):
+            new = g.broadcast(env[written[node]].to(env[node].dtype), env[node].shape)
+            outputs[names[node]] = new if failed is None else g.where(failed.eq(0), new, env[node])
+        if failed is not None:
+            outputs[FAILED] = failed
+        function.outputs_spec = [(key, value.ir) for key, value in outputs.items() if not value.is_empty]
+    function.arg_attrs = [_argument_attributes(text, node in written) for node, text in names.items()]
+    return True
+
+
+def _argument_attributes(name: str, is_written: bool) -> Any:
+    """The second attribute makes an argument state, which the result of the same name overwrites in place."""
+    keys = ["coreai.name", "MutableBuffers.buffer_mutation"] if is_written else ["coreai.name"]
+    return ir.DictAttr.get(dict.fromkeys(keys, ir.StringAttr.get(name)))
+
+
+def _input(g: Graph, node: Node, argument: Any, shape: list[Any], source: int | str) -> Value:
+    value = _describe(g, Value(g, argument, narrowed(node.meta["val"].dtype), _static(shape)), node)
+    value.source = source
+    if argument is not None:
+        g.scalars.learn_sizes(value)
+        if node.meta["val"].dtype == torch.int64:
+            low, high = node.meta[BOUNDS].meet(INT32)
+            g.checks.ranges.append(RangeCheck(source, int(low), int(high) + 1, "narrowing"))
+    return value
+
+
+def _static(shape: Sequence[Any]) -> list[int | None]:
+    return [size if isinstance(size, int) else None for size in shape]
+
+
+def _describe(g: Graph, value: Value, node: Node, fake: Any = None) -> Value:
+    """A Value of its own for `node`, with what is known about it."""
+    fake = node.meta["val"] if fake is None else fake
+    sizes = g.scalars.shape(fake)
+    if 0 not in sizes:
+        for size in sizes:
+            g.checks.require_elements(size)
+    described = Value(g, value.ir, value.dtype, value.shape)
+    span = node.meta.get(BOUNDS)
+    described.sizes, described.bounds = sizes, span if isinstance(span, Interval) else None
+    described.stored, described.exported = value.stored, list(fake.shape)
+    return described
+
+
+def run(g: Graph, module: GraphModule, env: dict[Node, Any]) -> None:
+    """Lower the calls of `module`, given a Value for each placeholder, and add their results to `env`."""
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            held = getattr(module, node.target)
+            env[node] = _describe(g, g.constant(held), node) if isinstance(held, torch.Tensor) else held
+        elif node.op == "call_function" and (not is_scalar(node) or node.target in TABLE.scalar_effects):
+            env[node] = _lower(g, node, env)
+
+
+def argument(g: Graph, node: Any, env: Mapping[Node, Any]) -> Any:
+    """What a lowering gets for `node`. A number is computed from its expression, and only where it is used."""
+    if not isinstance(node, Node):
+        return node
+    return g.scalars.value(node.meta["val"]) if is_scalar(node) else env[node]
+
+
+def _lower(g: Graph, node: Node, env: dict[Node, Any]) -> Any:
+    fake = node.meta.get("val")
+    fakes = list(fake) if isinstance(fake, list | tuple) else [fake]
+    shapes = [g.scalars.shape(each) if isinstance(each, torch.Tensor) else None for each in fakes]
+    if all(shape is not None and 0 in shape for shape in shapes):
+        results: Any = [None] * len(fakes)
+    else:
+        args, kwargs = map_arg((node.args, node.kwargs), lambda source: argument(g, source, env))
+        g.result = fake
+        results = _call(g, node, args, kwargs)
+        if is_scalar(node):
+            return None
+        results = list(results) if isinstance(fake, list | tuple) else [results]
+    values = [_fit(g, node, *each) for each in zip(results, fakes, shapes, strict=True)]
+    if isinstance(fake, list | tuple):
+        return values
+    first = env.get(node.args[0]) if node.args and isinstance(node.args[0], Node) else None
+    if isinstance(first, Value) and (name_of(node) in REARRANGING or _keeps_values(node, first)):
+        values[0].source = first.source
+    return values[0]
+
+
+def _call(g: Graph, node: Node, args: Any, kwargs: Any) -> Any:
+    operands = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Value)]
+    if any(each.is_empty for each in operands) and callable(node.target) and name_of(node):
+        if all(each.is_empty and None not in each.shape for each in operands):
+            args, kwargs = tree_map_only(Value, lambda x: torch.empty(x.shape, dtype=x.dtype), (args, kwargs))
+            return tree_map_only(torch.Tensor, g.constant, node.target(*args, **kwargs))
+        if node.target not in TABLE.takes_empty:
+            raise Unsupported(f"{operator_name(node.target)} would read an empty tensor")
+    if node.target not in TABLE.lowerings:
+        raise Unsupported(f"Core AI has no lowering for {operator_name(node.target)}")
+    return TABLE.lowerings[node.target].emit(g, *args, **kwargs)
+
+
+def _fit(g: Graph, node: Node, result: Any, fake: Any, shape: Any) -> Any:
+    """Hold a lowering's result to the dtype and shape that eager gives."""
+    if isinstance(fake, SYMBOLIC) or shape is None:
+        return result
+    if 0 in shape:
+        return _describe(g, Value(g, None, narrowed(fake.dtype), _static(shape)), node, fake)
+    sizes = zip(result.shape, _static(shape), strict=False) if isinstance(result, Value) else ()
+    if getattr(result, "ndim", None) != len(shape) or any(a and b and a != b for a, b in sizes):
+        found = getattr(result, "shape", result)
+        raise Unsupported(f"the lowering of {operator_name(node.target)} gave {found!r} for the shape {shape}")
+    value = _describe(g, g.retype(result.to(fake.dtype), shape), node, fake)
+    if node.target in TABLE.sized_by_data:
+        g.scalars.learn_sizes(value)
+    return value
+
+
+def _keeps_values(node: Node, operand: Value) -> bool:
+    wide = (torch.int32, torch.int64)
+    return node.target is aten._to_copy.default and operand.dtype in wide and node.meta["val"].dtype in wide
+
+
+@contextmanager
+def region(g: Graph, builder: Any) -> Iterator[None]:
+    """Build inside a branch or a loop. What it computes, and what it finds wrong, is not visible outside."""
+    memo, sources, failed = g.memo, g.scalars.sources, g.checks.failed
+    g.memo, g.scalars.sources, g.checks.failed = dict(memo), dict(sources), None
+    with builder:
+        yield
+    g.memo, g.scalars.sources, g.checks.failed = memo, sources, failed
+
+
+def run_body(g: Graph, body: GraphModule, operands: Sequence[Any]) -> list[Any]:
+    env = {}
+    for node, operand in zip(body.graph.find_nodes(op="placeholder"), operands, strict=True):
+        if not is_scalar(node):
+            env[node] = _describe(g, operand, node)  # It has no source: the host must not check for a branch.
+            g.scalars.learn_sizes(env[node])
+        elif isinstance(operand, Value):
+            g.scalars.learn(g.scalars.simplify(node.meta["val"]), lambda operand=operand: operand)
+    run(g, body, env)
+    return [argument(g, node, env) for node in tree_leaves(body.graph.output_node().args[0])]

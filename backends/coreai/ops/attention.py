@@ -1,0 +1,132 @@
+"""Attention and rotary embeddings, as Core AI's composites."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pomona.backends.coreai.dialect import ops
+from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.table import aten, decomposition, floats_only, is_static, lowering
+from pomona.backends.coreai.values import Value
+from pomona.backends.passes.fused_ops import PLAIN_FORMS, ROPE_AT
+from pomona.backends.sizes import to_sympy
+
+for _op, _plain in PLAIN_FORMS.items():
+    decomposition(_op)(_plain)
+
+
+def _fits_composite(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    **options: Any,
+) -> str | None:
+    if dropout_p:
+        return "it has dropout"
+    if not (q.ndim == k.ndim == v.ndim and q.ndim in (3, 4)):
+        return "the composite takes rank 3 or 4"
+    if not is_static(q.shape[-1], options.get("scale"), [x.shape[1] for x in (q, k, v) if x.ndim == 4]):
+        return "its heads have a dynamic count or size"
+    batches, heads = ([to_sympy(x.shape[dim]) for x in (q, k, v)] for dim in (0, -3))
+    if len(set(batches)) > 1 or heads[1] != heads[2] or (q.ndim == 4 and heads[0] % heads[1]):
+        return "its batches or heads broadcast"
+    return floats_only(q)
+
+
+def _causal(g: Graph, q: Value, k: Value) -> Value:
+    """PyTorch's mask, which starts at the upper left."""
+    return g.unsqueeze(g.arange(g.size(q, -2)), 1) >= g.unsqueeze(g.arange(g.size(k, -2)), 0)
+
+
+def _without_dead_rows(g: Graph, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
+    """An additive mask, and its rows that hide everything. PyTorch gives zeros there, and a softmax gives NaN."""
+    hidden = ~mask if mask.dtype == torch.bool else mask.eq(-math.inf)
+    dead = hidden.map(ops.all_, [mask.ndim - 1])
+    additive = g.where(mask, g.operand(0, dtype), -math.inf) if mask.dtype == torch.bool else mask
+    return g.where(dead, 0, additive), dead
+
+
+@lowering(aten.scaled_dot_product_attention.default, when=_fits_composite)
+def attention(
+    g: Graph,
+    q: Value,
+    k: Value,
+    v: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    # Core AI aligns its causal mask to the lower right, which is the same only for a square.
+    square = is_causal and attn_mask is None and q.sizes[-2] == k.sizes[-2]
+    factor = q.shape[-1] ** -0.5 if scale is None else float(scale)
+    inputs, mask, dead = {"query": q, "key": k, "value": v}, attn_mask, None
+    if is_causal and not square:
+        visible = _causal(g, q, k)
+        mask = (
+            visible
+            if mask is None
+            else visible & mask
+            if mask.dtype == torch.bool
+            else g.where(visible, mask, -math.inf)
+        )
+    if mask is not None:
+        key = "mask", mask.ir, q.dtype, q.ndim  # Every layer has the same one.
+        if key not in g.memo:
+            g.memo[key] = _without_dead_rows(g, g.with_rank(mask, q.ndim), q.dtype)
+        inputs["attn_mask"], dead = g.memo[key]
+    if q.ndim == 3:
+        inputs = {name: g.unsqueeze(value, 1) for name, value in inputs.items()}
+
+    def body(query: Value, key: Value, value: Value, additive: Value | None = None) -> Value:
+        dtype = query.dtype
+        query, key, value = (each.to(torch.float32) for each in (query, key, value))
+        key, value = (_repeat_heads(g, each, query.shape[1]) for each in (key, value))
+        scores = (query * factor).map(ops.broadcasting_batch_matmul, g.transpose(key))
+        if square:
+            scores = g.where(_causal(g, query, key), scores, -math.inf)
+        scores = scores if additive is None else scores + additive
+        result = scores.map(ops.softmax, 3).map(ops.broadcasting_batch_matmul, value)
+        return g.retype(result, [*query.shape[:3], value.shape[3]]).to(dtype)
+
+    attributes = {"is_causal": square, "window_size": 0, "scale": factor}
+    result = g.composite("scaled_dot_product_attention", inputs, attributes, body)
+    result = g.squeeze(result, 1) if q.ndim == 3 else result
+    return result if dead is None else g.where(dead, 0, result)
+
+
+def _repeat_heads(g: Graph, x: Value, heads: int) -> Value:
+    if x.shape[1] == heads:
+        return x
+    batch, own, length, width = g.sizes(x)
+    repeated = g.broadcast(g.unsqueeze(x, 2), [batch, own, heads // x.shape[1], length, width])
+    return g.reshape(repeated, [batch, heads, length, width])
+
+
+def _static_width(x: Tensor, positions: Tensor, inv_freq: Tensor, scale: float) -> str | None:
+    return None if is_static(x.shape[-1], inv_freq.shape[0], scale) else "its heads have a dynamic size"
+
+
+@lowering(ROPE_AT, when=_static_width)
+def rope_at(g: Graph, x: Value, positions: Value, inv_freq: Value, scale: float) -> Value:
+    half = inv_freq.shape[0]
+    key = "angles", positions.ir, inv_freq.ir, scale, x.dtype  # Every layer has the same ones.
+    if key not in g.memo:
+        angles = g.unsqueeze(positions.to(torch.float32), 1, 3) * inv_freq
+        g.memo[key] = [(angles.map(op) * scale).to(x.dtype) for op in (ops.cos, ops.sin)]
+
+    def body(given: Value, cos: Value, sin: Value) -> Value:
+        first, second = g.slice(given, -1, 0, half), g.slice(given, -1, half, half)
+        rest = [g.slice(given, -1, 2 * half, x.shape[-1] - 2 * half)] if x.shape[-1] > 2 * half else []
+        return g.retype(g.concat([first * cos - second * sin, second * cos + first * sin, *rest], -1), given.shape)
+
+    # The composite's own scale and base serve only where it is given no cosines and sines.
+    attributes = {"scale": 1.0, "base": 1e4, "dims": 2 * half, "interleaved": False}
+    return g.composite("rope", dict(zip(("input", "cos", "sin"), (x, *g.memo[key]), strict=True)), attributes, body)

@@ -1,0 +1,44 @@
+"""Operators that make a tensor out of sizes and numbers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.table import aten, is_static, lowering
+from pomona.backends.coreai.values import Size, Value
+
+
+@lowering(aten.full.default)
+def full(g: Graph, size: Sequence[Size], fill_value: Any, **options: Any) -> Value:
+    return g.broadcast(g.operand(fill_value, g.dtype), size)
+
+
+@lowering(aten.full_like.default)
+def full_like(g: Graph, x: Value, fill_value: Any, **options: Any) -> Value:
+    return full(g, g.sizes(x), fill_value)
+
+
+@lowering(aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default)
+def empty(g: Graph, size: Sequence[Size], *layout: Any, **options: Any) -> Value:
+    return full(g, size, 0)
+
+
+@lowering(aten.scalar_tensor.default)
+def scalar_tensor(g: Graph, value: Any, **options: Any) -> Value:
+    return g.operand(value, g.dtype)
+
+
+def _countable(*ends: Any, **options: Any) -> str | None:
+    whole = all(isinstance(each, int | torch.SymInt) for each in ends)
+    return None if whole or is_static(ends) else "its length is a rounded fraction of a size"
+
+
+@lowering(aten.arange.start_step, when=_countable)
+def arange(g: Graph, start: Any, end: Any, step: Any = 1, **options: Any) -> Value:
+    ends = (start, end, step)
+    if any(isinstance(each, float) for each in ends):  # PyTorch computes these in float64.
+        return g.constant(torch.arange(start, end, step, dtype=g.result.dtype))
+    count = g.result_shape[0]
+    return g.arange(count if isinstance(count, int) else -((start - end) // step)) * step + start

@@ -1,0 +1,224 @@
+"""Gathers and scatters. Every index passes through `g.checks.index` before it is used."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pomona.backends.coreai.dialect import HALVES, ir, ops, tensor_type
+from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.ops.reductions import numeric
+from pomona.backends.coreai.table import TABLE, aten, decomposition, lowering
+from pomona.backends.coreai.values import Size, Value
+
+_MODES = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
+
+
+def take(g: Graph, x: Value, dim: int, index: Value) -> Value:
+    """`x` with its dimension `dim` replaced by the dimensions of `index`."""
+    if dim == 0:
+        return x.map(ops.gather_nd, g.unsqueeze(index, -1))
+    sizes = g.sizes(x)
+    picked = x.map(ops.gather_along_axis, _spread(g, index, sizes, dim), dim)
+    return g.reshape(picked, [*sizes[:dim], *g.sizes(index), *sizes[dim + 1 :]])
+
+
+def _spread(g: Graph, index: Value, sizes: Sequence[Size], dim: int) -> Value:
+    """`index`, flattened along `dim` and repeated along the other dimensions of `sizes`."""
+    count = g.product(g.sizes(index))
+    flat = g.reshape(index, [count if d == dim else 1 for d in range(len(sizes))])
+    return g.broadcast(flat, [*sizes[:dim], count, *sizes[dim + 1 :]])
+
+
+def _scatter(g: Graph, x: Value, dim: int, index: Value, updates: Value, mode: str) -> Value:
+    """`index` and `updates` have the shape of `x`, except along `dim`."""
+    dtype = x.dtype
+    if mode != "update":
+        x = x.to(torch.float32 if dtype in HALVES else torch.int32 if dtype == torch.bool else dtype)
+    shape = [None if d == dim else size for d, size in enumerate(x.shape)]
+    index, updates = g.retype(index, shape), g.retype(updates.to(dtype).to(x.dtype), shape)
+    index, updates = g.retype(index, updates.shape), g.retype(updates, index.shape)
+    how = ir.Attribute.parse(f"#coreai.scatter_mode<{mode}>")
+    result = ops.scatter_along_axis(x.ir.type, x.ir, index.ir, updates.ir, dim, scatter_mode=how)
+    return g.wrap(result, x.dtype).to(dtype)
+
+
+def _put(g: Graph, x: Value, dim: int, index: Value, values: Value, mode: str) -> Value:
+    """The inverse of `take`. `values` broadcasts to the shape that `take` would give."""
+    sizes = g.sizes(x)
+    taken = [*sizes[:dim], *g.sizes(index), *sizes[dim + 1 :]]
+    places = _spread(g, index, sizes, dim)
+    values = g.broadcast(g.squeeze(values, *range(values.ndim - len(taken))), taken)
+    return _scatter(g, x, dim, places, values if index.ndim == 1 else g.reshape(values, g.sizes(places)), mode)
+
+
+def _as_vector(g: Graph, x: Value, dim: int) -> tuple[Value, int]:
+    """PyTorch indexes a tensor of rank 0 as if it had one element."""
+    return (x, dim % x.ndim) if x.ndim else (g.unsqueeze(x, 0), 0)
+
+
+def _with_result_rank(g: Graph, result: Value) -> Value:
+    return result if g.result.ndim else g.reshape(result, [])
+
+
+@lowering(aten.embedding.default)
+def embedding(g: Graph, weight: Value, indices: Value, *training_options: Any) -> Value:
+    return take(g, weight, 0, g.checks.index(indices, weight, 0))
+
+
+@lowering(aten.index_select.default)
+def index_select(g: Graph, x: Value, dim: int, index: Value) -> Value:
+    x, dim = _as_vector(g, x, dim)
+    return _with_result_rank(g, take(g, x, dim, g.with_rank(g.checks.index(index, x, dim), 1)))
+
+
+@lowering(aten.index_copy.default, empty=True)
+def index_copy(g: Graph, x: Value, dim: int, index: Value, source: Value, mode: str = "update") -> Value:
+    if index.is_empty:
+        return x
+    x, dim = _as_vector(g, x, dim)
+    return _with_result_rank(g, _put(g, x, dim, g.with_rank(g.checks.index(index, x, dim), 1), source, mode))
+
+
+@lowering(aten.index_add.default, empty=True)
+def index_add(g: Graph, x: Value, dim: int, index: Value, source: Value, alpha: Any = 1) -> Value:
+    scaled = source if index.is_empty or (isinstance(alpha, int) and alpha == 1) else source * alpha
+    return index_copy(g, x, dim, index, scaled, "add")
+
+
+@decomposition(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """ExecuTorch's decomposition goes through index_copy, which takes no negative index."""
+    fill = value.to(x.dtype) if isinstance(value, Tensor) else torch.scalar_tensor(value, dtype=x.dtype)
+    base = x if x.ndim else x.unsqueeze(0)
+    return aten.index_put(base, [None] * (dim % base.ndim) + [index.reshape(-1)], fill).reshape(x.shape)
+
+
+def _corner(g: Graph, x: Value, like: Value, skip: int | None = None) -> Value:
+    """The part of `x` that has the sizes of `like`, in every dimension but `skip`."""
+    original = x
+    for dim in range(x.ndim):
+        if dim != skip and (original.sizes[dim] is None or original.sizes[dim] != like.sizes[dim]):
+            x = g.slice(x, dim, 0, g.size(like, dim))
+    return x
+
+
+@lowering(aten.gather.default)
+def gather(g: Graph, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
+    x, dim = _as_vector(g, x, dim)
+    places = g.with_rank(g.checks.index(index, x, dim), 1)
+    part = _corner(g, x, index, dim) if index.ndim else x
+    return _with_result_rank(g, part.map(ops.gather_along_axis, places, dim))
+
+
+@lowering(aten.scatter, empty=True)
+def scatter(g: Graph, x: Value, dim: int, index: Value, src: Any, reduce: str | None = None) -> Value:
+    return scatter_reduce(g, x, dim, index, src, reduce)
+
+
+@lowering(aten.scatter_add.default, empty=True)
+def scatter_add(g: Graph, x: Value, dim: int, index: Value, src: Value) -> Value:
+    return scatter_reduce(g, x, dim, index, src, "sum")
+
+
+@lowering(aten.scatter_reduce.two, empty=True)
+def scatter_reduce(
+    g: Graph, x: Value, dim: int, index: Value, src: Any, reduce: str | None, include_self: bool = True
+) -> Value:
+    if index.is_empty:
+        return x
+    x, dim = _as_vector(g, x, dim)
+    places = g.with_rank(g.checks.index(index, x, dim), 1)
+    like, sizes = index if index.ndim else places, g.sizes(places)
+    part = whole = _corner(g, x, like, dim)
+    is_tensor = isinstance(src, Value) and src.ndim
+    updates = _corner(g, src, like) if is_tensor else g.broadcast(g.operand(src, x.dtype), sizes)
+    mode = _MODES[reduce] if reduce else "update"
+    if not include_self:  # Start each place that is hit from a value that changes nothing.
+        neutral = {"add": 0, "mul": 1}.get(mode)
+        start = updates if neutral is None else g.broadcast(g.operand(neutral, x.dtype), sizes)
+        part = _scatter(g, part, dim, places, start, "update")
+    part = _scatter(g, part, dim, places, updates, mode)
+    if reduce == "mean":
+        counts = g.broadcast(g.operand(int(include_self), torch.int32), g.sizes(part))
+        counts = _scatter(g, counts, dim, places, g.broadcast(g.operand(1, torch.int32), sizes), "add").maximum(1)
+        part = part / counts if x.dtype.is_floating_point else (part.to(torch.int32) // counts).to(x.dtype)
+    if whole is not x:
+        part = x.map(ops.slice_update, [0] * x.ndim, g.vector(g.sizes(part)), [1] * x.ndim, part)
+    return _with_result_rank(g, part)
+
+
+def _merge(g: Graph, x: Value, indices: Sequence[Value | None]) -> tuple[Value, int, Value, list[int]]:
+    """Make advanced indexing one index along one dimension: (x, that dimension, the index, x's new order)."""
+    dims = [dim for dim, index in enumerate(indices) if index is not None]
+    flat: Any = None
+    for dim in dims:
+        safe = g.checks.index(indices[dim], x, dim, wraps=True)  # type: ignore[arg-type]
+        flat = safe if flat is None else flat * g.size(x, dim) + safe
+    order = list(range(x.ndim))
+    if dims != order[dims[0] : dims[-1] + 1]:  # Dimensions that are apart come first in the result.
+        order = dims + [dim for dim in order if dim not in dims]
+    at, x = order.index(dims[0]), g.permute(x, order)
+    if dims[1:]:
+        sizes = g.sizes(x)
+        x = g.reshape(x, [*sizes[:at], g.product(sizes[at : at + len(dims)]), *sizes[at + len(dims) :]])
+    return x, at, flat, order
+
+
+def _is_mask(index: Any) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _integer_indices(x: Tensor, indices: Sequence[Tensor | None], *rest: Any, **options: Any) -> str | None:
+    return "it indexes with a mask" if any(map(_is_mask, indices)) else None
+
+
+def _one_mask_at_most(x: Tensor, indices: Sequence[Tensor | None]) -> str | None:
+    return None if len(indices) == 1 and x.ndim and indices[0].ndim else _integer_indices(x, indices)  # type: ignore[union-attr]
+
+
+@lowering(aten.index.Tensor, when=_one_mask_at_most)
+def index_tensor(g: Graph, x: Value, indices: Sequence[Any]) -> Value:
+    if _is_mask(indices[0]):
+        return x.map(ops.gather_nd, nonzero(g, indices[0]))
+    return take(g, *_merge(g, x, indices)[:3])
+
+
+@lowering(aten.index_put.default, when=_integer_indices, empty=True)
+def index_put(g: Graph, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False) -> Value:
+    if values.is_empty or any(index is not None and index.is_empty for index in indices):
+        return x
+    merged, dim, index, order = _merge(g, x, indices)
+    result = _put(g, merged, dim, index, values, "add" if accumulate else "update")
+    if result.ndim != x.ndim:
+        result = g.reshape(result, [g.size(x, each) for each in order])
+    return g.permute(result, [order.index(each) for each in range(x.ndim)])
+
+
+@decomposition(aten.index_put.default)
+def put_under_mask(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Any:
+    """`x[mask] = values` without a size that depends on the mask, where every selected place gets the same values."""
+    *skipped, mask = indices
+    if not _is_mask(mask) or any(index is not None for index in skipped):
+        return NotImplemented
+    rest = x.ndim - len(skipped) - mask.ndim
+    if any(not isinstance(size, int) or size != 1 for size in values.shape[: max(values.ndim - rest, 0)]):
+        return NotImplemented
+    values = values.reshape(values.shape[max(values.ndim - rest, 0) :]).to(x.dtype)
+    return torch.where(mask.bool()[(..., *[None] * rest)], x + values if accumulate else values, x)
+
+
+@lowering(aten.nonzero.default, when=lambda x: None if x.ndim else "its input has rank 0")
+def nonzero(g: Graph, x: Value) -> Value:
+    found = ops.non_zero(numeric(x).ir)
+    return g.wrap(ops.CastOp(tensor_type([None, x.ndim], torch.int32), found).result, torch.int32)
+
+
+@decomposition(aten.masked_select.default)
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.reshape(-1)[mask.reshape(-1)]
+
+
+TABLE.sized_by_data.update([aten.nonzero.default, aten.index.Tensor])

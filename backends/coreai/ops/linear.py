@@ -1,0 +1,89 @@
+"""Matrix products and convolutions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pomona.backends.coreai.dialect import ops, tensor_type, unsigned
+from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.resolvers import resolve
+from pomona.backends.coreai.table import aten, floats_only, is_static, lowering
+from pomona.backends.coreai.values import Value
+
+
+def _by_rows(g: Graph, x: Value, weight: Value) -> Value:
+    """x @ weight.T, for a weight of rank 2."""
+    if x.dtype != torch.float16 or None in weight.shape:
+        return matmul(g, x, g.transpose(weight))
+    # On a CPU Core AI sums a float16 product in float16, but a convolution in float32. A wider copy of the
+    # weight would be stored. This is also the layout that Apple recommends for the Neural Engine.
+    *leading, width = g.sizes(x)
+    count = g.product(leading)
+    image = g.reshape(g.transpose(g.reshape(x, [count, width])), [1, width, 1, count])
+    result = image.map(ops.conv2d, g.unsqueeze(weight, 2, 3), [1, 1], [1, 1], 1)
+    return g.reshape(g.transpose(g.reshape(result, [weight.shape[0], count])), [*leading, weight.shape[0]])
+
+
+@lowering(aten.mm.default, aten.bmm.default)
+def matmul(g: Graph, a: Value, b: Value) -> Value:
+    if a.dtype == torch.float16 and b.ndim == 2 and None not in b.shape:
+        return _by_rows(g, a, g.transpose(b))
+    dtype = torch.float32 if a.dtype == torch.float16 else a.dtype if a.dtype.is_floating_point else torch.int32
+    return a.to(dtype).map(ops.broadcasting_batch_matmul, b.to(dtype))
+
+
+def _plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> str | None:
+    return floats_only(x) or (None if weight.ndim == 2 else "its weight is not a matrix")
+
+
+@lowering(aten.linear.default, when=_plain_layer)
+def linear(g: Graph, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    result = _by_rows(g, g.with_rank(x, 2), weight)
+    result = g.squeeze(result, 0) if x.ndim == 1 else result
+    return result if bias is None else result + bias
+
+
+@lowering(aten.addmm.default, empty=True)
+def addmm(g: Graph, bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+    def scaled(x: Value, factor: Any) -> Value:
+        return x if not isinstance(factor, Value) and factor == 1 else x * factor
+
+    sizes = [g.size(a, 0), g.size(b, 1)]
+    product = g.broadcast(g.operand(0, g.dtype), sizes) if a.is_empty else scaled(matmul(g, a, b), alpha)
+    # With a beta of 0 even a NaN in the bias is ignored.
+    return product if not isinstance(beta, Value) and beta == 0 else product + scaled(bias, beta)
+
+
+def _static_kernel(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> str | None:
+    return floats_only(x) or (None if is_static(list(weight.shape), options) else "its kernel has a dynamic size")
+
+
+@lowering(aten.convolution.default, when=_static_kernel)
+def convolution(
+    g: Graph,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Value:
+    rank = x.ndim - 2
+    options = [list(each) * (rank // len(each)) for each in (stride, padding, dilation, output_padding)]
+    if not transposed:
+        return resolve(g, aten.convolution.default, x, weight, bias, *options[:3], False, [0] * rank, groups)
+    shape = list(g.result_shape)
+    if rank == 1:
+        x, weight = g.unsqueeze(x, 2), g.unsqueeze(weight, 2)
+        options = [[first, *each] for first, each in zip((1, 0, 1, 0), options, strict=True)]
+        shape.insert(2, 1)
+    op = ops.ConvTranspose3dOp if rank == 3 else ops.ConvTranspose2dOp
+    made = op(tensor_type(shape, x.dtype), x.ir, weight.ir, *map(unsigned, options), unsigned(groups))
+    result = g.wrap(made.result, x.dtype)
+    result = g.squeeze(result, 2) if rank == 1 else result
+    return result if bias is None else result + g.unsqueeze(bias, *range(1, rank + 1))

@@ -1,0 +1,148 @@
+"""Reductions, scans and sorting."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pomona.backends.coreai.dialect import ops
+from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.ops.elementwise import wide
+from pomona.backends.coreai.resolvers import resolve
+from pomona.backends.coreai.table import aten, decomposition, floats_only, lowering
+from pomona.backends.coreai.values import Size, Value
+
+
+def numeric(x: Value) -> Value:
+    return x.to(torch.uint8) if x.dtype == torch.bool else x
+
+
+def reduce(g: Graph, op: Any, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    """No dimension means all of them."""
+    if not x.ndim:
+        return x
+    dims = sorted({each % x.ndim for each in ([dim] if isinstance(dim, int) else dim or range(x.ndim))})
+    reduced = x.map(op, dims)
+    return reduced if keepdim else g.squeeze(reduced, *dims)
+
+
+def _accumulator(g: Graph, x: Value) -> Value:
+    """`x` as the result's dtype holds it, in a type where sums and products wrap or round as PyTorch's do."""
+    return x.to(g.dtype).to(wide(g.dtype) if g.dtype.is_floating_point else torch.int32)
+
+
+@lowering(aten.sum.dim_IntList)
+def total(g: Graph, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return reduce(g, ops.reduce_sum, x.to(g.dtype) if g.dtype.is_floating_point else _accumulator(g, x), dim, keepdim)
+
+
+@lowering(aten.mean.default, aten.mean.dim)
+def mean(g: Graph, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return reduce(g, ops.reduce_mean, x.to(g.dtype), dim, keepdim)
+
+
+@lowering(aten.prod.default, aten.prod.dim_int)
+def prod(g: Graph, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return reduce(g, ops.reduce_product, _accumulator(g, x), dim, keepdim)
+
+
+@lowering(aten.amax.default, aten.max.default)
+def amax(g: Graph, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    return reduce(g, ops.reduce_max, numeric(x), dim, keepdim)
+
+
+@lowering(aten.amin.default, aten.min.default)
+def amin(g: Graph, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    return reduce(g, ops.reduce_min, numeric(x), dim, keepdim)
+
+
+@lowering(aten.any.default, aten.any.dim, aten.any.dims)
+def any_true(g: Graph, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    x = x.to(torch.bool)
+    return x if dim is not None and not isinstance(dim, int) and not dim else reduce(g, ops.any_, x, dim, keepdim)
+
+
+def _reversed_order(x: Value) -> Value:
+    return -x if x.dtype.is_floating_point else ~x
+
+
+@lowering(aten.argmax.default)
+def argmax(g: Graph, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    if dim is None or not x.ndim:
+        flat = x.map(ops.reshape, [-1])
+        return g.reshape(argmax(g, flat, 0), [1] * x.ndim * keepdim)
+    dim %= x.ndim
+
+    def first_largest(values: Value) -> Value:
+        return g.wrap(ops.cast(ops.argmax(numeric(values).ir, dim), np.int32), torch.int32)
+
+    found = first_largest(x)
+    if x.dtype.is_floating_point:  # PyTorch takes the first NaN, which Core AI passes over.
+        is_nan = x.ne(x)
+        found = g.where(is_nan.map(ops.any_, [dim]), first_largest(is_nan), found)
+    return found if keepdim else g.squeeze(found, dim)
+
+
+@lowering(aten.argmin.default)
+def argmin(g: Graph, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    return argmax(g, _reversed_order(x), dim, keepdim)
+
+
+@lowering(aten.max.dim)
+def max_along(g: Graph, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
+    return amax(g, x, dim, keepdim), argmax(g, x, dim, keepdim)
+
+
+@lowering(aten.min.dim)
+def min_along(g: Graph, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
+    return amin(g, x, dim, keepdim), argmin(g, x, dim, keepdim)
+
+
+def _scan(combiner: str) -> Any:
+    def emit(g: Graph, x: Value, dim: int, dtype: Any = None) -> Value:
+        x = _accumulator(g, x)
+        return x.map(ops.scan, np.uint32(dim % x.ndim), False, combiner) if x.ndim else x
+
+    return emit
+
+
+lowering(aten.cumsum.default)(_scan("sum"))
+lowering(aten.cumprod.default)(_scan("product"))
+
+
+@lowering(aten.sort.default, aten.sort.stable)
+def sort(g: Graph, x: Value, dim: int = -1, descending: bool = False, stable: Any = None) -> tuple[Value, Value]:
+    if not x.ndim:
+        return x, g.operand(0, torch.int32)
+    dim %= x.ndim
+    # Core AI puts NaN last in both directions. Sorting the mirror image upward, and mirroring that, puts it first.
+    keys = numeric(x).map(ops.reverse, [dim]) if descending else numeric(x)
+    order = g.wrap(ops.argsort(keys.ir, dim, False, True), torch.int32)
+    if descending:
+        order = (g.size(x, dim) - 1) - order.map(ops.reverse, [dim])
+    return x.map(ops.gather_along_axis, order, dim), order
+
+
+@lowering(aten.topk.default)
+def topk(g: Graph, x: Value, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Value]:
+    return [g.slice(part, dim, 0, k) if x.ndim else part for part in sort(g, x, dim, largest)]
+
+
+@decomposition(aten.kthvalue.default)
+def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    if not x.ndim:
+        return NotImplemented
+    return tuple(part.narrow(dim, k - 1, 1) if keepdim else part.select(dim, k - 1) for part in x.sort(dim))
+
+
+@lowering(aten._softmax.default, when=floats_only)
+def softmax(g: Graph, x: Value, dim: int, half_to_float: bool) -> Value:
+    return resolve(g, aten._softmax.default, x.to(g.dtype), dim) if x.ndim else x - x + 1
+
+
+@lowering(aten._log_softmax.default, when=floats_only)
+def log_softmax(g: Graph, x: Value, dim: int, half_to_float: bool) -> Value:
+    # The composite widens float16 by itself.
+    source = x.to(torch.float32) if x.dtype == torch.bfloat16 else x
+    return resolve(g, aten._log_softmax.default, source, dim) if x.ndim else x - x

@@ -1,0 +1,93 @@
+"""The partitioner for Core AI."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from pomona.backends import passes
+from pomona.backends.coreai import aot, enumerations, narrowing, scalars, storing
+from pomona.backends.coreai.defaults import fusions
+from pomona.backends.coreai.intervals import Interval, hull
+from pomona.backends.coreai.preprocess import PomonaCoreAI
+from pomona.backends.coreai.table import TABLE
+from pomona.backends.partitioner import DelegatePartitioner, flag
+from pomona.backends.planning import Partitions, is_scalar
+from pomona.backends.sizes import to_expression
+from pomona.compile_specs.options import OPTIONS_KEY, AOTCompileConfig, AssetOptions, CoreAIOptions, deployment_version
+from pomona.errors import PomonaError
+
+
+class CoreAIPartitioner(DelegatePartitioner):
+    """Claims what Core AI computes exactly.
+
+    `uses_sidecar` puts the assets beside the .pte, and `aot_compile_config` adds compiled bundles.
+    `input_enumerations`, such as `[{1: [16, 64]}, None]`, lists sizes for the inputs' dynamic dimensions.
+    """
+
+    backend_id = PomonaCoreAI.__name__
+    table = TABLE
+
+    def __init__(
+        self,
+        *,
+        uses_sidecar: bool = False,
+        aot_compile_config: AOTCompileConfig | None = None,
+        min_deployment_version: int | str | None = None,
+        input_enumerations: Sequence[Mapping[int, Sequence[int]] | None] | None = None,
+        take_over_constant_data: bool = True,
+        take_over_mutable_buffer: bool = True,
+        exclude: Any = (),
+    ) -> None:
+        super().__init__(
+            take_over_constant_data=take_over_constant_data,
+            take_over_mutable_buffer=take_over_mutable_buffer,
+            exclude=exclude,
+        )
+        if not isinstance(aot_compile_config, AOTCompileConfig | None):
+            raise PomonaError(f"aot_compile_config must be a pomona.AOTCompileConfig, not {aot_compile_config!r}.")
+        version = deployment_version(min_deployment_version)
+        self.options = AssetOptions(flag("uses_sidecar", uses_sidecar), aot_compile_config, version)
+        self.input_enumerations = enumerations.checked(input_enumerations)
+        self._stored: dict[str, Interval] = {}  # Kept from `prepare`, because `partition` sees only fake weights.
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        # Find out now what would fail only after the conversion.
+        if self.options.aot:
+            aot.find_xcrun()
+        if self.options.uses_sidecar:
+            storing.sidecar_folder()
+        enumerations.by_symbol(exported_program, self.input_enumerations)
+        return super().transform_for_pre_decomposition(exported_program)
+
+    def fuse(self, program: ExportedProgram) -> None:
+        passes.fuse(program, fusions(self.take_over_constant_data))
+
+    def review(self, program: ExportedProgram, partitions: Partitions, reasons: dict[Node, str]) -> dict[Node, str]:
+        for name, span in narrowing.stored_bounds(program).items() if self.take_over_constant_data else ():
+            self._stored[name] = hull(span, self._stored.get(name, span))  # Methods may use one name for two.
+        crossing = {node: why for nodes in partitions for node, why in _crossing_numbers(nodes).items()}
+        return crossing or narrowing.refusals(program, partitions, self._stored)
+
+    def compile_specs(self, program: ExportedProgram) -> list[CompileSpec]:
+        options = CoreAIOptions(self.options, enumerations.by_symbol(program, self.input_enumerations))
+        return [CompileSpec(OPTIONS_KEY, options.to_bytes())]
+
+
+def _crossing_numbers(nodes: list[Node]) -> dict[Node, str]:
+    """The nodes that need a symbolic number which follows from no tensor of their partition."""
+    inside, refused = set(nodes), {}
+    fakes = [source.meta.get("val") for node in nodes for source in node.all_input_nodes if source not in inside]
+    tensors = [fake for fake in tree_leaves(fakes) if isinstance(fake, torch.Tensor)]
+    known = scalars.known_from(size for tensor in tensors for size in tensor.shape)
+    for node in nodes:
+        known |= scalars.known_from(scalars.made_by(node, TABLE.sized_by_data))
+        for source in filter(is_scalar, node.all_input_nodes):
+            fake = source.meta.get("val")
+            if scalars.refusal(fake) or not scalars.is_derivable(to_expression(fake), known):
+                refused[node] = "it needs a symbolic number that would have to cross Core AI's boundary"
+    return refused

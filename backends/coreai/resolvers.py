@@ -1,0 +1,43 @@
+"""Call coreai-torch's own lowering of an operator."""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph as FxGraph
+from torch.fx.node import map_aggregate
+
+from pomona.backends.coreai.dialect import ATEN_RESOLVERS, CUSTOM_RESOLVERS, ir, narrowed
+from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.table import lowering
+from pomona.backends.coreai.values import Value
+from pomona.backends.table import Condition
+
+
+def resolve(g: Graph, op: Any, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Value:
+    """The first result of coreai-torch's resolver for `op`. It has `dtype`, or else that of the first argument."""
+    scratch, values = FxGraph(), {}
+
+    def as_node(argument: Any) -> Any:
+        if not isinstance(argument, Value):
+            return argument
+        node = scratch.placeholder(f"operand_{len(values)}")
+        node.meta["val"] = torch.empty([size or 2 for size in argument.shape], dtype=argument.dtype, device="meta")
+        values[node.name] = argument.ir
+        return node
+
+    dtype = narrowed(dtype or args[0].dtype)
+    node = scratch.call_function(op, *map_aggregate((args, kwargs), as_node))  # type: ignore[arg-type, misc]
+    node.meta["val"] = torch.empty((), dtype=dtype, device="meta")  # The resolvers that we use read only its dtype.
+    resolver = ATEN_RESOLVERS[op.__name__] if op.namespace == "aten" else CUSTOM_RESOLVERS[op._opname]
+    result = resolver(values, node, ir.Location.current)
+    return Value(g, result if isinstance(result, ir.Value) else result[0], dtype)
+
+
+def use_resolvers(*operators: Any, when: Condition | None = None) -> None:
+    """Declare that coreai-torch's lowering of `operators` is exact, once the first argument has the result's dtype."""
+    for op in operators:
+
+        def emit(g: Graph, x: Value, *args: Any, op: Any = op, **kwargs: Any) -> Value:
+            return resolve(g, op, x.to(g.dtype), *args, **kwargs)
+
+        lowering(op, when=when)(emit)

@@ -1,0 +1,106 @@
+"""Core AI's operator table, with the conditions that hold for every operator."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
+
+from pomona.backends.coreai import scalars
+from pomona.backends.decompositions import SHARED
+from pomona.backends.sizes import SYMBOLIC, to_sympy
+from pomona.backends.table import Condition, OperatorTable, overloads
+
+aten = torch.ops.aten
+
+_FLOATS = {torch.float32, torch.float16, torch.bfloat16}
+_INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+
+
+class CoreAITable(OperatorTable):
+    def __init__(self) -> None:
+        super().__init__("Core AI", _FLOATS | _INTEGERS)
+        self.decompositions.update(SHARED.decompositions)
+        self.takes_empty: set[Any] = set()  # Their lowerings cope with an empty operand.
+        self.sized_by_data: set[Any] = set()  # Their results may have a size that depends on the data.
+        self.scalar_effects: set[Any] = set()  # They read or check a number. Any other number is its expression.
+
+    def dtype_refusal(self, values: Any) -> str | None:
+        # These name the width of packed weights, which are held in wider tensors.
+        packed = (torch.int2, torch.int4, torch.uint2, torch.uint4)
+        return super().dtype_refusal([leaf for leaf in tree_leaves(values) if not any(leaf is each for each in packed)])
+
+    def refusal(self, op: Any, args: Any, kwargs: Any, result: Any) -> str | None:
+        if op in self.lowerings and isinstance(result, (*SYMBOLIC, int, float)):
+            return self.dtype_refusal(args) or scalars.refusal(result)
+        operands, results = _tensors((args, kwargs)), _tensors(result)
+        if op in self.lowerings and results and all(map(is_empty, results)):
+            return self.dtype_refusal((args, kwargs, result))
+        if op in self.lowerings and (reason := self._shape_refusal(op, operands, results)):
+            return self.dtype_refusal((args, kwargs, result)) or reason
+        if op in self.lowerings and is_computed_ahead(tree_leaves((args, kwargs))):
+            return self.dtype_refusal((args, kwargs, result))
+        return super().refusal(op, args, kwargs, result)
+
+    def _shape_refusal(self, op: Any, operands: list[torch.Tensor], results: list[torch.Tensor]) -> str | None:
+        # Core AI's runtime aborts when a dynamic size turns out to be 0.
+        unchecked = operands + results * (op not in self.sized_by_data)
+        if any(
+            free_unbacked_symbols(size) for tensor in unchecked for size in tensor.shape if not isinstance(size, int)
+        ):
+            return "a size depends on the data, and Core AI cannot run if it is 0"
+        if any(map(is_empty, operands)) and op not in self.takes_empty and not is_computed_ahead(operands):
+            return "Core AI cannot read an empty tensor"
+        return None
+
+
+def is_empty(tensor: torch.Tensor) -> bool:
+    return any(to_sympy(size) == 0 for size in tensor.shape)
+
+
+def is_computed_ahead(arguments: list[Any]) -> bool:
+    """Whether all that a call reads is empty and static, so that eager PyTorch can give its result at lowering."""
+    tensors = _tensors(arguments)
+    numbers = [*arguments, *(size for tensor in tensors for size in tensor.shape)]
+    dynamic = any(isinstance(to_sympy(each), sympy.Basic) for each in numbers if isinstance(each, SYMBOLIC))
+    return bool(tensors) and all(map(is_empty, tensors)) and not dynamic
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+TABLE = CoreAITable()
+decomposition = TABLE.decomposition
+
+
+def lowering(*operators: Any, when: Condition | None = None, empty: bool = False) -> Callable[[Any], Any]:
+    """Declare a lowering. It gets a Graph, then the operator's arguments with Values for tensors and dynamic sizes."""
+    if empty:
+        TABLE.takes_empty.update(overloads(*operators))
+    return TABLE.lowering(*operators, when=when)
+
+
+def register_lowering(*operators: Any, when: Condition | None = None) -> Callable[[Any], Any]:
+    """Decorator that adds a user's operator to Core AI's table.
+
+    The function takes a `Graph`, then the operator's own arguments with a `Value` for each tensor, and returns
+    a Value or a tuple of them. `when` takes the arguments with fake tensors, and returns why it refuses them.
+    """
+    return lowering(*operators, when=when)
+
+
+def floats_only(x: torch.Tensor, *args: Any, **kwargs: Any) -> str | None:
+    return None if x.dtype.is_floating_point else "Core AI computes it only for floats"
+
+
+def is_static(*values: Any) -> bool:
+    return not any(isinstance(leaf, SYMBOLIC) for leaf in tree_leaves(values))
+
+
+@lowering(operator.getitem)
+def _getitem(g: Any, parts: Any, index: int) -> Any:
+    return parts[index]

@@ -1,0 +1,83 @@
+"""Read the Core AI manifests of a saved .pte, and copy its assets out. Nothing is run."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from executorch.exir._serialize._program import PTEFile, deserialize_pte_binary
+
+from pomona.compile_specs import coreai_assets
+from pomona.compile_specs.coreai_manifest import Asset, Manifest
+from pomona.errors import PomonaError
+
+BACKEND_ID = "PomonaCoreAI"
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Delegate:
+    method: str
+    manifest: Manifest
+    record: Any  # ExecuTorch's BackendDelegate.
+
+
+class SavedProgram:
+    """A .pte in memory, with its Core AI delegates in order."""
+
+    def __init__(self, path: PathLike, sidecar_dir: PathLike | None = None) -> None:
+        self.path = Path(path)
+        self.sidecar_dir = Path(self.path.parent if sidecar_dir is None else sidecar_dir).absolute()
+        self.file = _parse(self.path)
+        program = self.file.program
+        self.delegates = [
+            Delegate(plan.name, Manifest.from_bytes(program.backend_delegate_data[each.processed.index].data), each)
+            for plan in program.execution_plan
+            for each in plan.delegates
+            if each.id == BACKEND_ID
+        ]
+
+    @property
+    def assets(self) -> list[Asset]:
+        """Each asset once, though several delegates share it."""
+        return list({asset.name: asset for each in self.delegates for asset in each.manifest.assets}.values())
+
+    def fetch(self, key: str) -> bytes | None:
+        named = self.file.named_data
+        return named.buffers[named.pte_data[key].buffer_index] if named and key in named.pte_data else None
+
+    def extract(self, asset: Asset, folder: Path) -> Path:
+        if asset.in_sidecar:
+            return coreai_assets.publish_copy(asset, coreai_assets.find_sidecar(asset, self.sidecar_dir), folder)
+        files = coreai_assets.inline_files(asset, self.fetch)
+        return coreai_assets.publish(asset, partial(coreai_assets.write_files, files), folder)
+
+
+def _parse(path: Path) -> PTEFile:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise PomonaError(f"{path}: {error.strerror}.") from error
+    if data[4:6] != b"ET":
+        raise PomonaError(f"{path} is not a .pte file.")
+    try:
+        return deserialize_pte_binary(data)
+    except Exception as error:  # ExecuTorch's reader has no error type of its own.
+        raise PomonaError(f"{path} is truncated or damaged: {str(error)[:200]}") from error
+
+
+def read_manifests(path: PathLike) -> dict[str, list[Manifest]]:
+    """The manifest of each Core AI partition, by method."""
+    found: dict[str, list[Manifest]] = {}
+    for each in SavedProgram(path).delegates:
+        found.setdefault(each.method, []).append(each.manifest)
+    return found
+
+
+def extract_assets(path: PathLike, folder: PathLike, sidecar_dir: PathLike | None = None) -> list[Path]:
+    """Write each `.aimodel` and `.aimodelc` of a .pte, inline or in a sidecar, into `folder`."""
+    saved = SavedProgram(path, sidecar_dir)
+    if not saved.assets:
+        raise PomonaError(f"{path} has no Core AI asset.")
+    return [saved.extract(asset, Path(folder)) for asset in saved.assets]

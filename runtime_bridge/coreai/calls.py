@@ -1,0 +1,73 @@
+"""What the host settles before Core AI runs: the variant for a call's shapes, and the ranges of its integers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pomona.compile_specs.coreai_manifest import Manifest, RangeCheck, Variant
+from pomona.compile_specs.expressions import evaluate
+from pomona.errors import PomonaError
+
+
+@dataclass(frozen=True)
+class Call:
+    """All that follows from the shapes of the inputs."""
+
+    variant: Variant
+    ranges: dict[int | str, list[RangeCheck]]  # With numbers for their ends.
+    empty_outputs: dict[str, list[int]]
+
+
+def plan_call(manifest: Manifest, inputs: Sequence[Any]) -> Call:
+    if len(inputs) != len(manifest.signature.inputs):
+        raise PomonaError(f"The Core AI partition takes {len(manifest.signature.inputs)} inputs, got {len(inputs)}.")
+    try:
+        sizes = manifest.signature.bind(inputs)
+        variant = _choose(manifest, inputs)
+        for check in variant.sizes:
+            if not evaluate(check.holds, sizes):
+                shapes = ", ".join(str(list(each.shape)) for each in inputs if isinstance(each, torch.Tensor))
+                raise PomonaError(f"{check.message} The inputs have the shapes {shapes}.")
+        ranges: dict[int | str, list[RangeCheck]] = {}
+        for each in sorted(variant.ranges, key=lambda check: check.purpose != "index"):
+            start, stop = (int(evaluate(end, sizes)) for end in (each.start, each.stop))
+            ranges.setdefault(each.source, []).append(RangeCheck(each.source, start, stop, each.purpose))
+        empty = {name: [int(evaluate(n, sizes)) for n in shape] for name, shape in variant.empty_outputs.items()}
+    except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+        raise PomonaError(f"A size in the Core AI payload cannot be computed for these inputs: {error!r}.") from error
+    return Call(variant, ranges, empty)
+
+
+def _choose(manifest: Manifest, inputs: Sequence[Any]) -> Variant:
+    for variant in manifest.variants:
+        if all(inputs[index].shape[axis] == size for index, axis, size in variant.dims):
+            return variant
+    listed: dict[tuple[int, int], set[int]] = {}
+    for variant in manifest.variants:
+        for index, axis, size in variant.dims:
+            listed.setdefault((index, axis), set()).add(size)
+    unlisted = [(index, axis) for index, axis in listed if inputs[index].shape[axis] not in listed[index, axis]]
+    index, axis = (unlisted or list(listed))[0]
+    raise PomonaError(
+        f"Dimension {axis} of input {manifest.signature.inputs[index].name!r} is {inputs[index].shape[axis]}, but "
+        f"the model was lowered for the sizes {', '.join(map(str, sorted(listed[index, axis])))}. Pad the input to "
+        "one of them, or add it to input_enumerations."
+    )
+
+
+def check_ranges(values: Any, checks: Sequence[RangeCheck], what: str) -> None:
+    """`values` is a NumPy array."""
+    if not values.size:
+        return
+    low, high = values.min().item(), values.max().item()
+    for check in checks:
+        if low < check.start or high >= check.stop:
+            culprit = low if low < check.start else high
+            if check.purpose == "index":
+                raise PomonaError(f"{what} has the index {culprit}, out of range for a dimension of size {check.stop}.")
+            raise PomonaError(
+                f"{what} has the value {culprit}. Core AI has no int64, and takes an index, a position or a mask "
+                f"from {check.start} to {check.stop - 1}."
+            )

@@ -1,0 +1,34 @@
+"""The one thread that drives Core AI's asynchronous API, so that a call works from any thread and any event loop."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+_lock = threading.Lock()
+_loops: dict[int, asyncio.AbstractEventLoop] = {}  # By process: a fork inherits the loop, but not its thread.
+
+
+def _loop() -> asyncio.AbstractEventLoop:
+    with _lock:
+        if os.getpid() not in _loops:
+            loop = _loops[os.getpid()] = asyncio.new_event_loop()
+            threading.Thread(target=loop.run_forever, name="pomona-coreai", daemon=True).start()
+        return _loops[os.getpid()]
+
+
+def start(work: Coroutine[Any, Any, Result]) -> "Future[Result]":
+    return asyncio.run_coroutine_threadsafe(work, _loop())
+
+
+def run(work: Coroutine[Any, Any, Result]) -> Result:
+    future = start(work)
+    try:
+        return future.result()
+    except KeyboardInterrupt:
+        wait([future])  # Core AI cannot be stopped, and the next call must not overlap this one's writes.
+        raise
