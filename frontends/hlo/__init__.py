@@ -42,12 +42,15 @@ def import_jax(function: Callable[..., Any], *examples: Any) -> ExportedProgram:
     The program takes the examples' leaves, and returns the result's leaves, in the order of `jax.tree.leaves`.
     """
     _require_jax()
-    from pomona.frontends.hlo.tracing import trace
+    from pomona.frontends.hlo.tracing import as_inputs, trace
 
     try:
-        return _translate(trace(function, examples), None)
+        program = _translate(trace(function, examples), None)
     except PomonaError as error:
         raise PomonaError(f"{getattr(function, '__name__', 'the function')}: {error}") from error.__cause__
+    if program.example_inputs:
+        program.example_inputs = as_inputs(examples, program.example_inputs[0]), {}
+    return program
 
 
 def _require_jax() -> None:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
@@ -20,6 +19,8 @@ from torch.utils import _pytree as pytree
 
 from pomona.frontends.hlo.builder import Builder, terms_in
 from pomona.frontends.hlo.values import Term, Value, aten
+
+_MAX_EXAMPLE_BYTES = 2**30
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,17 +60,16 @@ def exported_program(g: Builder, inputs: Sequence[Term], results: Sequence[Value
     constants = {f"constant{i}": term for i, term in enumerate(t for t in needed(outputs) if t.is_constant)}
     names = {term: f"c_{name}" for name, term in constants.items()} | {t: f"arg{i}" for i, t in enumerate(inputs)}
     module = _graph_module(names, tuple(outputs))
+    returned = module.graph.output_node().all_input_nodes
     signature = ExportGraphSignature(
         [InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(names[term]), name) for name, term in constants.items()]
         + [InputSpec(InputKind.USER_INPUT, TensorArgument(names[term]), None) for term in inputs],
-        [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(n.name), None) for n in module.graph.output_node().args[0]],
+        [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(n.name), None) for n in returned],
     )
-    # Examples for those who need some. A large input costs nothing until its pages are touched.
-    examples = tuple(torch.from_numpy(_zeros(term.fake)).view(term.fake.dtype).view(term.fake.shape) for term in inputs)
     call = ModuleCallSignature(
         inputs=[],
         outputs=[],
-        in_spec=pytree.tree_structure((examples, {})),
+        in_spec=pytree.tree_structure(((0,) * len(inputs), {})),
         out_spec=pytree.tree_structure(0 if len(outputs) == 1 else (0,) * len(outputs)),
         forward_arg_names=[names[term] for term in inputs],
     )
@@ -80,23 +80,27 @@ def exported_program(g: Builder, inputs: Sequence[Term], results: Sequence[Value
         state_dict={},
         range_constraints={},
         module_call_graph=[ModuleCallEntry("", call)],
-        example_inputs=(examples, {}),
+        example_inputs=_examples([term.fake for term in inputs]),
         constants={name: _packed(term.known) for name, term in constants.items()},
     )
 
 
-def _zeros(like: torch.Tensor) -> Any:
-    return np.zeros(like.numel(), f"i{like.element_size()}")
+def _examples(inputs: list[torch.Tensor]) -> Any:
+    """Inputs for those who want to run the program: seeded random floats, and zeros, which are valid indices."""
+    if sum(like.nbytes for like in inputs) > _MAX_EXAMPLE_BYTES:
+        return None
+    random, examples = torch.Generator().manual_seed(0), (torch.zeros(x.shape, dtype=x.dtype) for x in inputs)
+    return tuple(x.normal_(generator=random) if x.is_floating_point() else x for x in examples), {}
 
 
 def _packed(tensor: Any) -> torch.Tensor:
     """A folded slice or transpose is a view of another constant, and needs a storage of its own to be saved."""
     if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes:
-        return tensor.view(-1).view(tensor.shape)
+        return tensor.view(-1).view(tensor.shape)  # with the usual strides on its unit axes
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _graph_module(parameters: dict[Term, str], result: Term | tuple[Term, ...]) -> fx.GraphModule:
+def _graph_module(parameters: dict[Term, str], result: Any) -> fx.GraphModule:
     root, graph = torch.nn.Module(), fx.Graph()
     nodes = {term: graph.placeholder(name) for term, name in parameters.items()}
     children: list[str] = []

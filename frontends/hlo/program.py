@@ -67,8 +67,9 @@ class Op:
         return self.attributes.get(attribute, default)
 
     @property
-    def callee(self) -> str | None:
-        return self.get("callee") or self.get("decomposition")
+    def callee(self) -> str:
+        """The function that this instruction calls, if any."""
+        return self.get("callee") or self.get("decomposition", "")
 
     @property
     def result(self) -> TensorType:

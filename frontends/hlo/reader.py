@@ -113,7 +113,7 @@ def _attribute(attribute: Any) -> Any:
         case ir.ArrayAttr():
             return tuple(map(_attribute, attribute))
         case ir.DictAttr():
-            return {entry.name: _attribute(entry.attr) for entry in attribute}
+            return {attribute[i].name: _attribute(attribute[i].attr) for i in range(len(attribute))}
         case ir.DenseElementsAttr():
             return _tensor(attribute)
     for kind in _DIMENSION_NUMBERS:
@@ -134,7 +134,8 @@ def _tensor(attribute: Any) -> torch.Tensor | None:
         values = _bfloat16(_literal(attribute))
     else:
         array = np.asarray(attribute)
-        values = torch.from_numpy(np.array(array[(0,) * array.ndim] if attribute.is_splat else array))
+        array = np.array(array[(0,) * array.ndim] if attribute.is_splat else array)
+        values = torch.from_numpy(array.view(array.dtype.str))  # PyTorch knows uint64 under one of its two names
     return values.reshape(()).expand(shape) if attribute.is_splat else values.reshape(shape)
 
 
@@ -155,7 +156,8 @@ def _bfloat16(literal: str) -> torch.Tensor:
 
 def _location(location: ir.Location) -> tuple[str, tuple[str, ...]]:
     """An instruction's name in the file, and its source lines as Python prints them, outermost first."""
-    label, frames, pending = "", [], [(location, "<module>")]
+    label, frames = "", []
+    pending: list[tuple[Any, str]] = [(location, "<module>")]
     for _ in range(_MAX_LOCATION_PARTS):
         if not pending:
             break

@@ -93,7 +93,7 @@ class Translator(Builder):
     def _lower(self, op: Op) -> list[Any]:
         if op.name not in LOWERINGS:
             raise Refusal("there is no lowering for this operator")
-        if spelling := _foreign(op.operands + op.results):
+        if not op.callee and (spelling := _foreign(op.operands + op.results)):  # a call's own body names the cause
             raise Refusal(f"the type {spelling} is not supported")
         entry, operands = LOWERINGS[op.name], [self._variables[operand] for operand in op.operands]
         declared = _leaves(op.results)

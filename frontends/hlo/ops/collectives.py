@@ -1,6 +1,7 @@
 """All-reduce, as PyTorch's functional collective over a process group."""
 
 import functools
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -52,4 +53,5 @@ def _group_name(g: Translator, op: Op) -> str | None:
 @functools.cache
 def _joined(world: object, groups: tuple[tuple[int, ...], ...]) -> str:
     """Make these groups once for each world, together with the other ranks. Gives the name of this rank's."""
-    return dist.new_subgroups_by_enumeration([list(group) for group in groups])[0].group_name
+    own, _ = dist.new_subgroups_by_enumeration([list(group) for group in groups])
+    return cast(dist.ProcessGroup, own).group_name

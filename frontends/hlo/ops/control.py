@@ -61,7 +61,8 @@ def case(g: Translator, op: Op, index: Value) -> list[Any]:
 def _cond(g: Translator, condition: Value, *branches: Callable[[], list[Any]]) -> list[Any]:
     if condition.scalar is not None:
         return branches[not condition.scalar]()
-    results, captured = [], {}
+    results = []
+    captured: dict[Term, None] = {}
     for branch in branches:
         with g.subgraph() as start:
             values, structure = pytree.tree_flatten(branch())

@@ -1,6 +1,6 @@
-"""Reductions: by ATen's own where the reducer is a familiar one, and otherwise by a tree of elementwise steps."""
+"""Reductions: by ATen's own where the reducer is a familiar one, and otherwise in elementwise steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ from pomona.frontends.hlo.builder import Builder, neutral
 from pomona.frontends.hlo.program import Block, Op
 from pomona.frontends.hlo.translator import Translator, lowering
 from pomona.frontends.hlo.values import Value, aten, extreme, others
+
+MAX_ONE_BY_ONE = 16  # so few elements are reduced in XLA's own order
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,8 @@ def reduce(g: Translator, op: Op, *operands: Value) -> list[Value]:
     kept, shape = others(inputs[0].rank, axes), op.result.shape
     if not inputs[0].size:
         return [initial.expand(shape) for initial in initials]
-    if reducers := familiar_reducers(g, block):
+    reducers, count = familiar_reducers(g, block), inputs[0].size // op.result.size
+    if reducers and not (reducers == [SUM] and rounds_each_step(inputs[0], count)):
         return [
             with_initial(g, reducer, _reduce(g, reducer, x, axes).pick(kept), initial)
             for reducer, x, initial in zip(reducers, inputs, initials, strict=True)
@@ -69,8 +72,17 @@ def reduce(g: Translator, op: Op, *operands: Value) -> list[Value]:
     if len(inputs) == 2 and len(axes) == 1 and (found := _arg_extreme(g, block, inputs, initials, axes[0])):
         return [x.pick(kept) for x in found]
     rows = [x.merge(axes, *([axis] for axis in kept)) for x in inputs]
-    totals = _tree(g, lambda x, y: g.apply(block, *x, *y), rows)
-    return g.apply(block, *(initial.expand(shape) for initial in initials), *(x.reshape(shape) for x in totals))
+    while rows[0].shape[0] > MAX_ONE_BY_ONE:
+        rows = _halved(g, block, rows)
+    totals = [initial.expand(shape) for initial in initials]
+    for i in range(rows[0].shape[0]):
+        totals = g.apply(block, *totals, *(x.slice(0, i, i + 1).reshape(shape) for x in rows))
+    return totals
+
+
+def rounds_each_step(x: Value, count: int) -> bool:
+    """XLA's short sums in half precision round after every element, and ATen's kernels only at the end."""
+    return x.dtype.is_floating_point and x.dtype.itemsize == 2 and count <= MAX_ONE_BY_ONE
 
 
 def _reduce(g: Builder, reducer: Reducer, x: Value, axes: Sequence[int]) -> Value:
@@ -83,13 +95,12 @@ def _reduce(g: Builder, reducer: Reducer, x: Value, axes: Sequence[int]) -> Valu
     return x
 
 
-def _tree(g: Builder, step: Callable[[list[Value], list[Value]], list[Value]], rows: list[Value]) -> list[Value]:
-    """Reduce the first axis by joining neighbours, which keeps the order of the elements."""
-    while (size := rows[0].shape[0]) > 1:
-        paired = size - size % 2
-        joined = step([x.slice(0, 0, paired, 2) for x in rows], [x.slice(0, 1, paired, 2) for x in rows])
-        rows = [g.concatenate([pairs, x.slice(0, paired, size)], 0) for pairs, x in zip(joined, rows, strict=True)]
-    return rows
+def _halved(g: Translator, block: Block, rows: list[Value]) -> list[Value]:
+    """Join neighbours along the first axis, which keeps the order of the elements."""
+    size = rows[0].shape[0]
+    paired = size - size % 2
+    joined = g.apply(block, *(x.slice(0, first, paired, 2) for first in (0, 1) for x in rows))
+    return [g.concatenate([pairs, x.slice(0, paired, size)], 0) for pairs, x in zip(joined, rows, strict=True)]
 
 
 def _arg_extreme(

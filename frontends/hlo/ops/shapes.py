@@ -87,8 +87,8 @@ def padded(g: Builder, x: Value, fill: Value, padding: Padding) -> Value:
         for axis, amounts in enumerate(growth):
             before, after = (fill.expand((*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in amounts)
             x = g.concatenate([before, x, after], axis)
-    for axis, (before, after) in enumerate(padding):
-        x = x.slice(axis, max(-before, 0), x.shape[axis] - max(-after, 0))
+    for axis, (low, high) in enumerate(padding):
+        x = x.slice(axis, max(-low, 0), x.shape[axis] - max(-high, 0))
     return x
 
 

@@ -8,19 +8,18 @@ from dataclasses import dataclass
 from pomona.frontends.hlo.builder import Builder
 from pomona.frontends.hlo.ops.reductions import (
     MAX,
+    MAX_ONE_BY_ONE,
     SUM,
     Reducer,
     familiar_reducers,
     inputs_and_initials,
+    rounds_each_step,
     with_initial,
 )
 from pomona.frontends.hlo.ops.shapes import dilated, flipped, padded, window_padding
 from pomona.frontends.hlo.program import Op
 from pomona.frontends.hlo.translator import Translator, lowering
 from pomona.frontends.hlo.values import Value, aten, others
-
-# Up to this many elements are reduced one by one, which rounds as XLA does.
-_MAX_SMALL_WINDOW = 16
 
 Step = Callable[[list[Value], list[Value]], list[Value]]
 
@@ -53,7 +52,8 @@ def reduce_window(g: Translator, op: Op, *operands: Value) -> list[Value]:
     reducers = familiar_reducers(g, block)
     fills = [r.neutral(g, x.dtype) for r, x in zip(reducers, inputs, strict=True)] if reducers else initials
     inputs = [dilated(g, x, fill, op.get("base_dilations", ones)) for x, fill in zip(inputs, fills, strict=True)]
-    if reducers and len(inputs) == 1:
+    count = math.prod(window.size for window in windows)
+    if reducers and len(inputs) == 1 and not (reducers == [SUM] and rounds_each_step(inputs[0], count)):
         fast = _running_sum(g, reducers[0], inputs[0], windows) or _pool(g, reducers[0], inputs[0], windows)
         if fast:
             return [with_initial(g, reducers[0], fast, initials[0])]
@@ -63,7 +63,7 @@ def reduce_window(g: Translator, op: Op, *operands: Value) -> list[Value]:
 
     inputs = [padded(g, x, fill, [w.padding for w in windows]) for x, fill in zip(inputs, fills, strict=True)]
     totals = [initial.expand(shape) for initial in initials]
-    if math.prod(window.size for window in windows) > _MAX_SMALL_WINDOW:
+    if count > MAX_ONE_BY_ONE:
         for axis, window in enumerate(windows):
             inputs = _by_doubling(step, inputs, axis, window)
         return step(totals, inputs)
@@ -99,24 +99,15 @@ def _running_sum(g: Builder, reducer: Reducer, x: Value, windows: list[Window]) 
     window, size = windows[axes[0]], x.shape[axes[0]]
     if (window.size, window.stride, window.dilation) != (size, 1, 1) or sorted(window.padding) != [0, size - 1]:
         return None
-    if _rounds_each_step(x, windows):
-        return None
     backwards = axes if window.padding[1] else []
     return flipped(g, g(aten.cumsum.default, flipped(g, x, backwards), axes[0], dtype=x.dtype), backwards)
-
-
-def _rounds_each_step(x: Value, windows: list[Window]) -> bool:
-    """XLA's small sums in half precision round after every element, and ATen's kernels only at the end."""
-    return (
-        x.dtype.is_floating_point and x.dtype.itemsize == 2 and math.prod(w.size for w in windows) <= _MAX_SMALL_WINDOW
-    )
 
 
 def _pool(g: Builder, reducer: Reducer, x: Value, windows: list[Window]) -> Value | None:
     axes = _moving_axes(windows)
     if reducer not in (MAX, SUM) or not x.dtype.is_floating_point or not 1 <= len(axes) <= 2:
         return None
-    if any(windows[axis].dilation > 1 for axis in axes) or (reducer is SUM and _rounds_each_step(x, windows)):
+    if any(windows[axis].dilation > 1 for axis in axes):
         return None
     rest = others(x.rank, axes)
     plane = [Window(1, 1, 1, [0, 0], 1)] * (2 - len(axes)) + [windows[axis] for axis in axes]
