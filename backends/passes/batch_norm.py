@@ -19,8 +19,8 @@ _FUNCTIONAL = Call(overloads("_native_batch_norm_legit_no_training"), _CONVOLUTI
 
 def _survives_cast(exact: torch.Tensor, dtype: torch.dtype) -> bool:
     """Whether each row of `exact` keeps its precision in `dtype`, with no overflow and no underflow."""
-    error = (exact.to(dtype).double() - exact).abs().amax(1)
-    return bool((error <= torch.finfo(dtype).eps * exact.abs().amax(1)).all())
+    limits, peak = torch.finfo(dtype), torch.maximum(exact.amax(1), -exact.amin(1))
+    return bool((((peak >= limits.tiny) & (peak <= limits.max)) | (peak == 0)).all())
 
 
 @fusion(_WHOLE | Call({operator.getitem}, _FUNCTIONAL, 0))

@@ -10,6 +10,8 @@ from pomona.backends.passes.rewriter import Rewriter
 
 # A new constant is no larger than those that it frees, or else it is at most this many bytes.
 SMALL_CONSTANT_BYTES = 1024
+# A float vector may grow by this many bytes as it widens, as in Gemma's `1 + weight.float()`.
+WIDENED_VECTOR_BYTES = 16 * 1024
 # Folding goes in order, so a recipe grows only through nodes that did not pay. The limit keeps the time linear.
 _MAX_RECIPE_NODES = 32
 
@@ -31,7 +33,11 @@ def _pays(rewriter: Rewriter, node: Node, recipe: list[Node]) -> bool:
         if step.op != "placeholder" and dying.issuperset(readers(step)):
             dying.add(step)
     stored = [step for step in recipe if step.op == "placeholder"]
-    if _bytes(node) <= sum(_bytes(step) for step in stored if rewriter.constants.is_private(step, dying)):
+    freed = [step for step in stored if rewriter.constants.is_private(step, dying)]
+    widens = val(node).ndim == 1 and any(
+        val(step).is_floating_point() and val(step).shape == val(node).shape for step in freed
+    )
+    if _bytes(node) - sum(map(_bytes, freed)) <= (WIDENED_VECTOR_BYTES if widens else 0):
         return True
     # However small a weight is, it is neither unpacked nor kept twice.
     weights = [step for step in stored if rewriter.constants.holds_weights(step)]

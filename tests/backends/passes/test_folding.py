@@ -29,6 +29,12 @@ def test_weight_norm_folds_though_it_reads_its_weight_twice():
     assert count(rewritten(model, torch.randn(3, 32), by=FoldConstantsPass)) == {"matmul": 1}
 
 
+@pytest.mark.parametrize(("length", "folds"), [(4096, True), (16384, False)])
+def test_only_a_short_vector_is_stored_wider(length, folds):
+    model = Fn(lambda m, x: x * (1 + m.w.float()), w=parameter(length, dtype=torch.half))
+    assert (count(rewritten(model, torch.randn(length), by=FoldConstantsPass)) == {"mul": 1}) == folds
+
+
 def test_a_slice_does_not_keep_the_bytes_that_it_cut_away():
     program = rewritten(Fn(lambda m, x: x + m.w[:2], w=parameter(32, 4)), torch.randn(4), by=FoldConstantsPass)
     assert stored_bytes(program) == 2 * 4 * 4

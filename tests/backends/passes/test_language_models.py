@@ -25,6 +25,8 @@ FAMILIES = {
     "phi3": ("phi3", {}),
     "phi3_partial": ("phi3", {"partial_rotary_factor": 0.5}),
 }
+# transformers offers Gemma 2 only with written-out attention.
+VARIANTS = [(family, kind) for family in FAMILIES for kind in ("sdpa", "eager") if (family, kind) != ("gemma2", "sdpa")]
 LAYERS = 2
 NORMS_A_LAYER = {"qwen3": 4, "gemma2": 4, "gemma3": 6}
 
@@ -58,7 +60,7 @@ def assert_fully_fused(program, family, attention):
     assert found["swiglu"] == (0 if family == "phi" or family.startswith("gemma") else LAYERS)
     # Phi's attention and feed-forward block read the same input, so four of its linears join.
     assert found["linear"] == (3 if family == "phi" else 4) * LAYERS + 1
-    if (family, attention) == ("gemma2", "eager"):  # It caps the scores with tanh, which no fused form does.
+    if family == "gemma2":  # It caps the scores with tanh, which no fused form does.
         assert found["softmax"] == LAYERS
     else:
         grouped = [node.kwargs["enable_gqa"] for node in find(program, "scaled_dot_product_attention")]
@@ -73,7 +75,7 @@ QUICK = {("llama", "eager", True), ("gemma3", "sdpa", False), ("phi", "eager", F
     ("family", "attention", "dynamic"),
     [
         pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
-        for case in ((f, a, d) for f in FAMILIES for a in ("sdpa", "eager") for d in (False, True))
+        for case in ((*variant, dynamic) for variant in VARIANTS for dynamic in (False, True))
     ],
 )
 def test_every_block_fuses_and_the_logits_stay(family, attention, dynamic):
@@ -95,10 +97,7 @@ def with_cache(net):
 
 @pytest.mark.parametrize(
     ("family", "attention"),
-    [
-        pytest.param(*case, marks=() if case == ("qwen2", "sdpa") else pytest.mark.slow)
-        for case in ((f, a) for f in FAMILIES for a in ("sdpa", "eager"))
-    ],
+    [pytest.param(*case, marks=() if case == ("qwen2", "sdpa") else pytest.mark.slow) for case in VARIANTS],
 )
 def test_a_model_with_a_static_cache_fuses_and_decodes_alike(family, attention):
     # The wrapper needs every layer's cache to have the full length.
