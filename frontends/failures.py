@@ -1,0 +1,33 @@
+"""Turn a library's failure on the user's model or file into one clear message."""
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pomona.errors import PomonaError
+
+_LONGEST = 400
+
+
+def summary(error: BaseException) -> str:
+    """An exception's first paragraph, on one line."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}."
+    text = " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
+    return text if len(text) <= _LONGEST else text[:_LONGEST] + "..."
+
+
+@contextmanager
+def reported_as(what: str) -> Iterator[None]:
+    """For calls into libraries that have no error type of their own."""
+    try:
+        yield
+    except PomonaError:
+        raise
+    except Exception as error:
+        raise PomonaError(f"{what}: {summary(error)}") from error
+
+
+def require_extra(extra: str, module: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise PomonaError(f"{purpose} needs the {extra} extra: pip install 'pomona[{extra}]'")

@@ -1,0 +1,78 @@
+"""A language model's tokenizer and chat template, in a form that travels inside the .pte."""
+
+import functools
+import json
+import re
+import zlib
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from typing import Any
+
+import jinja2.sandbox
+import tokenizers
+import torch
+
+from pomona.errors import PomonaError
+
+METHOD = "tokenizer"  # A constant method: compressed JSON, as a tensor of bytes.
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """It needs nothing from transformers, and no file."""
+
+    definition: str  # What tokenizer.json holds.
+    chat_template: str | None
+    special_tokens: dict[str, str]
+    stop_ids: list[int]
+
+    @classmethod
+    def of(cls, tokenizer: Any, generation_config: Any) -> "Tokenizer":
+        stop = tokenizer.eos_token_id if generation_config.eos_token_id is None else generation_config.eos_token_id
+        return cls(
+            tokenizer.backend_tokenizer.to_str(),
+            tokenizer.get_chat_template() if tokenizer.chat_template else None,
+            {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
+            [stop] if isinstance(stop, int) else list(stop or ()),
+        )
+
+    def to_tensor(self) -> torch.Tensor:
+        return torch.frombuffer(bytearray(zlib.compress(json.dumps(asdict(self)).encode())), dtype=torch.uint8)
+
+    @classmethod
+    def from_tensor(cls, data: torch.Tensor) -> "Tokenizer":
+        try:
+            return cls(**json.loads(zlib.decompress(data.numpy().tobytes())))
+        except (zlib.error, ValueError, TypeError) as error:
+            raise PomonaError(f"The tokenizer in the file is damaged: {error}.") from error
+
+    @functools.cached_property
+    def backend(self) -> tokenizers.Tokenizer:
+        loaded = tokenizers.Tokenizer.from_str(self.definition)
+        loaded.no_truncation()
+        loaded.no_padding()
+        return loaded
+
+    def encode(self, text: str) -> list[int]:
+        return self.backend.encode(text).ids
+
+    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+        """The conversation, up to where the assistant's answer starts."""
+        # The template comes with the model, so it gets a sandbox.
+        jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        jinja.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
+        jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+        # transformers has a block of its own, which marks text for training and renders as it is.
+        template = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", self.chat_template or "")
+        given = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
+        try:
+            text = jinja.from_string(template).render({**self.special_tokens, **given})
+        except jinja2.TemplateError as error:
+            raise PomonaError(f"The model's chat template failed: {error}") from error
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+
+def _refuse(message: str) -> None:
+    raise jinja2.TemplateError(message)
