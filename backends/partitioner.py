@@ -14,19 +14,20 @@ from torch.fx import Node
 from pomona.backends import planning, portable, preparing
 from pomona.backends.decomposing import decompose, standard_decompositions
 from pomona.backends.exclusions import Exclusions
-from pomona.backends.operators import bodies, functional
+from pomona.backends.operators import functional
 from pomona.backends.planning import Partitions, Plan, calls
 from pomona.backends.programs import constants, placeholders, private_copy, writers
 from pomona.backends.refusals import Refusal
 from pomona.backends.signatures import method_signature, require_bounds
 from pomona.backends.table import OperatorTable
-from pomona.backends.tags import do_not_delegate, is_tagged, set_lasting, tag_reason
+from pomona.backends.tags import do_not_delegate, is_tagged, lasting, set_lasting, tag_reason
 from pomona.compile_specs.signature import SIGNATURE_KEY, Signature
 from pomona.errors import PomonaError
 
 logger = logging.getLogger("pomona")
 
 _PREPARED = "pomona_prepared"
+_STUCK = "pomona_stuck"
 
 
 class DelegatePartitioner(Partitioner):
@@ -61,6 +62,7 @@ class DelegatePartitioner(Partitioner):
         require_bounds(exported)
         program = private_copy(exported)
         preparing.drop_metadata_checks(program)
+        preparing.separate_written_values(program)
         self._tag(program)
         program = program.run_decompositions({})
         preparing.drop_metadata_checks(program)
@@ -88,23 +90,31 @@ class DelegatePartitioner(Partitioner):
         for path in self.exclusions.unmatched(preparing.every_call(exported_program)):
             logger.warning("exclude names %r, which is no operator and no module that this method runs.", path)
         program, plan = self.prepare(exported_program)
-        _require_kernels(plan, self.table.name)
+        _mark_stuck(plan)
         if self.take_over_mutable_buffer:
             preparing.give_buffers_own_writers(program)
-        preparing.shield(node for nodes in plan.partitions for node in nodes)
+        preparing.shield(program, (node for nodes in plan.partitions for node in nodes))
+        # A fusion may have folded a buffer into a weight, which is wrong if another method writes that buffer.
+        folded = tuple(sorted(_used_buffers(exported_program) - _used_buffers(program)))
         for node in calls(program.graph):
-            set_lasting(node, _PREPARED, True)
+            set_lasting(node, _PREPARED, folded)
         self.refusals = []
         return program
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[OpOverload], None]:
+        kept = [op for op in self.table.lowerings if op in standard_decompositions()]
+        if ep.dialect == "EDGE":  # Asked after lowering, for what must be gone by now. Sizes may remain.
+            return [op for op in kept if not op._opname.startswith("sym_")], None
+        # Every partitioner's hook has run, and nothing has yet failed in a way that would hide the cause.
+        _require_kernels(ep)
         # No filter: ExecuTorch's path for one breaks views. `prepare` has decomposed the nodes that we refuse.
-        return [op for op in self.table.lowerings if op in standard_decompositions()], None
+        return kept, None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         program, nodes = exported_program, calls(exported_program.graph)
         ours = [node for node in nodes if isinstance(functional(node.target), OpOverload)]
-        if ours and not any(_PREPARED in node.meta.get("custom", {}) for node in nodes):
+        marks = {lasting(node, _PREPARED) for node in nodes} - {None}
+        if ours and not marks:
             raise PomonaError(
                 "to_edge() followed by to_backend() has already decomposed attention, norms and other fused operators. "
                 f"Call to_edge_transform_and_lower(exported, partitioner=[{type(self).__name__}()]) instead."
@@ -119,7 +129,8 @@ class DelegatePartitioner(Partitioner):
                         source.meta["delegation_tag"] = tag
         self._place_data(program)
         self._report(plan)
-        specs = [CompileSpec(SIGNATURE_KEY, method_signature(program).to_bytes()), *self.compile_specs(program)]
+        signature = method_signature(program, folded_buffers=sorted(name for mark in marks for name in mark))
+        specs = [CompileSpec(SIGNATURE_KEY, signature.to_bytes()), *self.compile_specs(program)]
         return PartitionResult(program, {tag: DelegationSpec(self.backend_id, specs) for tag in tags})
 
     def _tag(self, program: ExportedProgram) -> None:
@@ -178,27 +189,35 @@ def require_shareable_state(compile_specs: dict[str, list[list[CompileSpec]]]) -
             if others := [other for other in signatures if other != method and name in signatures[other].buffers]:
                 raise PomonaError(
                     f"The methods {method!r} and {others[0]!r} share the mutated buffer {name!r}, but in {method!r} it "
-                    "stays outside the delegate, where each method would get its own copy. Keep "
+                    "is folded into a weight or stays outside the delegate, so each would have its own copy. Keep "
                     "take_over_mutable_buffer and take_over_constant_data on, and its uses in one partition."
                 )
 
 
+def _used_buffers(program: ExportedProgram) -> set[str]:
+    return {name for node, name in placeholders(program, InputKind.BUFFER).items() if node.users}
+
+
 def _with_bodies(reasons: dict[Node, str]) -> Iterable[tuple[Node, str]]:
-    for node, reason in reasons.items():
-        yield node, reason
-        for body in bodies(node):
-            yield from _with_bodies(dict.fromkeys(calls(body.graph), reason))
+    return ((inner, reason) for node, reason in reasons.items() for inner in planning.with_bodies(node))
 
 
-def _require_kernels(plan: Plan, backend: str) -> None:
-    stuck = [
-        str(Refusal.of(node, reason))
-        for node, reason in _with_bodies(plan.reasons)
-        if not planning.is_scalar(node) and not portable.has_kernel(functional(node.target))
-    ]
-    if stuck:
+def _mark_stuck(plan: Plan) -> None:
+    """Mark the refused nodes that ExecuTorch cannot run either, unless another partitioner of ours takes them."""
+    for node, reason in plan.reasons.items():
+        inner = [each for each in planning.with_bodies(node) if not planning.is_scalar(each)]
+        stuck = [each for each in inner if not portable.has_kernel(functional(each.target))]
+        if stuck and lasting(node, _STUCK) is None:
+            set_lasting(node, _STUCK, str(Refusal.of(stuck[0], reason)))
+    for nodes in plan.partitions:
+        for node in nodes:
+            set_lasting(node, _STUCK, "")
+
+
+def _require_kernels(program: ExportedProgram) -> None:
+    if stuck := dict.fromkeys(filter(None, (lasting(node, _STUCK) for node in calls(program.graph)))):
         raise PomonaError(
-            f"Neither {backend} nor ExecuTorch's portable kernels can run:\n  "
-            + "\n  ".join(dict.fromkeys(stuck))
+            "Neither the delegate nor ExecuTorch's portable kernels can run:\n  "
+            + "\n  ".join(stuck)
             + "\nRewrite that part of the model, or add the operator with register_lowering."
         )

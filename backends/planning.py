@@ -63,6 +63,11 @@ def calls(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op == "call_function"]
 
 
+def with_bodies(node: Node) -> list[Node]:
+    """`node`, and every call that it makes if it is a higher-order one."""
+    return [node, *(each for body in bodies(node) for inner in calls(body.graph) for each in with_bodies(inner))]
+
+
 def plan(
     program: ExportedProgram, reasons: dict[Node, str], review: Callable[[Partitions, dict[Node, str]], dict[Node, str]]
 ) -> Plan:

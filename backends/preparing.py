@@ -1,6 +1,7 @@
 """Rewrites that carry a graph through ExecuTorch's edge pipeline with its meaning intact."""
 
 import operator
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from pomona.backends.decomposing import standard_decompositions
-from pomona.backends.operators import bodies, functional, graphs, shielded
-from pomona.backends.planning import calls, is_scalar
+from pomona.backends.operators import functional, graphs, shielded
+from pomona.backends.passes import AtenToDialectPass, DialectNodeSpec
+from pomona.backends.planning import calls, is_scalar, with_bodies
 from pomona.backends.programs import placeholders
 
 aten = torch.ops.aten
@@ -75,6 +77,19 @@ def keep_scalars_exact(program: ExportedProgram) -> None:
             node.target = _SCALAR_FORMS[node.target]
 
 
+def separate_written_values(program: ExportedProgram) -> None:
+    """torch cannot functionalize a program that copies one value into two buffers, so give each its own."""
+    writes = program.graph.find_nodes(op="call_function", target=aten.copy_.default)
+    sources = Counter(write.args[1] for write in writes)
+    for write in writes:
+        source = write.args[1]
+        if isinstance(source, Node) and sources[source] > 1:
+            with program.graph.inserting_before(write):
+                copy = program.graph.call_function(aten.clone.default, (source,))
+            copy.meta = {**write.meta, "val": source.meta["val"]}
+            write.update_arg(1, copy)
+
+
 def give_buffers_own_writers(program: ExportedProgram) -> None:
     """A delegate can hold a buffer only if it reads it, and makes a new value that serves nothing else."""
     buffers = {name: node for node, name in placeholders(program, InputKind.BUFFER).items()}
@@ -91,13 +106,24 @@ def give_buffers_own_writers(program: ExportedProgram) -> None:
     output.args = (tuple(values),)
 
 
-def shield(claimed: Iterable[Node]) -> None:
+def shield(program: ExportedProgram, claimed: Iterable[Node]) -> None:
     """Hide the claimed ATen operators that the edge dialect would reject for being outside Core ATen."""
-    for node in claimed:
-        op = node.target
-        for body in bodies(node):
-            shield(calls(body.graph))
-        if isinstance(op, OpOverload) and op.namespace == "aten" and not (op.is_view or is_scalar(node)):
-            known = torch.Tag.core in op.tags or torch.Tag.view_copy in op.tags or op in standard_decompositions()
-            if not known and op._schema.returns:
-                node.target = shielded(op)
+    foreign = {inner for node in claimed for inner in with_bodies(node) if _is_foreign(inner)}
+
+    class ShieldPass(AtenToDialectPass):
+        pass
+
+    def substitute(node: Node, _: AtenToDialectPass) -> DialectNodeSpec | None:
+        return DialectNodeSpec(shielded(node.target), node.args, node.kwargs) if node in foreign else None
+
+    for op in {node.target for node in foreign}:
+        ShieldPass.register_dialect_substitution(op)(substitute)
+    ShieldPass(program)(program.graph_module)
+
+
+def _is_foreign(node: Node) -> bool:
+    op = node.target
+    if not isinstance(op, OpOverload) or op.namespace != "aten" or op.is_view or is_scalar(node):
+        return False
+    known = torch.Tag.core in op.tags or torch.Tag.view_copy in op.tags or op in standard_decompositions()
+    return not known and bool(op._schema.returns)

@@ -1,6 +1,7 @@
 """Read the Signature of a method, or of one partition, off its program."""
 
 from collections import namedtuple
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -58,26 +59,19 @@ def partition_signature(program: ExportedProgram) -> Signature:
     return Signature(inputs, symbols(program), outputs)
 
 
-def method_signature(program: ExportedProgram) -> Signature:
+def method_signature(program: ExportedProgram, folded_buffers: list[str]) -> Signature:
     """How a user calls the method. The program's placeholders already carry their delegation tags."""
-    plain = partition_signature(program)
     names = [node.name for node in user_inputs(program)]
-    specs = program.graph_signature.output_specs
-    buffers = {node: name for node, name in placeholders(program, InputKind.BUFFER).items() if node.users}
-    return Signature(
-        plain.inputs,
-        plain.symbols,
-        plain.outputs,
+    specs, written = program.graph_signature.output_specs, writers(program)
+    used = {n: name for n, name in placeholders(program, InputKind.BUFFER).items() if n.users or name in written}
+    return replace(
+        partition_signature(program),
         input_tree=_tree(program.call_spec.in_spec),
         output_tree=_tree(program.call_spec.out_spec),
         mutated_inputs=[names.index(str(s.target)) for s in specs if s.kind == OutputKind.USER_INPUT_MUTATION],
-        state=[slot(name, node) for name, node in writers(program).items()],
-        outside_buffers=[
-            name
-            for node, name in placeholders(program, InputKind.BUFFER).items()
-            if (node.users or name in writers(program)) and "delegation_tag" not in node.meta
-        ],
-        buffers=sorted({*buffers.values(), *writers(program)}),
+        state=[slot(name, node) for name, node in written.items()],
+        outside_buffers=[name for node, name in used.items() if "delegation_tag" not in node.meta] + folded_buffers,
+        buffers=[*used.values(), *folded_buffers],
     )
 
 

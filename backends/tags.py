@@ -19,6 +19,10 @@ def set_lasting(node: Node, key: str, value: Any) -> None:
     node.meta["custom"] = {**node.meta.get("custom", {}), key: value}  # Copies of a graph share the old dict.
 
 
+def lasting(node: Node, key: str) -> Any:
+    return node.meta.get("custom", {}).get(key)
+
+
 def reason_in(meta: Mapping[str, Any]) -> str | None:
     """The reason that a node's metadata gives for keeping it outside."""
     tag = meta.get("custom", {}).get(DO_NOT_DELEGATE_TAG) or meta.get(DO_NOT_DELEGATE_TAG)

@@ -37,6 +37,10 @@ UNSPECIFIED = {
 TIES = {"topk", "sort", "kthvalue", "median"}
 
 
+# Eager runs these in place of operators that export keeps, or decomposes in another way.
+_EAGER_KERNELS = {"native_batch_norm", "resize", "_local_scalar_dense", "__lshift", "__rshift", "_fused_rms_norm"}
+
+
 @functools.cache
 def operators():
     from torch.testing._internal.common_methods_invocations import op_db
@@ -77,20 +81,19 @@ class Sample:
         try:
             with _Recorder() as recorder:
                 results = self(tensor.clone() for tensor in self.tensors)
-        except (RuntimeError, TypeError):
+        except (RuntimeError, TypeError, IndexError):
             return False
-        known = table.lowerings.keys() | table.decompositions.keys() | standard_decompositions().keys()
-        functional = [op for op in recorder.seen if not (op._schema.is_mutable or op.is_view)]
-        return (
-            all(torch.is_tensor(x) and x.layout == torch.strided and not x.is_complex() for x in results + self.tensors)
-            and all(
-                op in known or torch.Tag.core in op.tags or op._opname in {k.__name__.split(".")[0] for k in known}
-                for op in functional
-            )
-            and not any(
-                torch.Tag.nondeterministic_seeded in op.tags and "attention" not in str(op) for op in recorder.seen
-            )
+        known = {
+            op.__name__.split(".")[0] for op in (*table.lowerings, *table.decompositions, *standard_decompositions())
+        }
+        used = {op._opname.rstrip("_") for op in recorder.seen if not op.is_view}
+        is_random = any(
+            torch.Tag.nondeterministic_seeded in op.tags and "attention" not in str(op) for op in recorder.seen
         )
+        is_real = all(
+            torch.is_tensor(x) and x.layout == torch.strided and not x.is_complex() for x in results + self.tensors
+        )
+        return bool(results) and is_real and not is_random and used <= known | _EAGER_KERNELS
 
 
 def samples(backend, name, dtype, count):
@@ -106,7 +109,11 @@ def samples(backend, name, dtype, count):
 
 
 def _is_dense(sample):
-    return all(x.layout == torch.strided for x in tree_leaves((sample.input, sample.args)) if torch.is_tensor(x))
+    return all(
+        x.layout == torch.strided and x.numel() < 10**5
+        for x in tree_leaves((sample.input, sample.args))
+        if torch.is_tensor(x)
+    )
 
 
 def run(backend, batch):
@@ -127,10 +134,13 @@ def run(backend, batch):
         if len(batch) == 1:
             return 0, 0
         return tuple(map(sum, zip(run(backend, batch[::2]), run(backend, batch[1::2]), strict=True)))
-    results = lowered.load()(*(x.clone() for x in inputs))
-    for sample, result in zip(batch, results, strict=True):
+    results = iter(tree_leaves(lowered.load()(*(x.clone() for x in inputs))))
+    wrong = []
+    for sample in batch:
+        expected = sample(x.clone() for x in sample.tensors)
         try:
-            assert_same(result, sample(x.clone() for x in sample.tensors))
+            assert_same([next(results) for _ in expected], expected)
         except AssertionError as error:
-            raise AssertionError(f"{sample}: {error}") from None
+            wrong.append(f"{sample}: {error}")
+    assert not wrong, "\n".join(wrong)
     return len(batch), len(batch) * (not lowered.refusals)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from pomona.backends.decompositions.registry import decomposition, widened
 
@@ -98,6 +99,10 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 @decomposition(aten.masked_select.default)
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
+    # Export bounds this operator's size by 2 at the least, and the expansion may not have a tighter bound.
+    x, mask = (
+        torch.cat([each.flatten(), each.new_zeros(1)]) if guard_or_false(x.numel() < 2) else each for each in (x, mask)
+    )
     return x.flatten()[mask.flatten()]
 
 

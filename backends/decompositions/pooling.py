@@ -154,6 +154,11 @@ def adaptive_max_pool(x: Tensor, output_size: Sequence[Any]) -> tuple[Tensor, Te
     return values, _first_maxima(x, places)
 
 
+@decomposition(aten.max_pool2d_with_indices_backward.default)
+def max_pool_gradient(gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
+    return torch.zeros_like(x).flatten(-2).scatter_add(-1, options[-1].flatten(-2), gradient.flatten(-2)).view(x.shape)
+
+
 decomposition(aten.max_pool2d_with_indices.default)(functools.partial(_max_pool, 2))
 decomposition(aten.max_pool3d_with_indices.default)(functools.partial(_max_pool, 3))
 decomposition(aten.avg_pool2d.default)(functools.partial(_avg_pool, 2))

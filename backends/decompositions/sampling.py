@@ -1,8 +1,6 @@
 """Resizing and grid sampling, as weighted sums of gathered neighbours."""
 
 import functools
-import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +11,6 @@ from pomona.backends.decompositions.registry import along, decomposition, widene
 
 aten = torch.ops.aten
 
-Taps = list[tuple[Tensor, Tensor]]  # For one axis: positions, as floats, each with its weight.
-
 
 def _cubic(distance: Tensor, a: float) -> Tensor:
     """Keys' cubic convolution kernel."""
@@ -23,12 +19,12 @@ def _cubic(distance: Tensor, a: float) -> Tensor:
     return torch.where(distance <= 1, near, torch.where(distance < 2, far, 0))
 
 
-def _taps(source: Tensor, cubic: bool) -> Taps:
-    base = source.floor()
-    fraction = source - base
-    if cubic:
-        return [(base + offset, _cubic((fraction - offset).abs(), -0.75)) for offset in (-1, 0, 1, 2)]
-    return [(base, 1 - fraction), (base + 1, fraction)]
+def _taps(source: Tensor, cubic: bool) -> tuple[Tensor, Tensor]:
+    """The positions around each of `source`, as floats, and their weights. A new first axis lists them."""
+    offsets = torch.arange(-1, 3, dtype=source.dtype) if cubic else torch.arange(2, dtype=source.dtype)
+    positions = source.floor() + along(offsets, -source.dim() - 1)
+    distance = (positions - source).abs()
+    return positions, _cubic(distance, -0.75) if cubic else 1 - distance
 
 
 def _index(position: Tensor, size: Any) -> Tensor:
@@ -80,9 +76,9 @@ def _interpolated(x: Tensor, sizes: Any, align_corners: bool, factors: Any, *, c
         source = outputs * ratio if align_corners else (outputs + 0.5) * ratio - 0.5
         if factor and not cubic:  # Eager copies an axis whose size stays.
             source = torch.where(torch.scalar_tensor(size) == count, outputs, source)
-        taps = _taps(source if cubic else source.clamp(min=0), cubic)
-        terms = (result.index_select(axis, _index(position, size)) * along(weight, axis) for position, weight in taps)
-        result = functools.reduce(torch.add, terms)
+        positions, weights = _taps(source if cubic else source.clamp(min=0), cubic)
+        taps = zip(_index(positions, size), along(weights, axis), strict=True)
+        result = functools.reduce(torch.add, (result.index_select(axis, index) * weight for index, weight in taps))
     return result.to(x.dtype)
 
 
@@ -123,20 +119,22 @@ def _padded(position: Tensor, size: Any, padding: int, align_corners: bool) -> T
 
 @decomposition(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
 def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
-    sizes, per_axis = x.shape[2:], []
-    for size, coordinate in zip(sizes, reversed(widened(grid).flatten(1, -2).unbind(-1)), strict=True):
+    # Each is [corners, batch, points], and gains corners with each axis.
+    places, weights = grid.new_zeros(1, 1, 1, dtype=torch.int32), widened(grid.new_ones(1, 1, 1))
+    inside = grid.new_ones(1, 1, 1, dtype=torch.bool)
+    for size, coordinate in zip(x.shape[2:], reversed(widened(grid).flatten(1, -2).unbind(-1)), strict=True):
         source = (coordinate + 1) * ((size - 1) / 2) if align_corners else (coordinate + 1) * (size / 2) - 0.5
         if mode == _BICUBIC:
-            taps = [(_padded(at, size, padding, align_corners), weight) for at, weight in _taps(source, True)]
+            at, weight = _taps(source, True)
+            at = _padded(at, size, padding, align_corners)
         else:
             source = _padded(source, size, padding, align_corners)
-            taps = [(source.round(), torch.ones_like(source))] if mode == _NEAREST else _taps(source, False)
-        per_axis.append([(_index(at, size), weight, (at >= 0) & (at < size)) for at, weight in taps])
-    pixels, terms = widened(x).flatten(2), []
-    for corner in itertools.product(*per_axis):
-        indices, weights, insides = zip(*corner, strict=True)
-        flat = functools.reduce(torch.add, (index * math.prod(sizes[axis + 1 :]) for axis, index in enumerate(indices)))
-        values = pixels.gather(2, flat.long()[:, None].expand(-1, x.shape[1], -1))
-        weight, inside = functools.reduce(torch.mul, weights), functools.reduce(torch.logical_and, insides)
-        terms.append(torch.where(inside[:, None], values * weight[:, None], 0))
-    return functools.reduce(torch.add, terms).unflatten(2, grid.shape[1:-1]).to(x.dtype)
+            at, weight = (
+                (source.round()[None], torch.ones_like(source)[None]) if mode == _NEAREST else _taps(source, False)
+            )
+        places = (places[:, None] * size + _index(at, size)).flatten(0, 1)
+        weights = (weights[:, None] * weight).flatten(0, 1)
+        inside = (inside[:, None] & ((at >= 0) & (at < size))).flatten(0, 1)
+    values = widened(x).flatten(2).transpose(1, 2)[torch.arange(x.shape[0])[:, None], places]
+    result = torch.where(inside[..., None], values * weights[..., None], 0).sum(0)
+    return result.transpose(1, 2).unflatten(2, grid.shape[1:-1]).to(x.dtype).contiguous()
