@@ -15,7 +15,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file beside `path`, renamed to it once the block has ended well."""
     scratch = path.parent / f".pomona-{uuid.uuid4().hex}.tmp"
     try:
-        with scratch.open("xb") as file:
+        with scratch.open("x+b") as file:
             try:
                 yield file
                 file.flush()

@@ -2,9 +2,11 @@
 
 import glob
 import os
+import struct
+import zlib
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from pomona.compile_specs.files import replacing
 from pomona.errors import PomonaError
@@ -23,8 +25,20 @@ def save(program: Any, path: str | os.PathLike[str]) -> None:
             name = tag.removesuffix(".ptd")
             if Path(name).name != name:
                 raise PomonaError(f"The external data {tag!r} would be written outside {path.parent}.")
-            name = name if name.startswith(_OURS) else f"{path.name}.{name}"
-            data.write_to_file(files.enter_context(replacing(path.parent / f"{name}.ptd")))
+            stem = name if name.startswith(_OURS) else f"{path.name}.{name}"
+            file = files.enter_context(replacing(path.parent / f"{stem}.ptd"))
+            data.write_to_file(file)
+            file.write(_index_trailer(file))
+
+
+def _index_trailer(file: BinaryIO) -> bytes:
+    """The length and checksum of a .ptd's index, which ExecuTorch would trust even when it is damaged."""
+    from executorch.extension.flat_tensor.serialize.serialize import FlatTensorHeader  # Loading needs no exir.
+
+    file.flush()
+    header = FlatTensorHeader.from_bytes(os.pread(file.fileno(), FlatTensorHeader.EXPECTED_LENGTH, 8))
+    index = os.pread(file.fileno(), header.segment_base_offset, 0)
+    return struct.pack("<4sII", b"PIDX", len(index), zlib.crc32(index))
 
 
 def external_constants(path: Path, folder: Path) -> list[Path]:

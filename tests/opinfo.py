@@ -24,14 +24,11 @@ DTYPES = [
 
 # Operators whose result eager itself leaves open.
 UNSPECIFIED = {
-    **dict.fromkeys(
-        ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "resize_", "resize_as_"],
-        "the memory is not initialized",
-    ),
-    **dict.fromkeys(["as_strided.partial_views"], "it reads storage outside its input"),
-    **dict.fromkeys(["nn.functional.max_unpool1d", "nn.functional.max_unpool2d", "nn.functional.max_unpool3d"],
-                    "the samples write twice to one place"),
-}  # fmt: skip
+    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),  # Not initialized.
+    *("resize_", "resize_as_", "as_strided.partial_views"),  # These reach memory outside their input.
+    *(f"nn.functional.max_unpool{rank}d" for rank in (1, 2, 3)),  # The samples write twice to one place.
+    "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",  # torch's decomposition has another second result.
+}
 
 # Among equal values, eager does not say which index these return. The values are still compared.
 TIES = {"topk", "sort", "kthvalue", "median"}

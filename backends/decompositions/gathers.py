@@ -86,6 +86,11 @@ def as_strided_scatter(
     )
 
 
+@decomposition(aten.take.default)
+def take(x: Tensor, index: Tensor) -> Tensor:
+    return aten.index(x.flatten(), [index])
+
+
 @decomposition(aten.masked_scatter.default)
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)

@@ -81,8 +81,8 @@ class Graph(Builder):
 
     def _pointwise(self, primitive: str, arrays: list[Value], more: tuple[Any, ...], dtype: torch.dtype) -> Value:
         shape = broadcast_shapes(*(x.shape for x in arrays))
-        layouts = [x.made_by("transpose") for x in arrays if x.shape == shape]
-        if not (layouts and layouts[0]):
+        layouts = [made for x in arrays if x.shape == shape and (made := x.made_by("transpose"))]
+        if not layouts:
             return self.emit(primitive, *arrays, *more, dtype=dtype, shape=shape)
         axes = layouts[0][1]
         stored = [self.transpose(self.with_rank(x, len(shape)), inverse(axes)) if x.ndim else x for x in arrays]

@@ -206,6 +206,16 @@ def test_while_loop_runs_as_often_as_the_data_says(backend):
     check(backend, model, [torch.rand(3)], [torch.full((3,), 50.0)], [torch.rand(3) / 100])
 
 
+@on_both
+def test_an_index_of_rank_0(backend):
+    def model(m, x, i):
+        m.rows[i] = x[0]
+        return x[i] * 2, x[:, x[0].argmax()], m.rows + 1
+
+    calls = [(randn(3, 4), tensor(i)) for i in (1, -1, 3, 0)]
+    check(backend, Function(model, rows=randn(3, 4)), *calls, whole=backend == "mlx")
+
+
 def test_sizes_that_depend_on_the_data():
     def model(x, n):
         count = n.item()

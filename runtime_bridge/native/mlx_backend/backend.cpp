@@ -17,8 +17,7 @@ class Backend final : public et::BackendInterface {
                                        et::ArrayRef<et::CompileSpec> specs) const override try {
     std::lock_guard guard(lock_);
     record_signature(context, specs);
-    Bytes bytes(static_cast<const uint8_t*>(payload->data()), payload->size());
-    auto* delegate = new Delegate(bytes, context.get_named_data_map());
+    auto* delegate = new Delegate(bytes_of(*payload), context.get_named_data_map());
     payload->Free();
     return delegate;
   } catch (...) {

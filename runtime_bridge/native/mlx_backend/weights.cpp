@@ -30,7 +30,28 @@ class Sidecar {
       fail("The sidecar \"", name, "\" is not in ", folder.string(),
            ". Copy it beside the .pte, or pass sidecar_dir=.");
     }
+    check_index(*loader, name);
     return std::move(*loader);
+  }
+
+  // ExecuTorch trusts the index at the start of a .ptd, and crashes on a damaged one. So pomona.save ends the
+  // file with the index's length and checksum.
+  static void check_index(const FileDataLoader& loader, const std::string& name) {
+    struct {
+      char magic[4];
+      uint32_t length, checksum;
+    } trailer;
+    const et::DataLoader::SegmentInfo kind(et::DataLoader::SegmentInfo::Type::External);
+    size_t size = *loader.size();
+    if (size < sizeof trailer ||
+        loader.load_into(size - sizeof trailer, sizeof trailer, kind, &trailer) != et::Error::Ok ||
+        std::string_view(trailer.magic, 4) != "PIDX") {
+      return;
+    }
+    auto index = loader.load(0, trailer.length, kind);
+    if (!index.ok() || crc32(bytes_of(*index)) != trailer.checksum) {
+      fail("The sidecar \"", name, "\" is damaged or was changed: its index does not match its checksum.");
+    }
   }
 
   FileDataLoader loader_;
@@ -53,7 +74,7 @@ std::shared_ptr<mx::array> from_store(const Weight& weight, const et::NamedDataM
   if (!store) fail(place, " was not found, or has no weights. Use pomona.load(), or pass data_path=.");
   auto buffer = store->get_data(weight.key);
   if (!buffer.ok()) fail(place, " lacks the weight ", weight.key, ": it is truncated, or belongs to another model.");
-  Bytes data(static_cast<const uint8_t*>(buffer->data()), buffer->size());
+  Bytes data = bytes_of(*buffer);
   if (data.size() != weight.nbytes || crc32(data) != weight.checksum) {
     fail(place, " is damaged or was changed: the weight ", weight.key, " does not match its checksum.");
   }

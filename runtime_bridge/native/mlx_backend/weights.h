@@ -8,6 +8,10 @@
 
 namespace pomona::mlx {
 
+inline Bytes bytes_of(const et::FreeableBuffer& buffer) {
+  return {static_cast<const uint8_t*>(buffer.data()), buffer.size()};
+}
+
 // One array for each of `program.weights`. Methods and models that hold equal weights share them in memory.
 std::vector<std::shared_ptr<mx::array>> load_weights(const Program& program, const et::NamedDataMap* store);
 

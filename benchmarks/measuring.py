@@ -1,0 +1,46 @@
+"""What the benchmarks share: lowering, interleaved timing, and the rows of a report."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from executorch.exir import to_edge_transform_and_lower
+from torch.export import ExportedProgram
+
+import pomona
+
+pomona.register_backends()  # Before any peer imports mlx, so that both get the same BLAS.
+
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_FOLDER = tempfile.TemporaryDirectory()
+
+
+def lowered(exported: ExportedProgram, **options: Any) -> Path:
+    """A .pte, lowered to MLX, that lasts as long as the process."""
+    path = Path(tempfile.mkdtemp(dir=_FOLDER.name), "model.pte")
+    edge = to_edge_transform_and_lower(exported, partitioner=[pomona.MLXPartitioner(**options)])
+    pomona.save(edge.to_executorch(), path)
+    return path
+
+
+def interleaved(*jobs: Callable[[], Any], rounds: int, calls: int = 1) -> list[float]:
+    """The median seconds for one call of each job. They take turns, in an order that flips every round."""
+    times: list[list[float]] = [[] for _ in jobs]
+    for number in range(rounds + 1):
+        for index in range(len(jobs))[:: -1 if number % 2 else 1]:
+            start = time.perf_counter()
+            for _ in range(calls):
+                jobs[index]()
+            times[index].append((time.perf_counter() - start) / calls)
+    return [statistics.median(found[1:]) for found in times]  # The first round warms up.
+
+
+def report(
+    work: str, ratio: float, detail: str, *, at_most: float | None = None, at_least: float | None = None
+) -> None:
+    met = ratio <= at_most if at_most is not None else ratio >= (at_least or 0)
+    target = f"at most {at_most}" if at_most is not None else f"at least {at_least}"
+    print(f"| {work} | {ratio:.3g} | {target} | {'met' if met else 'MISSED'} | {detail} |", flush=True)

@@ -1,0 +1,123 @@
+"""SmolLM2-135M through PomonaMLX, against mlx-lm and against the memory's bandwidth."""
+
+import functools
+import math
+import pydoc_data.topics
+from typing import Any
+
+import measuring
+import mlx.core as mx
+import mlx.nn
+import mlx_lm
+import numpy as np
+import torch
+from huggingface_hub import snapshot_download
+from measuring import LANGUAGE_MODEL, interleaved, report
+from mlx_lm.generate import generate_step, generation_stream
+from mlx_lm.models.cache import make_prompt_cache
+
+import pomona
+from pomona.frontends.hub import export_pretrained
+from pomona.tools.generate import generate_tokens
+
+
+def ours(**options: Any) -> pomona.Model:
+    return pomona.load(measuring.lowered(export_pretrained(LANGUAGE_MODEL, **options)))
+
+
+def peer(bits: int | None = None) -> tuple[Any, Any]:
+    model, tokenizer = mlx_lm.load(snapshot_download(LANGUAGE_MODEL, allow_patterns=["*.json", "*.safetensors"]))[:2]
+    model.set_dtype(mx.float32)
+    if bits:
+        mlx.nn.quantize(model, group_size=32, bits=bits)
+    mx.eval(model.parameters())
+    return model, tokenizer
+
+
+def step(model: pomona.Model, ids: list[int], start: int) -> np.ndarray:
+    return model(torch.tensor([ids]), torch.arange(start, start + len(ids))).numpy().ravel()
+
+
+def peer_prefill(model: Any, ids: list[int]) -> np.ndarray:
+    """As mlx-lm's own loop does it: fill the cache with all but one token, then take the last one's logits."""
+    cache = make_prompt_cache(model)
+    model(mx.array([ids[:-1]]), cache)
+    mx.eval([layer.state for layer in cache])
+    return np.array(model(mx.array([ids[-1:]]), cache)).ravel()
+
+
+def decode(model: pomona.Model, other: Any, prompt: list[int], rounds: int) -> tuple[float, float, bool]:
+    """Seconds for a token in each one's own loop, and whether they chose the same tokens."""
+    mine, theirs = generate_tokens(model, prompt, 999), generate_step(mx.array(prompt), other, max_tokens=999)
+    chosen: tuple[list[int], list[int]] = ([], [])
+
+    def turn_of_theirs() -> None:
+        chosen[1].append(int(next(theirs)[0]))
+        mx.synchronize(generation_stream)  # It works one token ahead, in our time.
+
+    times = interleaved(lambda: chosen[0].append(next(mine)), turn_of_theirs, rounds=rounds)
+    return *times, chosen[0] == chosen[1]
+
+
+def in_float32(prompt: list[int], text: list[int]) -> int:
+    model, (other, _) = ours(max_context=4096), peer()
+    mine, theirs, same = decode(model, other, prompt, 64)
+    assert same, "The greedy tokens differ from mlx-lm's."
+    detail = f"{1 / mine:.1f} against {1 / theirs:.1f} tokens/s"
+    report("Decode, float32, rate against mlx-lm", theirs / mine, detail, at_least=1.15)
+
+    np.testing.assert_allclose(step(model, text[:256], 0), peer_prefill(other, text[:256]), atol=2e-3)
+    mine, theirs = interleaved(lambda: step(model, text[:256], 0), lambda: peer_prefill(other, text[:256]), rounds=7)
+    detail = f"{256 / mine:.0f} against {256 / theirs:.0f} tokens/s"
+    report("Prefill of 256 tokens, float32, rate against mlx-lm", theirs / mine, detail, at_least=1.0)
+
+    size = model.path.stat().st_size
+    matrix, vector = np.ones((size // 4 // 576, 576), np.float32), np.ones(576, np.float32)
+    token = functools.partial(step, model, text[8:9], 8)
+    mine, limit = interleaved(token, lambda: matrix @ vector, rounds=8, calls=8)
+    detail = f"{mine * 1e3:.1f} ms a token, {limit * 1e3:.1f} ms a pass over the weights"
+    report("Decode, float32, share of NumPy's matrix-vector bandwidth", limit / mine, detail, at_least=0.5)
+
+    short = ours(max_context=128)
+    step(short, text[:8], 0)
+    np.testing.assert_allclose(token(), step(short, text[8:9], 8), atol=2e-3)
+    mine, other_time = interleaved(token, lambda: step(short, text[8:9], 8), rounds=60)
+    detail = f"{mine * 1e3:.1f} ms against {other_time * 1e3:.1f} ms"
+    report("Decode near the start, context of 4096, time against 128", mine / other_time, detail, at_most=1.15)
+
+    tokens, place = generate_tokens(model, prompt, 999), iter(range(len(prompt), 999))
+    one, nowhere = torch.tensor([text[:1]]), torch.zeros(1, dtype=torch.int64)
+    mine, bare = interleaved(lambda: next(tokens), lambda: short(one, nowhere + next(place)), rounds=100)
+    report("A token in generate's loop, time against the bare call", mine / bare, f"{mine * 1e3:.1f} ms", at_most=1.05)
+    return size
+
+
+def perplexity(logits: np.ndarray, following: list[int]) -> float:
+    return math.exp(torch.nn.functional.cross_entropy(torch.from_numpy(logits), torch.tensor(following)))
+
+
+def in_int4(prompt: list[int], text: list[int], float_size: int) -> None:
+    model, (other, _) = ours(max_context=512, quantize="int4"), peer(bits=4)
+    size = model.path.stat().st_size
+    detail = f"{size / 1e6:.0f} MB against {float_size / 1e6:.0f} MB"
+    report("int4 file, size against float32", size / float_size, detail, at_most=0.21)
+
+    mine, theirs, _ = decode(model, other, prompt, 32)  # The two round their weights differently.
+    detail = f"{1 / mine:.2f} against {1 / theirs:.2f} tokens/s"
+    report("Decode, int4, rate against mlx-lm", theirs / mine, detail, at_least=1.0)
+
+    mine = perplexity(np.stack([step(model, [token], at) for at, token in enumerate(text[:-1])]), text[1:])
+    theirs = perplexity(np.array(other(mx.array([text[:-1]]))[0]), text[1:])
+    detail = f"{mine:.2f} against {theirs:.2f}, on {len(text)} tokens of Python's manual"
+    report("int4 perplexity against mlx-lm's int4", mine / theirs, detail, at_most=1.03)
+
+
+def main() -> None:
+    tokenizer = peer()[1]
+    prompt = tokenizer.encode("The history of the apple begins in the mountains of")
+    text = tokenizer.encode(" ".join(pydoc_data.topics.topics["objects"].split()))[:384]
+    in_int4(prompt, text, in_float32(prompt, text))
+
+
+if __name__ == "__main__":
+    main()

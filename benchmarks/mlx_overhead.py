@@ -1,0 +1,27 @@
+"""One tiny operator through Model, against the same call in MLX's Python API."""
+
+import measuring
+import mlx.core as mx
+import numpy as np
+import torch
+
+import pomona
+
+
+class Add(torch.nn.Module):
+    def forward(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return x + y
+
+
+def main() -> None:
+    x, y = torch.randn(16), torch.randn(16)
+    model = pomona.load(measuring.lowered(torch.export.export(Add(), (x, y))))
+    a, b = mx.array(x.numpy()), mx.array(y.numpy())  # The peer starts from arrays that MLX already holds.
+    np.testing.assert_array_equal(model(x, y).numpy(), np.array(a + b))
+    ours, theirs = measuring.interleaved(lambda: model(x, y), lambda: mx.eval(a + b), rounds=100, calls=200)
+    detail = f"{ours * 1e6:.1f} µs against {theirs * 1e6:.1f} µs"
+    measuring.report("One tiny operator, time against MLX's Python API", ours / theirs, detail, at_most=1.6)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+import gc
+
+import psutil
+import torch
+from harness import Function, export, lower, on_both
+
+import pomona
+
+
+def resident():
+    gc.collect()
+    return psutil.Process().memory_info().rss
+
+
+@on_both
+def test_calls_and_loads_do_not_grow_memory(backend, tmp_path):
+    """Each call moves 32 KB, and each load 1 MB of weights, so a leak of either is far past the limit."""
+    model = Function(
+        lambda m, x, i: m.total.add_(m.table(i)) + x, table=torch.nn.Embedding(64, 4096), total=torch.ones(1, 4096)
+    )
+    inputs, path = (torch.randn(1, 4096), torch.tensor([3])), tmp_path / "model.pte"
+    pomona.save(lower(backend, export(model, inputs)).program, path)
+
+    def work(calls, loads):
+        loaded = pomona.load(path)
+        for _ in range(calls):
+            loaded(*inputs)
+        for _ in range(loads):
+            pomona.load(path)(*inputs)
+        return resident()
+
+    warm = work(500, 20)
+    grown = work(10_000, 200) - warm
+    print(f"{backend}: {grown / 1e6:.1f} MB, {grown / warm:.2%}")
+    assert grown < min(0.05 * warm, 40e6)
