@@ -69,6 +69,7 @@ class DelegatePartitioner(Partitioner):
         self._tag(program)
         preparing.root_strided_views(program)
         self.fuse(program)
+        preparing.index_by_tensor(program)
         while True:
             program = decompose(program, self.table)
             preparing.drop_metadata_checks(program)

@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from pomona.backends.decomposing import standard_decompositions
@@ -61,6 +62,33 @@ def _is_view(node: Any) -> bool:
 def _shares_storage(node: Node, source: Any) -> bool:
     """Some views, such as `reshape` and `contiguous`, copy when they have to."""
     return tree_leaves(node.meta["val"])[0].untyped_storage() is source.meta["val"].untyped_storage()
+
+
+def index_by_tensor(program: ExportedProgram) -> None:
+    """Export reads a rank-0 index out as a number. That waits for the GPU, and ExecuTorch cannot retrace it."""
+    for node in every_call(program):
+        if node.target in (aten.select.int, aten.select_scatter.default):
+            x, *source, dim, index = node.args
+            if not (isinstance(index, Node) and has_free_unbacked_symbols(index.meta["val"])):
+                continue
+            if (
+                index.target in (aten.item.default, aten._local_scalar_dense.default)
+                and not index.args[0].meta["val"].dim()
+            ):
+                tensor = index.args[0]
+            else:
+                with node.graph.inserting_before(node):
+                    tensor = node.graph.call_function(aten.scalar_tensor.default, (index,), {"dtype": torch.int64})
+                tensor.meta = {
+                    **index.meta,
+                    "val": x.meta["val"].new_empty((), dtype=torch.int64),
+                    "unbacked_bindings": {},
+                }
+            indices = [*[None] * (dim % x.meta["val"].dim()), tensor]
+            node.target, node.args = aten.index_put.default if source else aten.index.Tensor, (x, indices, *source)
+            node.meta.pop("unbacked_bindings", None)
+            if not index.users:
+                node.graph.erase_node(index)
 
 
 def keep_scalars_exact(program: ExportedProgram) -> None:

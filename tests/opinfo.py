@@ -78,7 +78,7 @@ class Sample:
         try:
             with _Recorder() as recorder:
                 results = self(tensor.clone() for tensor in self.tensors)
-        except (RuntimeError, TypeError, IndexError):
+        except (RuntimeError, TypeError, IndexError, AssertionError):
             return False
         known = {
             op.__name__.split(".")[0] for op in (*table.lowerings, *table.decompositions, *standard_decompositions())

@@ -27,7 +27,7 @@ auto with_python(Work work) {
 }
 
 void write_output(nb::handle result, executorch::aten::Tensor& output) {
-  auto array = nb::cast<Array>(result, false);
+  auto array = array_of(result);
   if (scalar_type_of(array) != output.scalar_type()) fail("Core AI returned an output of the wrong dtype.");
   std::vector<executorch::aten::SizesType> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
   resize_output(output, {shape.data(), shape.size()});

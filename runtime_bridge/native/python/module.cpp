@@ -106,7 +106,7 @@ class Program {
         const char* text = nb::borrow<nb::str>(input).c_str();
         values.emplace_back(&texts.emplace_back(text, std::strlen(text)));
       } else {
-        const Array& array = arrays.emplace_back(nb::cast<Array>(input, false));
+        const Array& array = arrays.emplace_back(array_of(input));
         auto order = dim_order(*meta, values.size());
         if (order.size() != array.ndim()) fail("Input ", values.size(), " needs ", order.size(), " dimensions.");
         values.emplace_back(*tensors.emplace_back(view_of(array, std::move(order))));

@@ -38,6 +38,11 @@ nb::dlpack::dtype dtype_of(ScalarType wanted) {
   fail("A tensor of ", executorch::runtime::toString(wanted), " cannot be passed to Python.");
 }
 
+// torch's public DLPack functions spend longer on choosing a protocol than a small model takes to run.
+nb::handle torch_function(const char* name) {
+  return nb::object(nb::module_::import_("torch._C").attr(name)).release();
+}
+
 nb::object tensor_to_python(const executorch::aten::Tensor& tensor, bool copy) {
   std::vector<size_t> shape(tensor.sizes().begin(), tensor.sizes().end());
   std::vector<int64_t> strides(tensor.strides().begin(), tensor.strides().end());
@@ -50,12 +55,16 @@ nb::object tensor_to_python(const executorch::aten::Tensor& tensor, bool copy) {
     data = own;
   }
   nb::ndarray<> array(data, shape.size(), shape.data(), owner, strides.data(), dtype_of(tensor.scalar_type()));
-  // torch.from_dlpack spends longer on choosing a protocol than a small model takes to run.
-  static const nb::handle from_capsule = nb::object(nb::module_::import_("torch._C").attr("_from_dlpack")).release();
+  static const nb::handle from_capsule = torch_function("_from_dlpack");
   return from_capsule(array.cast(nb::rv_policy::reference));
 }
 
 }  // namespace
+
+Array array_of(nb::handle tensor) {
+  static const nb::handle to_capsule = torch_function("_to_dlpack");
+  return nb::cast<Array>(to_capsule(tensor), false);
+}
 
 ScalarType scalar_type_of(const Array& array) {
   for (auto [type, dtype] : kTypes) {
