@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from pomona.errors import PomonaError
 
@@ -31,3 +32,10 @@ def reported_as(what: str) -> Iterator[None]:
 def require_extra(extra: str, module: str, purpose: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise PomonaError(f"{purpose} needs the {extra} extra: pip install 'pomona[{extra}]'")
+
+
+def require_file(path: Path) -> None:
+    if not path.is_file():
+        raise PomonaError(f"{path}: {'it is a folder' if path.is_dir() else 'there is no such file'}.")
+    if not path.stat().st_size:
+        raise PomonaError(f"{path} is empty.")

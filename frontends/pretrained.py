@@ -71,9 +71,8 @@ def load(name: str | os.PathLike[str], dtype: torch.dtype, max_context: int | No
 
 
 def _is_text_encoder(config: Any) -> bool:
-    return type(config) in transformers.MODEL_MAPPING and (
-        transformers.MODEL_MAPPING[type(config)].main_input_name == "input_ids"
-    )
+    base = transformers.MODEL_MAPPING.get(type(config), None)
+    return getattr(base, "main_input_name", None) == "input_ids"
 
 
 def _config(name: str) -> Any:

@@ -5,13 +5,13 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console, RenderableType
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 # Control characters, those that turn the direction of text, and bytes that were no UTF-8.
@@ -25,24 +25,27 @@ class Report:
         raise NotImplementedError
 
     def __str__(self) -> str:
+        return self.to_text()
+
+    def to_text(self, width: int = 200) -> str:
         page = io.StringIO()
-        Console(file=page, width=120, color_system=None, force_jupyter=False).print(self)
+        Console(file=page, width=width, color_system=None, force_jupyter=False).print(self)
         return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
 
     def to_dict(self) -> dict[str, Any]:
-        return _plain(self)
+        return plain(self)
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {each.name: _plain(getattr(value, each.name)) for each in dataclasses.fields(value) if each.repr}
+        return {each.name: plain(getattr(value, each.name)) for each in dataclasses.fields(value) if each.repr}
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return [plain(each) for each in value]
     if isinstance(value, Path | complex) or (isinstance(value, float) and not math.isfinite(value)):
         return str(value)  # JSON has no infinity.
     return value
@@ -59,13 +62,13 @@ def text(value: object, style: str = "") -> Text:
 
 
 def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
-    result = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    result = Table(*(Column(text(each)) for each in headings), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         result.add_row(*(text("" if cell is None else cell) for cell in row))
     return result
 
 
-def facts(rows: dict[str, object]) -> Table:
+def facts(rows: Mapping[str, object]) -> Table:
     """A label and a value on each line. Those with no value are left out."""
     result = Table.grid(padding=(0, 2))
     for label, value in rows.items():

@@ -11,7 +11,7 @@ from pomona.frontends.hub import export_pretrained, import_pretrained
 
 from ..tools import tiny_models
 
-QUICK = {("llama", "mlx"), ("llama", "coreai"), ("gpt2", "mlx")}
+QUICK = {("llama", "coreai")}  # The tests of the command run Llama on MLX.
 FAMILIES = [
     pytest.param(family, backend, marks=() if (family, backend) in QUICK else pytest.mark.slow)
     for family in tiny_models.LANGUAGE_MODELS

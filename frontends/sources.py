@@ -1,0 +1,94 @@
+"""Open whatever the user names as a model: a .pt2, an HLO or StableHLO file, or a Hugging Face id or folder."""
+
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.pt2_archive._package import load_pt2
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from pomona.errors import PomonaError
+from pomona.frontends import hlo, quantizing
+from pomona.frontends.failures import reported_as, require_file
+from pomona.frontends.hub import Imported, import_pretrained
+from pomona.frontends.loss import Loss
+
+_FILE_SUFFIXES = (".pt2", ".pte", ".pt", ".pth", ".onnx", ".safetensors", *hlo.SUFFIXES)
+
+
+@dataclass(frozen=True)
+class Request:
+    """How to read a model. None leaves an option at its default."""
+
+    dtype: torch.dtype | None = None
+    max_context: int | None = None
+    max_batch: int | None = None
+    quantize: str | None = None
+    group_size: int = 32
+    compress: Callable[[torch.nn.Module], Any] | None = None
+    rank: int | None = None
+
+
+def open_model(name: str, request: Request) -> Imported:
+    path, suffix = Path(name), Path(name).suffix.lower()
+    if not name.strip():
+        raise PomonaError("The model's name is empty.")
+    if request.rank is not None and suffix not in hlo.SUFFIXES:
+        raise PomonaError(f"--rank is for an HLO or StableHLO file, and {name} is none.")
+    is_path = path.exists() or suffix in _FILE_SUFFIXES or name.startswith(("/", ".", "~")) or name.count("/") > 1
+    if path.is_dir() or not is_path:
+        given = {key: value for key, value in vars(request).items() if value is not None}
+        return import_pretrained(name, **given)
+    require_file(path)
+    if request.max_context or request.max_batch or request.compress:
+        raise PomonaError(
+            f"--max-context, --max-batch and --palettize are for Hugging Face models. {name} is already traced."
+        )
+    if suffix not in (".pt2", *hlo.SUFFIXES):
+        raise PomonaError(
+            f"{name} is not a model to lower. Give a .pt2 from torch.export.save, a Hugging Face id or folder, or an "
+            f"HLO or StableHLO file ({', '.join(hlo.SUFFIXES)})."
+        )
+    program = _read_pt2(path) if suffix == ".pt2" else hlo.import_hlo(path, rank=request.rank)
+    if request.dtype:
+        _require_dtype(name, program, request.dtype)
+    if not request.quantize:
+        return Imported(program)
+    before = _example_outputs(program)
+    quantizing.quantize_weights(program, request.quantize, request.group_size)
+    return Imported(program, loss=Loss.between(before, _example_outputs(program)) if before else None)
+
+
+def _read_pt2(path: Path) -> ExportedProgram:
+    if not zipfile.is_zipfile(path):
+        raise PomonaError(f"{path} is truncated, or is not a .pt2 from torch.export.save.")
+    # torch.export.load only logs why it failed, and wants the suffix in lower case.
+    with reported_as(f"{path} cannot be loaded as a .pt2 from torch.export.save"), path.open("rb") as file:
+        programs = load_pt2(file).exported_programs
+    if len(programs) != 1:
+        raise PomonaError(f"{path} holds {len(programs)} exported programs, where one is needed.")
+    return next(iter(programs.values()))
+
+
+def _require_dtype(name: str, program: ExportedProgram, dtype: torch.dtype) -> None:
+    fakes = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    if not any(isinstance(fake, torch.Tensor) and fake.dtype == dtype for fake in fakes):
+        wanted = str(dtype).removeprefix("torch.")
+        raise PomonaError(f"{name} is already traced, and not in {wanted}. Convert the model before you export it.")
+
+
+def _example_outputs(program: ExportedProgram) -> list[torch.Tensor]:
+    """The float outputs for the example. The program's state and its example stay as they are."""
+    if not program.example_inputs:
+        return []
+    module = program.module()
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    with torch.no_grad():
+        result = torch.func.functional_call(
+            module, buffers, *tree_map_only(torch.Tensor, torch.clone, program.example_inputs)
+        )
+    return [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]

@@ -1,0 +1,97 @@
+"""The flags that several commands share. Nothing here imports torch, so that `--help` is quick."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pomona.compile_specs.options import AOTCompileConfig
+
+
+class Backend(StrEnum):
+    COREAI = "coreai"
+    MLX = "mlx"
+    COREML = "coreml"
+
+
+class DType(StrEnum):
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+
+
+class Quantization(StrEnum):
+    INT4 = "int4"
+    INT8 = "int8"
+
+
+def option(text: str, *names: str, panel: str | None = None, **settings: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **settings)
+
+
+def _model(text: str, *names: str, **settings: Any) -> Any:
+    return option(text, *names, panel="Model", **settings)
+
+
+def _lowering(text: str, *names: str, **settings: Any) -> Any:
+    return option(text, *names, panel="Partitioner", **settings)
+
+
+def _aot(text: str, *names: str, **settings: Any) -> Any:
+    return option(text, *names, panel="Compiling ahead of time", **settings)
+
+
+ModelName = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A .pt2, an HLO or StableHLO file, or a Hugging Face id or folder.")
+]
+PteFile = Annotated[Path, typer.Argument(metavar="FILE", help="A .pte.")]
+BackendFlag = Annotated[Backend, option("coreml is for systems before OS 27.", "--backend", "-b", case_sensitive=False)]
+SidecarDir = Annotated[Path | None, option("Where the sidecars are, if not beside the file.", metavar="DIR")]
+Tolerance = Annotated[float | None, option("The error to allow. By default it follows from the dtype.", min=0)]
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    dtype: Annotated[DType | None, _model("Of a Hugging Face model. float32 by default.", case_sensitive=False)] = None
+    max_context: Annotated[int | None, _model("The most tokens. 1024 by default, if the model allows.", min=2)] = None
+    max_batch: Annotated[int | None, _model("Of a text encoder or an image classifier. 8 by default.", min=1)] = None
+    quantize: Annotated[Quantization | None, _model("Linears and embeddings, in groups.", case_sensitive=False)] = None
+    group_size: Annotated[int | None, _model("For --quantize: 32 (the default), 64 or 128.")] = None
+    palettize: Annotated[int | None, _model("Core AI's float16 palettes, with this many bits.", metavar="BITS")] = None
+    rank: Annotated[int | None, _model("The replica that will run an HLO program.", min=0)] = None
+    plugin: Annotated[
+        list[Path] | None, _model("A Python file to run first, for your operators and lowerings.", metavar="FILE")
+    ] = None
+
+
+@dataclass(frozen=True)
+class LoweringFlags:
+    exclude: Annotated[list[str] | None, _lowering("A module path or an operator to keep outside. Repeatable.")] = None
+    uses_sidecar: Annotated[
+        bool, _lowering("Put the weights or assets beside the .pte.", "--uses-sidecar", "--sidecar")
+    ] = False
+    take_over_constant_data: Annotated[bool, _lowering("Keep the weights in the delegate.")] = True
+    take_over_mutable_buffer: Annotated[bool, _lowering("Keep the state in the delegate.")] = True
+    min_deployment_version: Annotated[
+        str | None, _lowering("The oldest OS: from 27 for Core AI, and as iOS counts for Core ML.", metavar="N")
+    ] = None
+    input_enumerations: Annotated[
+        list[str] | None,
+        _lowering("Core AI: the only sizes of a dimension, as in input_ids:1=16,64. Repeatable.", metavar="SIZES"),
+    ] = None
+
+
+@dataclass(frozen=True)
+class CompileFlags:
+    platform: Annotated[str | None, _aot("macOS (the default), iOS, watchOS, visionOS or tvOS.")] = None
+    preferred_compute: Annotated[str | None, _aot("gpu, neural-engine or none (the default).")] = None
+    architecture: Annotated[list[str] | None, _aot("Such as h16c. Repeatable. All by default.")] = None
+    expect_frequent_reshapes: Annotated[bool, _aot("The shapes change often.", "--expect-frequent-reshapes")] = False
+    keep_portable: Annotated[bool, _aot("Keep the asset that runs on any chip.")] = True
+
+    def config(self) -> AOTCompileConfig:
+        return AOTCompileConfig(
+            self.platform, self.preferred_compute, self.architecture, self.expect_frequent_reshapes, self.keep_portable
+        )

@@ -1,0 +1,156 @@
+"""What a .pte holds, read without running any of it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from executorch.exir import schema
+from executorch.exir.tensor import get_scalar_type
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+
+from pomona.compile_specs.coreai_pte import SavedProgram
+from pomona.compile_specs.envelope import MLX_PAYLOAD
+from pomona.compile_specs.signature import SIGNATURE_KEY, Signature, Slot
+from pomona.frontends.failures import require_file
+from pomona.tools.reports import Report, facts, in_bytes, table, text
+
+_MLX = "PomonaMLX"
+_STATE_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    type: str  # Such as "int64[1, 1..128]".
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.type}"
+
+
+@dataclass(frozen=True)
+class Delegate:
+    backend: str
+    size: int  # Of its payload, which does not hold our backends' weights.
+
+
+@dataclass(frozen=True)
+class MethodInfo:
+    name: str
+    inputs: list[Value]
+    outputs: list[Value]
+    state: list[Value]
+    delegates: list[Delegate]
+    operators_outside: dict[str, int]
+    signature: Signature = field(repr=False)
+
+
+@dataclass(frozen=True)
+class AssetInfo:
+    name: str
+    architecture: str  # Or "portable".
+    platform: str | None
+    neural_engine_regions: int
+    size: int
+    in_sidecar: bool
+
+
+@dataclass(frozen=True)
+class Sidecar:
+    name: str
+    is_present: bool
+
+
+@dataclass(frozen=True)
+class Contents(Report):
+    file: Path
+    size: int
+    delegate_data_size: int  # The weights and assets that the delegates keep in the file.
+    methods: list[MethodInfo]
+    assets: list[AssetInfo]
+    sidecars: list[Sidecar]
+    extracted: list[Path] = field(default_factory=list)
+
+    def __rich__(self) -> RenderableType:
+        data = f", of which delegates' weights and assets {in_bytes(self.delegate_data_size)}"
+        parts: list[RenderableType] = [
+            text(f"{self.file}: {in_bytes(self.size)}{data * bool(self.delegate_data_size)}")
+        ]
+        for method in self.methods:
+            parts += [text(""), text(method.name, "bold"), Padding(_method_facts(method), (0, 0, 0, 2), expand=False)]
+        if self.assets:
+            headings = ["Core AI asset", "Architecture", "Platform", "Neural Engine regions", "Size"]
+            rows = [
+                (a.name, a.architecture, a.platform, a.neural_engine_regions, in_bytes(a.size)) for a in self.assets
+            ]
+            parts += [text(""), table(headings, rows)]
+        sidecars = [each.name + " (missing)" * (not each.is_present) for each in self.sidecars]
+        if sidecars or self.extracted:
+            rest = {"Sidecars": "\n".join(sidecars), "Extracted": "\n".join(map(str, self.extracted))}
+            parts += [text(""), facts(rest)]
+        return Group(*parts)
+
+
+def _method_facts(method: MethodInfo) -> RenderableType:
+    state = [str(each) for each in method.state]
+    if len(state) > _STATE_SHOWN:
+        state = [f"{count} x {kind}" for kind, count in Counter(each.type for each in method.state).items()]
+    backends = Counter(each.backend for each in method.delegates)
+    return facts(
+        {
+            "Inputs": "\n".join(map(str, method.inputs)),
+            "Outputs": "\n".join(map(str, method.outputs)),
+            "State": "\n".join(state),
+            "Delegates": ", ".join(f"{count} x {name}" for name, count in backends.items()),
+            "Outside": ", ".join(f"{count} x {name}" for name, count in method.operators_outside.items()),
+        }
+    )
+
+
+def inspect_file(path: Path, sidecar_dir: Path | None = None) -> Contents:
+    require_file(path)
+    saved = SavedProgram(path, sidecar_dir)
+    program, named = saved.file.program, saved.file.named_data
+    assets = [
+        AssetInfo(each.name, each.kind, each.platform, each.neural_engine_regions, each.size, each.in_sidecar)
+        for each in saved.assets
+    ]
+    on_mlx = [each for plan in program.execution_plan for each in plan.delegates if each.id == _MLX]
+    names = {MLX_PAYLOAD.open(_payload(program, each)).get("sidecar") for each in on_mlx} - {None}
+    names |= {asset.name for asset in assets if asset.in_sidecar}
+    sidecars = [Sidecar(name, (saved.sidecar_dir / name).exists()) for name in sorted(names)]
+    methods = [_method(program, plan) for plan in program.execution_plan]
+    return Contents(path, path.stat().st_size, sum(map(len, named.buffers)) if named else 0, methods, assets, sidecars)
+
+
+def _payload(program: schema.Program, delegate: schema.BackendDelegate) -> bytes:
+    return program.backend_delegate_data[delegate.processed.index].data
+
+
+def _method(program: schema.Program, plan: schema.ExecutionPlan) -> MethodInfo:
+    specs = [spec for each in plan.delegates for spec in each.compile_specs if spec.key == SIGNATURE_KEY]
+    signature = Signature.from_bytes(specs[0].value) if specs else _plain_signature(plan)
+    steps = [step.instr_args for chain in plan.chains for step in chain.instructions]
+    outside = Counter(plan.operators[step.op_index].name for step in steps if isinstance(step, schema.KernelCall))
+    inputs, outputs, state = (
+        [Value(slot.name, signature.describe(slot)) for slot in slots]
+        for slots in (signature.inputs, signature.outputs, signature.state)
+    )
+    delegates = [Delegate(each.id, len(_payload(program, each))) for each in plan.delegates]
+    return MethodInfo(plan.name, inputs, outputs, state, delegates, dict(outside.most_common()), signature)
+
+
+def _plain_signature(plan: schema.ExecutionPlan) -> Signature:
+    """With no delegate of ours, the file has no names, and only the largest size of each dimension."""
+
+    def slot(name: str, value: Any) -> Slot:
+        if isinstance(value, schema.Tensor):
+            return Slot(name, str(get_scalar_type(value.scalar_type)).removeprefix("torch."), list(value.sizes))
+        return Slot(name, value=next(iter(vars(value).values()), None))
+
+    inputs, outputs = (
+        [slot(f"{noun}_{index}", plan.values[place].val) for index, place in enumerate(places)]
+        for noun, places in (("input", plan.inputs), ("output", plan.outputs))
+    )
+    return Signature(inputs, [], outputs)

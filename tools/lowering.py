@@ -1,0 +1,79 @@
+"""Lower a program to a file with any partitioner, and call the result with flat inputs."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+from torch.export import ExportedProgram
+
+import pomona
+from pomona.backends.partitioner import DelegatePartitioner
+from pomona.compile_specs.coreai_pte import BACKEND_ID as COREAI
+from pomona.errors import PomonaError
+from pomona.frontends.failures import reported_as
+from pomona.runtime_bridge import trees
+from pomona.runtime_bridge.model import Model
+
+COREML = "CoreMLBackend"
+
+
+def lower_to_file(
+    program: ExportedProgram, partitioner: Partitioner, path: Path, constant_methods: dict[str, Any] | None = None
+) -> None:
+    """Sidecars go beside the file."""
+    # Our partitioners see to it themselves that a buffer outside the delegate starts from its value.
+    passes = [] if isinstance(partitioner, DelegatePartitioner) else [InitializedMutableBufferPass([""])]
+    sidecars = pomona.coreai_sidecar_dir(path.parent) if backend_id(partitioner) == COREAI else nullcontext()
+    with sidecars, reported_as(f"Lowering to {backend_name(partitioner)} failed"):
+        edge = to_edge_transform_and_lower(
+            program,
+            partitioner=[partitioner],
+            constant_methods=constant_methods,
+            compile_config=EdgeCompileConfig(_check_ir_validity=False),
+        )
+        pomona.save(edge.to_executorch(ExecutorchBackendConfig(passes=passes)), path)
+
+
+def require_arguments(function: str, program: Any, partitioner: Any) -> None:
+    if not isinstance(program, ExportedProgram) or not isinstance(partitioner, Partitioner):
+        raise PomonaError(
+            f"{function} takes the result of torch.export.export and a partitioner such as pomona.MLXPartitioner(), "
+            f"not {type(program).__name__} and {type(partitioner).__name__}."
+        )
+
+
+def backend_id(partitioner: Any) -> str:
+    return getattr(partitioner, "backend_id", None) or partitioner.delegation_spec.backend_id
+
+
+def backend_name(partitioner: Partitioner) -> str:
+    if isinstance(partitioner, DelegatePartitioner):
+        return partitioner.table.name
+    return "Core ML" if backend_id(partitioner) == COREML else backend_id(partitioner).removesuffix("Backend").upper()
+
+
+def why_not_here(partitioner: Partitioner) -> str | None:
+    """Why this machine cannot run what `partitioner` lowers, or None if it can."""
+    pomona.register_backends()
+    from executorch.runtime import Runtime
+
+    if not Runtime.get().backend_registry.is_available(backend_id(partitioner)):
+        return f"ExecuTorch's runtime on this machine has no {backend_name(partitioner)} backend"
+    aot = partitioner.options.aot if backend_id(partitioner) == COREAI else None
+    if aot and not aot.keep_portable:
+        return "with no portable asset, the file runs only on the chips that it was compiled for"
+    return None
+
+
+def call_flat(model: Model, inputs: Sequence[Any], method: str = "forward") -> list[Any]:
+    """Run a method on one value for each input, and return one for each output, however they nest."""
+    signature = model.signature(method)
+    if signature is None:
+        result = model.run(method, *inputs)
+        return list(result) if isinstance(result, tuple) else [result]
+    args, kwargs = trees.build(signature.input_tree, iter(inputs))
+    return trees.flatten(signature.output_tree, model.run(method, *args, **kwargs), "The result")

@@ -1,0 +1,64 @@
+"""Run one method of a .pte on inputs from files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from rich.console import Group, RenderableType
+
+from pomona.compile_specs.signature import Signature
+from pomona.frontends.failures import require_file
+from pomona.runtime_bridge.model import Model, load
+from pomona.tools import arrays
+from pomona.tools.inspecting import inspect_file
+from pomona.tools.lowering import call_flat
+from pomona.tools.reports import Report, plain, text
+
+
+@dataclass(frozen=True)
+class Outputs(Report):
+    saved_to: Path | None
+    tensors: dict[str, torch.Tensor] = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The values are in it unless they were saved."""
+        outputs = [
+            {"name": name, "dtype": _dtype(tensor), "shape": list(tensor.shape)}
+            | ({} if self.saved_to else {"values": tensor.tolist()})
+            for name, tensor in self.tensors.items()
+        ]
+        return plain({"saved_to": self.saved_to, "outputs": outputs})
+
+    def __rich__(self) -> RenderableType:
+        parts = []
+        for name, tensor in self.tensors.items():
+            parts.append(text(f"{name}: {_dtype(tensor)}{list(tensor.shape)}", "bold"))
+            if not self.saved_to:
+                parts.append(text(np.array2string(arrays.to_numpy(tensor), threshold=200, precision=6)))
+        return Group(*parts, *[text(f"Wrote {self.saved_to}")] * bool(self.saved_to))
+
+
+def _dtype(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def open_file(path: Path, sidecar_dir: Path | None) -> Model:
+    require_file(path)
+    return load(path, sidecar_dir=sidecar_dir)
+
+
+def signature_of(model: Model, method: str = "forward") -> Signature:
+    """Ours if the method has one, or else what ExecuTorch records."""
+    return model.signature(method) or next(m.signature for m in inspect_file(model.path).methods if m.name == method)
+
+
+def run(model: Model, method: str, inputs: Sequence[Path], output: Path | None) -> Outputs:
+    values = call_flat(model, arrays.read_inputs(inputs, signature_of(model, method)), method)
+    numbers = torch.Tensor | int | float
+    tensors = {f"output_{i}": torch.as_tensor(value) for i, value in enumerate(values) if isinstance(value, numbers)}
+    if output:
+        arrays.write_outputs(output, tensors)
+    return Outputs(output, tensors)
