@@ -11,27 +11,8 @@ from executorch.exir import to_edge
 from torch.export import Dim, ExportedProgram
 
 from pomona.backends import passes
+from pomona.backends.passes import DEFAULT_PASSES, FUSIONS
 
-DEFAULT_PASSES = (
-    passes.FuseRMSNormPass,
-    passes.CanonicalizePermutePass,
-    passes.CollapsePermutePass,
-    passes.CollapseViewCopyPass,
-    passes.CollapseDtypeConversionPass,
-    passes.RemoveNoOpsPass,
-    passes.CSEPass,
-)
-FUSIONS = (
-    passes.FuseRMSNormPass,
-    passes.FuseLayerNormPass,
-    passes.FuseAttentionPass,
-    passes.FuseGroupedHeadsPass,
-    passes.FuseRoPEPass,
-    passes.FuseSwiGLUPass,
-    passes.FuseSiblingLinearsPass,
-    passes.FoldBatchNormPass,
-    passes.FoldConstantsPass,
-)
 GROWTH, LIMIT = 10, 12
 
 

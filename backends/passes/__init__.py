@@ -18,7 +18,32 @@ from pomona.backends.passes.rope import FuseRoPEPass
 from pomona.backends.passes.swiglu import FuseSwiGLUPass
 from pomona.backends.passes.views import CollapseViewCopyPass, FuseViewCopyTransform
 
+# What pays on an edge graph, where decomposition has left chains of views, permutes and casts.
+DEFAULT_PASSES = (
+    FuseRMSNormPass,
+    CanonicalizePermutePass,
+    CollapsePermutePass,
+    CollapseViewCopyPass,
+    CollapseDtypeConversionPass,
+    RemoveNoOpsPass,
+    CSEPass,
+)
+# What pays before decomposition, while the patterns are whole.
+FUSIONS = (
+    FuseRMSNormPass,
+    FuseLayerNormPass,
+    FuseAttentionPass,
+    FuseGroupedHeadsPass,
+    FuseRoPEPass,
+    FuseSwiGLUPass,
+    FuseSiblingLinearsPass,
+    FoldBatchNormPass,
+    FoldConstantsPass,
+)
+
 __all__ = [
+    "DEFAULT_PASSES",
+    "FUSIONS",
     "PLAIN_FORMS",
     "AtenToDialectPass",
     "CSEPass",

@@ -1,9 +1,16 @@
-"""Seeds every test of the passes."""
+"""Keeps the many small exports in these tests cheap."""
+
+import gc
+import logging
 
 import pytest
-import torch
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+@pytest.fixture(autouse=True, scope="module")
+def cheap_exports():
+    gc.freeze()  # Otherwise each full collection walks all that torch and transformers have imported.
+    with pytest.MonkeyPatch.context() as patch:
+        # pytest gives a logger that does not propagate a handler, and then torch prints every graph to this one.
+        patch.setattr(logging.getLogger("torch.__trace"), "propagate", True)
+        yield
+    gc.unfreeze()

@@ -12,26 +12,7 @@ from pomona.backends.tags import do_not_delegate
 
 aten = torch.ops.aten
 FORMS = ("predispatch", "functional", "edge")
-EXACT_PASSES = (
-    passes.CanonicalizePermutePass,
-    passes.CollapsePermutePass,
-    passes.CollapseViewCopyPass,
-    passes.CollapseDtypeConversionPass,
-    passes.RemoveNoOpsPass,
-    passes.CSEPass,
-    passes.FuseViewCopyTransform,
-)
-FUSIONS = (
-    passes.FuseRMSNormPass,
-    passes.FuseLayerNormPass,
-    passes.FuseAttentionPass,
-    passes.FuseGroupedHeadsPass,
-    passes.FuseRoPEPass,
-    passes.FuseSwiGLUPass,
-    passes.FuseSiblingLinearsPass,
-    passes.FoldBatchNormPass,
-    passes.FoldConstantsPass,
-)
+EXACT_PASSES = (*(each for each in passes.DEFAULT_PASSES if each not in passes.FUSIONS), passes.FuseViewCopyTransform)
 
 
 class Fn(torch.nn.Module):

@@ -8,8 +8,9 @@ from torch.export import Dim
 from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
 from pomona.backends import passes
+from pomona.backends.passes import FUSIONS
 
-from .pass_checks import EXACT_PASSES, FORMS, FUSIONS, Fn, apply, check, count, export, find, stored_bytes
+from .pass_checks import EXACT_PASSES, FORMS, Fn, apply, check, count, export, find, stored_bytes
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 16}
 FAMILIES = {
@@ -68,7 +69,7 @@ def assert_fully_fused(program, family, attention):
         assert found["softmax"] == found["masked_fill"] == 0
 
 
-QUICK = {("llama", "eager", True), ("gemma3", "sdpa", False), ("phi", "eager", False), ("phi3", "sdpa", True)}
+QUICK = {("llama", "eager", True), ("gemma3", "sdpa", False), ("phi", "eager", False)}
 
 
 @pytest.mark.parametrize(
