@@ -18,8 +18,6 @@ GROUP_SIZES = (32, 64, 128)  # What MLX's kernels keep packed.
 
 _WEIGHT_PLACES = {torch.ops.aten.linear.default: 1, torch.ops.aten.embedding.default: 0}
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-# Shares of a group's range to try. With 16 levels, clipping the extremes a little often costs less than it gains.
-_SHARES = {4: (1.0, 0.96, 0.92, 0.88), 8: (1.0,)}
 _GROUPS_AT_ONCE = 8192  # So that the search stays in the processor's cache.
 
 
@@ -87,14 +85,20 @@ def _limits(bits: int) -> tuple[int, int]:
 
 
 def _best_fit(groups: Tensor, bits: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """Codes, scale and zero for each row: of the ranges tried, the one with the least squared error."""
+    """Codes, scale and zero for each row. Zero and the row's largest weight, which matters most, stay exact.
+
+    That leaves the number of steps between the two to choose. Of three, the one with the least squared error wins.
+    """
     low, high = _limits(bits)
-    least, most = groups.amin(1, keepdim=True).clamp(max=0), groups.amax(1, keepdim=True).clamp(min=0)
-    block, tried = (1, groups.shape[1]), []
-    for share in _SHARES[bits]:
-        scale = ((most - least) * (share / (high - low))).clamp(min=torch.finfo(dtype).tiny).to(dtype).float()
-        zero = ((low + high) / 2 - (most + least) / (2 * scale)).round().clamp(low, high).to(torch.int8)
-        codes = quant_primitives.quantize_affine(groups, block, scale, zero, torch.int8, low, high)
+    below, above = (-groups.amin(1, keepdim=True)).clamp(min=0), groups.amax(1, keepdim=True).clamp(min=0)
+    largest, tiny = torch.maximum(below, above), torch.finfo(dtype).tiny
+    even = ((high - low) * largest / (below + above).clamp(min=tiny)).round()
+    tried = []
+    for shift in (0, -1, 1):
+        steps = (even + shift).clamp(1, high - low)
+        scale = (largest / steps).clamp(min=tiny).to(dtype).float()
+        zero = torch.where(above > below, high - steps, low + steps).to(torch.int8)
+        codes = quant_primitives.quantize_affine(groups, (1, groups.shape[1]), scale, zero, torch.int8, low, high)
         tried.append((codes, scale, zero, ((codes.float() - zero) * scale - groups).square().sum(1)))
     codes, scale, zero, errors = map(torch.stack, zip(*tried, strict=True))
     best = errors.min(0).indices, torch.arange(len(groups))

@@ -11,6 +11,7 @@ from harness import assert_same, export, lower, on_both
 
 import pomona
 
+from ..backends.coreai.conftest import xcrun  # noqa: F401
 from .models import plant
 
 
@@ -173,3 +174,11 @@ def test_doctor_tries_each_backend(cli):
     abilities = {each["name"]: each for each in cli("doctor", "--json", status=0).data["abilities"]}
     assert all(abilities[name]["ok"] for name in ("Run MLX", "Run Core AI", "Lower to Core ML"))
     assert all(each["ok"] or each["detail"] for each in abilities.values())
+
+
+def test_bundles_come_from_export_or_later_from_compile(cli, stack, xcrun):  # noqa: F811
+    cli("export", stack[1], "-b", "coreai", "-o", "m.pte", "--architecture", "H16C", status=0)
+    flags = "--platform", "ios", "--preferred-compute", "neural-engine", "--no-keep-portable"
+    assets = cli("compile", "m.pte", "-o", "phone.pte", *flags, "--json", status=0).data["assets"]
+    assert {(each["architecture"], each["neural_engine_regions"]) for each in assets} == {("h16c", 0), ("h18p", 1)}
+    assert [(each["platform"], each["architecture"]) for each in xcrun()] == [("macOS", ["h16c"]), ("iOS", None)]

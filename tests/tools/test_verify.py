@@ -94,15 +94,24 @@ def test_the_command_exits_with_1_and_keeps_an_older_reproducer(cli, stack, monk
     assert culprit["reproducer"] == "mismatch-2.pt2" and (tmp_path / "mismatch.pt2").read_text() == "older"
 
 
+class Odd(torch.nn.Module):
+    def forward(self, x):
+        return x * torch.sigmoid(1.702 * x)
+
+
 @pytest.mark.slow
 @on_both
-def test_a_wrong_gelu_in_minilm_is_named(monkeypatch, tmp_path, backend):
+def test_a_wrong_lowering_in_the_middle_of_minilm_is_named(monkeypatch, tmp_path, backend):
+    def change_one_layer(encoder):  # So that the model has one sigmoid, in the fourth of its six layers.
+        encoder.model.encoder.layer[3].intermediate.intermediate_act_fn = Odd()
+
+    exported = export_pretrained("sentence-transformers/all-MiniLM-L6-v2", compress=change_one_layer)
     chosen = partitioner(backend)
-    plant(monkeypatch, chosen, aten.gelu.default, lambda g, y, x, *rest: y * 1.02)
-    exported = export_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    plant(monkeypatch, chosen, aten.sigmoid.default, lambda g, y, x: y * 1.02)
     culprit = pomona.verify(exported, chosen, reproducer=tmp_path / "small.pt2").culprit
-    assert culprit.operator == "aten.gelu.default" and "layer.0.intermediate" in culprit.module
-    assert "self.act(input)" in culprit.source.code and culprit.reproducer.stat().st_size < 200_000
+    assert culprit.operator == "aten.sigmoid.default" and "layer.3.intermediate" in culprit.module
+    assert (culprit.source.file, culprit.source.line) == (__file__, line_of(Odd.forward, "sigmoid"))
+    assert culprit.reproducer.stat().st_size < 300_000
 
 
 @pytest.mark.parametrize("fault", [range(1), range(37, 38), range(99, 100), range(48, 53), range(24, 26)])
