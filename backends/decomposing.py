@@ -1,7 +1,8 @@
 """Decompose, node by node, whatever a backend does not take whole."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +31,15 @@ def decompose(program: ExportedProgram, table: OperatorTable) -> ExportedProgram
     standard = standard_decompositions()
     special = (table.lowerings.keys() & standard.keys()) | table.decompositions.keys() | portable.REPAIRS.keys()
     routes = {op: functools.partial(_route, table, op) for op in special if isinstance(op, OpOverload)}
-    return program.run_decompositions({**standard, **routes})
+    return program.run_decompositions({**standard, **routes, torch.ops.aten.split_with_sizes.default: _split})
+
+
+def _split(x: torch.Tensor, sizes: Sequence[Any], dim: int = 0) -> Any:
+    """ExecuTorch's verifier takes the len() of a split's first part, which would freeze a dynamic size."""
+    if all(isinstance(size, int) for size in (x.shape[0], *sizes)):
+        return NotImplemented
+    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [torch.ops.aten.slice(x, dim, start, stop) for start, stop in ends]
 
 
 def _route(table: OperatorTable, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:

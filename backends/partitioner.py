@@ -18,7 +18,7 @@ from pomona.backends.operators import functional
 from pomona.backends.planning import Partitions, Plan, calls
 from pomona.backends.programs import constants, placeholders, private_copy, writers
 from pomona.backends.refusals import Refusal
-from pomona.backends.signatures import method_signature, require_bounds
+from pomona.backends.signatures import Origin, method_signature, require_bounds
 from pomona.backends.table import OperatorTable
 from pomona.backends.tags import do_not_delegate, is_tagged, lasting, set_lasting, tag_reason
 from pomona.compile_specs.signature import SIGNATURE_KEY, Signature
@@ -26,7 +26,7 @@ from pomona.errors import PomonaError
 
 logger = logging.getLogger("pomona")
 
-_PREPARED = "pomona_prepared"
+_ORIGIN = "pomona_origin"
 _STUCK = "pomona_stuck"
 
 
@@ -95,10 +95,9 @@ class DelegatePartitioner(Partitioner):
         if self.take_over_mutable_buffer:
             preparing.give_buffers_own_writers(program)
         preparing.shield(program, (node for nodes in plan.partitions for node in nodes))
-        # A fusion may have folded a buffer into a weight, which is wrong if another method writes that buffer.
-        folded = tuple(sorted(_used_buffers(exported_program) - _used_buffers(program)))
+        origin = Origin.of(exported_program, program).to_text()
         for node in calls(program.graph):
-            set_lasting(node, _PREPARED, folded)
+            set_lasting(node, _ORIGIN, lasting(node, _ORIGIN) or origin)
         self.refusals = []
         return program
 
@@ -114,12 +113,14 @@ class DelegatePartitioner(Partitioner):
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         program, nodes = exported_program, calls(exported_program.graph)
         ours = [node for node in nodes if isinstance(functional(node.target), OpOverload)]
-        marks = {lasting(node, _PREPARED) for node in nodes} - {None}
+        marks = {lasting(node, _ORIGIN) for node in nodes} - {None}
         if ours and not marks:
             raise PomonaError(
                 "to_edge() followed by to_backend() has already decomposed attention, norms and other fused operators. "
                 f"Call to_edge_transform_and_lower(exported, partitioner=[{type(self).__name__}()]) instead."
             )
+        if not marks:
+            return PartitionResult(program, {})
         plan = self.plan(program)
         tags = [f"{self.backend_id}_{number}" for number in range(len(plan.partitions))]
         for tag, members in zip(tags, plan.partitions, strict=True):
@@ -130,7 +131,7 @@ class DelegatePartitioner(Partitioner):
                         source.meta["delegation_tag"] = tag
         self._place_data(program)
         self._report(plan)
-        signature = method_signature(program, folded_buffers=sorted(name for mark in marks for name in mark))
+        signature = method_signature(program, Origin.from_text(min(marks)))
         specs = [CompileSpec(SIGNATURE_KEY, signature.to_bytes()), *self.compile_specs(program)]
         return PartitionResult(program, {tag: DelegationSpec(self.backend_id, specs) for tag in tags})
 
@@ -193,10 +194,6 @@ def require_shareable_state(compile_specs: dict[str, list[list[CompileSpec]]]) -
                     "is folded into a weight or stays outside the delegate, so each would have its own copy. Keep "
                     "take_over_mutable_buffer and take_over_constant_data on, and its uses in one partition."
                 )
-
-
-def _used_buffers(program: ExportedProgram) -> set[str]:
-    return {name for node, name in placeholders(program, InputKind.BUFFER).items() if node.users}
 
 
 def _with_bodies(reasons: dict[Node, str]) -> Iterable[tuple[Node, str]]:

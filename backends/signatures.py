@@ -1,7 +1,8 @@
 """Read the Signature of a method, or of one partition, off its program."""
 
+import json
 from collections import namedtuple
-from dataclasses import replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import torch
@@ -59,13 +60,58 @@ def partition_signature(program: ExportedProgram) -> Signature:
     return Signature(inputs, symbols(program), outputs)
 
 
-def method_signature(program: ExportedProgram, folded_buffers: list[str]) -> Signature:
+@dataclass(frozen=True)
+class Origin:
+    """What the edge program cannot tell of the user's own. It travels as text on the nodes."""
+
+    input_names: list[str]  # Tracing renames one that shadows a builtin, such as "input".
+    dynamic_axes: list[list[int]]  # For each input.
+    folded_buffers: list[str]  # Wrong to have folded, if another method turns out to write one.
+
+    @classmethod
+    def of(cls, exported: ExportedProgram, prepared: ExportedProgram) -> "Origin":
+        before, after = (
+            {name for node, name in placeholders(each, InputKind.BUFFER).items() if node.users}
+            for each in (exported, prepared)
+        )
+        inputs = user_inputs(exported)
+        # A node remembers its symbol, even after a guard has tied that to a number.
+        shapes = [getattr(node.meta.get("val"), "shape", ()) for node in inputs]
+        ranged = {symbol for symbol, span in exported.range_constraints.items() if span.lower != span.upper}
+        axes = [
+            [
+                axis
+                for axis, size in enumerate(shape)
+                if isinstance(size, torch.SymInt) and size.node._expr.free_symbols & ranged
+            ]
+            for shape in shapes
+        ]
+        return cls([node.name for node in inputs], axes, sorted(before - after))
+
+    def to_text(self) -> str:
+        return json.dumps(astuple(self))
+
+    @classmethod
+    def from_text(cls, text: str) -> "Origin":
+        return cls(*json.loads(text))
+
+
+def method_signature(program: ExportedProgram, origin: Origin) -> Signature:
     """How a user calls the method. The program's placeholders already carry their delegation tags."""
+    plain, folded_buffers = partition_signature(program), origin.folded_buffers
+    inputs = [replace(each, name=name) for each, name in zip(plain.inputs, origin.input_names, strict=True)]
+    for each, axes in zip(inputs, origin.dynamic_axes, strict=True):
+        if frozen := [axis for axis in axes if isinstance(each.shape[axis], int)]:
+            raise PomonaError(
+                f"Dimension {frozen[0]} of input {each.name!r} is dynamic, but decomposing the model fixes it at "
+                f"{each.shape[frozen[0]]}, as unrolling a recurrent layer does. Export that dimension as static."
+            )
     names = [node.name for node in user_inputs(program)]
     specs, written = program.graph_signature.output_specs, writers(program)
     used = {n: name for n, name in placeholders(program, InputKind.BUFFER).items() if n.users or name in written}
     return replace(
-        partition_signature(program),
+        plain,
+        inputs=inputs,
         input_tree=_tree(program.call_spec.in_spec),
         output_tree=_tree(program.call_spec.out_spec),
         mutated_inputs=[names.index(str(s.target)) for s in specs if s.kind == OutputKind.USER_INPUT_MUTATION],

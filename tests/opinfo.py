@@ -90,6 +90,8 @@ class Sample:
         is_real = all(
             torch.is_tensor(x) and x.layout == torch.strided and not x.is_complex() for x in results + self.tensors
         )
+        if self.info.name in ("argwhere", "nonzero") and not self.tensors[0].dim():
+            return False  # ExecuTorch cannot plan a result of shape [n, 0].
         return bool(results) and is_real and not is_random and used <= known | _EAGER_KERNELS
 
 

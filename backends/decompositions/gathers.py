@@ -86,6 +86,25 @@ def as_strided_scatter(
     )
 
 
+@decomposition(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """Not through index_copy, as torch does it, because that takes no negative index."""
+    rows, fill = torch.atleast_1d(x), value.to(x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
+    return aten.index_put(rows, [*[None] * (dim % rows.dim()), torch.atleast_1d(index)], fill).view(x.shape)
+
+
+@decomposition(aten.repeat_interleave.Tensor)
+def repeat_interleave(repeats: Tensor, *, output_size: Any = None) -> Tensor:
+    """The index of each element, as often as it is repeated."""
+    aten._assert_async.msg((repeats >= 0).all(), "repeats can not be negative")
+    if output_size is None:
+        output_size = repeats.sum().item()
+        torch._check(output_size >= 0)
+    else:
+        aten._assert_async.msg(repeats.sum() == output_size, "output_size is not the sum of the repeats")
+    return searchsorted(repeats.cumsum(0), torch.arange(output_size), right=True).to(repeats.dtype)
+
+
 @decomposition(aten.take.default)
 def take(x: Tensor, index: Tensor) -> Tensor:
     return aten.index(x.flatten(), [index])

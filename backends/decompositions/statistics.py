@@ -1,11 +1,13 @@
 """Variances, the norms built on them, distances and order statistics."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pomona.backends.decompositions.registry import along, decomposition, widened
 
@@ -134,6 +136,23 @@ def median(x: Tensor) -> Tensor:
     return median_along(x.flatten(), 0)[0]
 
 
+def _running_extreme(x: Tensor, dim: int, *, wins: Any) -> tuple[Tensor, Tensor]:
+    """Each round doubles how far back a place has looked. The later of equals wins, and a NaN beats all."""
+    if not x.dim():
+        return x.clone(), torch.zeros_like(x, dtype=torch.int64)
+    places = torch.arange(x.shape[dim], dtype=torch.int32)
+    indices, reach = along(places, dim % x.dim() - x.dim()).expand(x.shape), 1
+    while reach < 2**31 and not statically_known_true(reach >= x.shape[dim]):
+        earlier, earlier_indices = (each.index_select(dim, (places - reach).clamp(min=0)) for each in (x, indices))
+        keep = wins(x, earlier) | x.isnan()
+        x, indices, reach = torch.where(keep, x, earlier), torch.where(keep, indices, earlier_indices), reach * 2
+    return x.clone(), indices.long()
+
+
+decomposition(aten.cummax.default)(functools.partial(_running_extreme, wins=torch.ge))
+decomposition(aten.cummin.default)(functools.partial(_running_extreme, wins=torch.le))
+
+
 @decomposition(aten.fmax.default)
 def fmax(x: Tensor, y: Tensor) -> Tensor:
     return torch.where(y.isnan() | (x > y), x, y)
@@ -142,6 +161,18 @@ def fmax(x: Tensor, y: Tensor) -> Tensor:
 @decomposition(aten.fmin.default)
 def fmin(x: Tensor, y: Tensor) -> Tensor:
     return torch.where(y.isnan() | (x < y), x, y)
+
+
+@decomposition(aten.erfc.default)
+def erfc(x: Tensor) -> Any:
+    """1 - erf(x) loses the tail, so that comes from Laplace's continued fraction."""
+    if x.dtype == torch.float64:
+        return NotImplemented
+    z = fraction = x.float().clamp(min=1.5)
+    for term in range(24, 0, -1):
+        fraction = z + (term / 2) / fraction
+    result = torch.where(x > 1.5, (-z * z).exp() / (fraction * math.sqrt(math.pi)), 1 - x.float().erf())
+    return result.to(torch.result_type(x, 1.0))
 
 
 @decomposition(aten.exp2.default)

@@ -6,6 +6,7 @@ import torch
 from executorch.exir import to_edge, to_edge_transform_and_lower
 from harness import Function, Lowered, assert_same, check, export, lower, on_both, partitioner
 from torch import nn, randn
+from torch.fx.passes.infra.pass_base import PassResult
 
 import pomona
 
@@ -159,6 +160,17 @@ def test_an_operator_with_no_kernel_anywhere_is_named_at_lowering(backend):
 def test_a_dimension_with_no_maximum_is_refused(backend):
     with pytest.raises(pomona.PomonaError, match=r"Dimension 0 of input .* max="):
         lower(backend, export(torch.sin, [randn(3)], [{0: torch.export.Dim("n")}]))
+
+
+def test_a_dynamic_dimension_that_a_pass_freezes_is_refused():
+    def freeze(module):
+        for node in module.graph.find_nodes(op="placeholder"):
+            int(node.meta["val"].shape[0])
+        return PassResult(module, False)
+
+    exported = export(nn.Tanh(), [randn(3)], [{0: torch.export.Dim("n", max=9)}])
+    with pytest.raises(pomona.PomonaError, match=r"Dimension 0 of input 'input' is dynamic, but .* fixes it at 3"):
+        to_edge_transform_and_lower(exported, transform_passes=[freeze], partitioner=[partitioner("mlx")])
 
 
 def test_one_delegate_takes_what_the_other_leaves():

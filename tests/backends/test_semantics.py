@@ -28,6 +28,22 @@ CASES = {
         lambda x: (x * 1e5, x / 1e-5, F.softplus(x * 100), torch.sub(x, x * 3, alpha=5)),
         lambda: [tensor([0.1, -0.2, 0.5]).half()],
     ),
+    "functions at their far ends": (
+        lambda x: (
+            x.exp(),
+            x.erf() / x,
+            x.erfc().log().clamp(min=-80),
+            x.sigmoid(),
+            F.gelu(x),
+            F.mish(x),
+            x.tanh() / x,
+        ),
+        lambda: [tensor([-200, -20, -1e-6, 1e-8, 0.09, 1.4, 1.6, 6, 88.5, 200])],
+    ),
+    "attention whose scores are too large for half precision": (
+        lambda q: attention(q, q, q),
+        lambda: [(randn(1, 2, 4, 64) * 100).half()],
+    ),
     "integer division and its signs": (
         lambda x, y: (x // y, x % y, x.fmod(y), x.div(y, rounding_mode="trunc"), x / y, x // -3, x % -3, x.sum()),
         lambda: [arange(-6, 6, dtype=torch.int32), tensor([-1, 4, -4] * 4, dtype=torch.int32)],
@@ -71,6 +87,7 @@ CASES = {
             x[:, i, i],
             x.index_put((i,), x[:1], accumulate=True),
             x.masked_fill(x > 0, 2),
+            x.index_fill(1, i, 2),
             x.flip(1).cumsum(1),
         ),
         lambda: [randn(3, 4, 5), tensor([1, -1, 1])],
@@ -149,6 +166,12 @@ def test_arithmetic_on_sizes(backend):
 
     n = Dim("n", min=4, max=32)
     check(backend, model, *[(randn(2, k, 3), randn(2 * k)) for k in (6, 4, 32, 7)], dynamic=[{1: n}, {0: 2 * n}])
+
+
+@on_both
+def test_a_split_leaves_the_batch_dynamic(backend):
+    model = Function(lambda m, x: (m.gru(x), x.chunk(3, 2)), gru=nn.GRU(3, 4, batch_first=True))
+    check(backend, model, *[[randn(n, 2, 3)] for n in (5, 2, 8)], dynamic=[{0: Dim("n", min=2, max=8)}])
 
 
 @on_both

@@ -39,9 +39,21 @@ A scalar(S, Number value, Dtype dtype) {
 // MLX would broadcast the indices on the calling thread's default stream.
 Arrays together(const Arrays& indices, S s) { return mx::broadcast_arrays(indices, s); }
 
+// Whether Metal runs this attention as one kernel, which accumulates in float32.
+bool has_attention_kernel(S s, const A& q, const A& v) {
+  int width = q.shape(-1);
+  bool is_taken =
+      width == 64 || width == 96 || width == 128 || (q.shape(-2) > 8 ? width == 72 || width == 80 : width == 256);
+  return s.device == mx::Device::gpu && width == v.shape(-1) && is_taken;
+}
+
 A attention(S s, A q, A k, A v, float scale, bool causal, MaybeA mask) {
   static const std::string kCausal = "causal", kNone;
-  return mx::fast::scaled_dot_product_attention(q, k, v, scale, -1, causal ? kCausal : kNone, mask, {}, false, s);
+  Dtype dtype = q.dtype();
+  // Without the kernel MLX would keep the scores in half precision, where they overflow. It widens k and v to match.
+  if (!has_attention_kernel(s, q, v)) q = mx::astype(q, mx::float32, s);
+  A result = mx::fast::scaled_dot_product_attention(q, k, v, scale, -1, causal ? kCausal : kNone, mask, {}, false, s);
+  return mx::astype(result, dtype, s);
 }
 
 }  // namespace

@@ -1,0 +1,69 @@
+"""Run every benchmark, each in its own process, and write one report.
+
+With --device it also runs all the tests, and times a model on every backend that runs here.
+"""
+
+import argparse
+import platform
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+POMONA = [sys.executable, "-m", "pomona.tools.cli"]
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+TABLE_HEAD = "| Work | Ratio | Target | Result | Measured |\n| --- | --- | --- | --- | --- |\n"
+
+
+def output_of(*command: str | Path) -> tuple[str, bool]:
+    print("Running", *command, file=sys.stderr, flush=True)
+    done = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parent)
+    failure = f"\nFailed with status {done.returncode}:\n{done.stderr[-2000:]}" if done.returncode else ""
+    return done.stdout + failure, not done.returncode
+
+
+def device_jobs(scratch: Path) -> dict[str, list[str | Path] | str]:
+    """A command for each section, or the reason why it is skipped."""
+    compiled, needs_a_mac = scratch / "compiled.pte", f"Skipped: it needs a Mac, and this is {platform.system()}."
+    on_a_mac: dict[str, list[str | Path]] = {
+        "Compiling ahead of time": [*POMONA, "export", ENCODER, "--backend", "coreai", "--aot", "-o", compiled],
+        "The compiled bundle": [*POMONA, "bench", compiled],
+        "Core ML": [*POMONA, "verify", ENCODER, "--backend", "coreml"],
+    }
+    return {
+        "Tests": [sys.executable, "-m", "pytest", "-q", "-rs", "--disable-warnings"],
+        "Every backend on MiniLM": [*POMONA, "bench", ENCODER],
+        **(on_a_mac if sys.platform == "darwin" else dict.fromkeys(on_a_mac, needs_a_mac)),
+    }
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("report", type=Path)
+    parser.add_argument("--device", action="store_true")
+    options = parser.parse_args()
+    options.report.parent.mkdir(parents=True, exist_ok=True)
+
+    scripts = sorted(path for kind in ("mlx", "coreai", "lowering") for path in HERE.glob(f"{kind}_*.py"))
+    rows, outcomes = map(list, zip(*(output_of(sys.executable, script) for script in scripts), strict=True))
+    sections = {"Ratios": TABLE_HEAD + "".join(rows)}
+    with tempfile.TemporaryDirectory() as scratch:
+        jobs: dict[str, list[str | Path] | str] = {
+            "Machine": [*POMONA, "doctor"],
+            "Passes on a longer graph": [sys.executable, HERE / "pass_scaling.py"],
+            "Importing a longer HLO module": [sys.executable, HERE / "hlo_scaling.py"],
+            **(device_jobs(Path(scratch)) if options.device else {}),
+        }
+        for title, job in jobs.items():
+            text, passed = (job, True) if isinstance(job, str) else output_of(*job)
+            sections[title] = f"```\n{text.strip()}\n```"
+            outcomes.append(passed)
+    report = "# pomona benchmarks\n" + "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())
+    options.report.write_text(report)
+    print(report, f"\nWritten to {options.report}")
+    return all(outcomes)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

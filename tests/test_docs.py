@@ -1,0 +1,57 @@
+"""The docs and examples say what the code does."""
+
+import re
+import runpy
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import pomona
+from pomona.runtime_bridge.registry import LINKED_VERSIONS, native
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_readmes_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], {})
+    assert pomona.load("model.pte").assets == ["portable"]
+
+
+def test_the_operator_page_is_current_and_a_custom_operator_reaches_both_delegates():
+    # In one process of their own, because registering an operator changes the tables.
+    script = (
+        "import runpy\n"
+        "table = runpy.run_path('docs/operator_table.py')\n"
+        "assert table['page']() == table['PAGE'].read_text(), 'Run make docs.'\n"
+        "runpy.run_path('examples/custom_operator.py', run_name='__main__')"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    assert printed.count("equals eager, with 0 operators outside") == 2
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http|#)([^)#\s]+\.\w+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_linked_versions_are_pinned_and_checked(monkeypatch):
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    for name, version in LINKED_VERSIONS.items():
+        for pins in (settings["project"]["dependencies"], settings["build-system"]["requires"]):
+            assert {re.search(r"==([\d.]+)", pin)[1] for pin in pins if pin.startswith(name)} == {version}
+    monkeypatch.setitem(LINKED_VERSIONS, "mlx", "0.1.0")
+    with pytest.raises(pomona.PomonaError, match=r"built against mlx 0\.1\.0"):
+        native.__wrapped__()
+
+
+@pytest.mark.slow
+def test_the_demo_ranks_alike_on_both_delegates(capsys):
+    runpy.run_path(ROOT / "examples/semantic_search.py", run_name="__main__")
+    printed = capsys.readouterr().out
+    assert printed.count("1 partition(s), 0 operators outside") == 2
+    assert max(map(float, re.findall(r"from eager (\S+)", printed))) < 1e-5
