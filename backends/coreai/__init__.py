@@ -4,6 +4,7 @@ from pomona.backends.coreai import ops  # noqa: F401  Fills the table.
 from pomona.backends.coreai.defaults import get_default_compile_config, get_default_passes
 from pomona.backends.coreai.graph import Graph
 from pomona.backends.coreai.narrowing import NarrowToCoreAIDtypesPass
+from pomona.backends.coreai.palettes import palettize
 from pomona.backends.coreai.partitioner import CoreAIPartitioner
 from pomona.backends.coreai.preprocess import PomonaCoreAI
 from pomona.backends.coreai.repack import compile_pte
@@ -22,5 +23,6 @@ __all__ = [
     "coreai_sidecar_dir",
     "get_default_compile_config",
     "get_default_passes",
+    "palettize",
     "register_lowering",
 ]

@@ -55,6 +55,12 @@ def named_arguments(node: Node) -> dict[str, Any]:
     return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
 
 
+def sources_read(node: Node) -> list[Node]:
+    """The operands whose elements matter, and not only their shapes."""
+    shape_only = name_of(node) in ("copy", "full_like", "sym_size", "sym_numel") and node.args[0] not in node.args[1:]
+    return [source for source in node.all_input_nodes if not (shape_only and source is node.args[0])]
+
+
 def of_tensor(tensor: torch.Tensor) -> Interval:
     return Interval.around([tensor.min().item(), tensor.max().item()]) if tensor.numel() else Interval(0, 0)
 
@@ -127,6 +133,8 @@ _ON_TENSORS: dict[str, tuple[int, Callable[..., Interval]]] = {
     **dict.fromkeys(["sigmoid", "_softmax"], (0, lambda: Interval(0, 1))),
     **dict.fromkeys(["empty", "empty_strided", "empty_permuted"], (0, lambda: Interval(0, 0))),
     **dict.fromkeys(["bitwise_or", "bitwise_xor"], (2, _bitwise)),
+    **dict.fromkeys(["bitwise_left_shift", "__lshift__"], (2, lambda a, b: a.times(_power(Interval(2, 2), b)))),
+    **dict.fromkeys(["bitwise_right_shift", "__rshift__"], (1, lambda a: hull(a, Interval(0, 0)))),
     "_to_copy": (1, lambda a: a),
     "_local_scalar_dense": (1, lambda a: a),
     "neg": (1, Interval.negated),
@@ -134,8 +142,6 @@ _ON_TENSORS: dict[str, tuple[int, Callable[..., Interval]]] = {
     "relu": (1, lambda a: a.maximum(Interval(0, 0))),
     "bitwise_not": (1, lambda a: a.negated().plus(Interval(-1, -1))),
     "bitwise_and": (2, _masked),
-    "bitwise_left_shift": (2, lambda a, b: a.times(_power(Interval(2, 2), b))),
-    "bitwise_right_shift": (1, lambda a: hull(a, Interval(0, 0))),
     "mul": (2, Interval.times),
     "pow": (2, _power),
     "minimum": (2, Interval.minimum),

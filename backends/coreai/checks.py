@@ -26,9 +26,16 @@ class Checks:
         self.sizes: list[SizeCheck] = []
         self.failures: list[str] = []
         self.failed: Value | None = None  # 0, or the place in `failures`, from 1, of a check that did not hold.
+        self.guarded: dict[Any, tuple[Any, Value]] = {}  # Scatters that give back their base once `failed` is set.
 
     def index(self, index: Value, x: Value, dim: int, *, wraps: bool = False) -> Value:
         """`index`, made safe to use along `dim` of `x`. With `wraps`, a negative one counts from the end."""
+        key = "index", index.ir, x.sizes[dim] or (x.ir, dim), wraps  # The layers of a model share their positions.
+        if key not in self._g.memo:
+            self._g.memo[key] = self._safe_index(index, x, dim, wraps)
+        return self._g.memo[key]
+
+    def _safe_index(self, index: Value, x: Value, dim: int, wraps: bool) -> Value:
         g, size, extent = self._g, self._g.size(x, dim), x.sizes[dim]
         bounds, source = index.bounds, index.source
         index = index.to(torch.int32)
@@ -61,6 +68,13 @@ class Checks:
 
     def merge(self, failed: Value) -> None:
         self.failed = failed if self.failed is None else self._g.where(self.failed.eq(0), failed, self.failed)
+
+    def unless_failed(self, new: Value, old: Value) -> Value:
+        """The next value of a buffer: `new`, or `old` if any check so far has failed."""
+        base, failed = self.guarded.get(new.ir, (None, None))
+        if self.failed is None or (failed is self.failed and base == old.ir):
+            return new
+        return self._g.where(self.failed.eq(0), new, old)
 
     def require_elements(self, size: Any, message: str = _EMPTY) -> None:
         """Core AI's runtime aborts, or reads stray memory, when a dynamic size turns out to be 0."""

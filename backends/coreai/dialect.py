@@ -16,7 +16,7 @@ with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "coreai-torch has only been validated")
     from coreai_torch import generate_composite_decl
     from coreai_torch._aten_to_core import _aten_to_core_resolver as ATEN_RESOLVERS
-    from coreai_torch._compression import custom_layers as compression_layers
+    from coreai_torch._compression import custom_layers  # noqa: F401  Defines torch.ops.coreai.
     from coreai_torch._custom_to_core import _custom_to_core_resolver as CUSTOM_RESOLVERS
     from coreai_torch._type_mapping import TORCH_TO_COREAI_DTYPE
 
@@ -24,7 +24,6 @@ __all__ = [
     "ATEN_RESOLVERS",
     "CUSTOM_RESOLVERS",
     "authoring",
-    "compression_layers",
     "generate_composite_decl",
     "ir",
     "ops",

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from pomona.backends.coreai.bounds import REARRANGING, name_of
+from pomona.backends.coreai.bounds import REARRANGING, name_of, sources_read
 from pomona.backends.coreai.dialect import ir, narrowed, ops, tensor_type
 from pomona.backends.coreai.graph import Graph
 from pomona.backends.coreai.intervals import INT32, Interval
@@ -50,7 +50,7 @@ def emit_function(g: Graph, name: str, program: ExportedProgram, state: Mapping[
         failed = g.checks.failed
         for node in filter(names.__contains__, written):
             new = g.broadcast(env[written[node]].to(env[node].dtype), env[node].shape)
-            outputs[names[node]] = new if failed is None else g.where(failed.eq(0), new, env[node])
+            outputs[names[node]] = g.checks.unless_failed(new, env[node])
         if failed is not None:
             outputs[FAILED] = failed
         function.outputs_spec = [(key, value.ir) for key, value in outputs.items() if not value.is_empty]
@@ -69,7 +69,7 @@ def _input(g: Graph, node: Node, argument: Any, shape: list[Any], source: int | 
     value.source = source
     if argument is not None:
         g.scalars.learn_sizes(value)
-        if node.meta["val"].dtype == torch.int64:
+        if node.meta["val"].dtype == torch.int64 and any(node in sources_read(user) for user in node.users):
             low, high = node.meta[BOUNDS].meet(INT32)
             g.checks.ranges.append(RangeCheck(source, int(low), int(high) + 1, "narrowing"))
     return value

@@ -1,7 +1,9 @@
 """The builder that lowerings write Core AI operations with."""
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,8 +58,9 @@ class Graph:
         return self.scalars.shape(self.result)
 
     def product(self, sizes: Sequence[Size]) -> Size:
-        static: Any = math.prod(size for size in sizes if isinstance(size, int))
-        return math.prod((size for size in sizes if isinstance(size, Value)), start=static)  # type: ignore[misc]
+        static = math.prod(size for size in sizes if isinstance(size, int))
+        dynamic = [size for size in sizes if isinstance(size, Value)]
+        return functools.reduce(operator.mul, dynamic if dynamic and static == 1 else [*dynamic, static])
 
     def wrap(self, value: Any, dtype: torch.dtype) -> Value:
         return Value(self, value, narrowed(dtype))
@@ -73,7 +76,18 @@ class Graph:
         """A Value or a Python number, as a Value of `dtype`."""
         if isinstance(value, Value):
             return self.cast(value, dtype)
-        return Value(self, ops.ConstantOp(value=self.weights.number(value, dtype)).result, narrowed(dtype), [])
+        literal = Value(self, ops.ConstantOp(value=self.weights.number(value, dtype)).result, narrowed(dtype), [])
+        literal.is_literal = True
+        return literal
+
+    def elementwise(self, op: Callable[..., Any], operands: Sequence[Value], dtype: torch.dtype) -> Value:
+        """Apply `op`, and keep track of whether this is still arithmetic on sizes."""
+        whole = not any(each.is_floating_point for each in (dtype, *(operand.dtype for operand in operands)))
+        on_sizes = whole and all(each.from_shapes or each.is_literal for each in operands)
+        result = Value(self, op(*(each.raw if on_sizes else each.ir for each in operands)), dtype)
+        result.is_literal = all(each.is_literal for each in operands)
+        result.from_shapes = on_sizes and not result.is_literal
+        return result
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
         """Convert as PyTorch does. Core AI's own cast saturates, and its compiler drops a cast there and back."""
@@ -95,11 +109,13 @@ class Graph:
         return result.maximum(result) if rounds and not x.is_number else result
 
     def _convert(self, x: Value, dtype: torch.dtype) -> Value:
-        return x if x.dtype == dtype else Value(self, ops.CastOp(tensor_type(x.shape, dtype), x.ir).result, dtype)
+        if x.dtype == dtype:
+            return x
+        return self.elementwise(lambda raw: ops.CastOp(tensor_type(x.shape, dtype), raw).result, [x], dtype)
 
     def where(self, condition: Value, a: Any, b: Any) -> Value:
         dtype = (a if isinstance(a, Value) else b).dtype
-        return Value(self, ops.broadcasting_where(condition.ir, *(self.operand(v, dtype).ir for v in (a, b))), dtype)
+        return self.elementwise(ops.broadcasting_where, [condition, *(self.operand(v, dtype) for v in (a, b))], dtype)
 
     def size(self, x: Value, dim: int) -> Size:
         if x.shape[dim] is not None:
@@ -109,7 +125,7 @@ class Graph:
         dim %= x.ndim
         shape = ops.CastOp(tensor_type([x.ndim], torch.int32), ops.get_shape(x.ir)).result
         size = Value(self, ops.shrink_dims(ops.slice_(shape, [dim], [dim + 1], [1]), [0]), torch.int32)
-        size.is_number = True
+        size.is_number = size.from_shapes = True
         return size
 
     def sizes(self, x: Value) -> list[Size]:
@@ -120,7 +136,7 @@ class Graph:
         parts = []
         for static, group in itertools.groupby(sizes, lambda size: isinstance(size, int)):
             run: list[Any] = list(group)
-            parts += [ops.constant(run)] if static else [ops.expand_dims(size.ir, [0]) for size in run]
+            parts += [ops.constant(run)] if static else [ops.expand_dims(size.raw, [0]) for size in run]
         joined = parts[0] if len(parts) == 1 else ops.concat(0, parts)
         return joined if dtype == torch.int32 else ops.cast(joined, element_type(dtype))
 
@@ -199,7 +215,7 @@ class Graph:
         return Value(self, ops.PadOp(*operands, kind, results=[tensor_type(shape, x.dtype)]).result, x.dtype)
 
     def arange(self, count: Size) -> Value:
-        ends = [self.operand(each, torch.int32).ir for each in (0, count, 1)]
+        ends = [self.operand(each, torch.int32).raw for each in (0, count, 1)]
         return Value(self, ops.RangeOp(*ends, results=[tensor_type([count], torch.int32)]).result, torch.int32)
 
     def composite(

@@ -80,14 +80,14 @@ class Analysis:
 
     def _why_not(self, node: Node) -> str | None:
         wide = False
-        for each in [*node.all_input_nodes, node]:
+        for each in [*bounds.sources_read(node), node]:
             fake = each.meta.get("val")
             from_data = isinstance(fake, torch.SymInt) and self.items.keys() & map(str, _symbols(fake))
             fakes, spans = (fake, self.known[each]) if isinstance(fake, list | tuple) else ([fake], [self.known[each]])
             for part, span in zip(fakes, spans, strict=True):
                 if from_data or (is_wide(part) and isinstance(part, torch.Tensor)):
                     wide = True
-                    if not span.within(INT32) and not (name_of(node).startswith("sym_") and not from_data):
+                    if not span.within(INT32):
                         what = "result" if each is node else "operand"
                         return f"Core AI has no int64, and its {what} may not fit in 32 bits"
         numbers = [n for n in tree_leaves((node.args, node.kwargs)) if isinstance(n, int) and abs(n) > INT32.high]

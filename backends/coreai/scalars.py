@@ -16,7 +16,7 @@ from pomona.backends.coreai.values import Value
 from pomona.backends.operators import functional
 from pomona.backends.sizes import linear_form, to_expression, to_sympy
 from pomona.backends.table import Unsupported
-from pomona.compile_specs.expressions import Expression, evaluate
+from pomona.compile_specs.expressions import OPERATORS, Expression, evaluate
 
 if TYPE_CHECKING:
     from pomona.backends.coreai.graph import Graph
@@ -135,8 +135,7 @@ def refusal(scalar: Any) -> str | None:
         spans = [range(int(span.lower), int(span.upper) + 1) for span in ranges.values()]
         if math.prod(map(len, spans)) <= _MOST_TRIALS:
             trials = (dict(zip(ranges, sizes, strict=True)) for sizes in itertools.product(*spans))
-            single = _in_single_precision(expression)
-            if all(_agrees(expression, single, sizes) for sizes in trials):
+            if all(_agrees(expression, sizes) for sizes in trials):
                 return None
     return "it rounds a fraction of a size, and float32 may round that differently"
 
@@ -147,18 +146,17 @@ def _has_fractions(expression: Expression) -> bool:
     return isinstance(expression, float)
 
 
-def _in_single_precision(expression: Any) -> Any:
-    if not isinstance(expression, list):
-        return np.float32(expression) if isinstance(expression, float) else expression
-    name, *operands = expression[0], *map(_in_single_precision, expression[1:])
-    if name in ("div", "float"):
-        operands = [["mul", np.float32(1), operand] for operand in operands]
-    return operands[0] if name == "float" else [name, *operands]
+def _in_single_precision(expression: Expression, sizes: dict[str, int]) -> Any:
+    if isinstance(expression, list):
+        value = OPERATORS[expression[0]](*(_in_single_precision(each, sizes) for each in expression[1:]))
+    else:
+        value = evaluate(expression, sizes)
+    return float(np.float32(value)) if isinstance(value, float) else value
 
 
-def _agrees(exact: Expression, single: Expression, sizes: dict[str, int]) -> bool:
+def _agrees(expression: Expression, sizes: dict[str, int]) -> bool:
     try:
-        return bool(evaluate(exact, sizes) == evaluate(single, sizes))
+        return bool(evaluate(expression, sizes) == _in_single_precision(expression, sizes))
     except ZeroDivisionError:  # Eager raises at this size, so it has no value to match.
         return True
 

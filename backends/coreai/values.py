@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
-from pomona.backends.coreai.dialect import ops
+from pomona.backends.coreai.dialect import ops, tensor_type
 from pomona.backends.coreai.intervals import Interval
 
 if TYPE_CHECKING:
@@ -18,15 +18,31 @@ class Value:
     """
 
     def __init__(self, g: "Graph", ir: Any, dtype: torch.dtype, shape: list[int | None] | None = None) -> None:
-        self.g, self.ir, self.dtype = g, ir, dtype
+        self.g, self.raw, self.dtype = g, ir, dtype
         self.shape: list[Any] = [n if n >= 0 else None for n in ir.type.shape] if shape is None else shape
         self.ndim = len(self.shape)
         self.is_number = False  # Whether it stands for a Python number, such as a size.
+        self.is_literal = False  # Whether it is a number that is known at lowering.
+        self.from_shapes = False  # Whether it is an integer or a bool of rank 0 that follows from shapes alone.
         self.sizes: list[Any] = self.shape  # With sympy expressions for the dynamic ones, where those are known.
         self.exported: list[Any] = self.shape  # The sizes as export saw them, before a variant fixed any.
         self.bounds: Interval | None = None  # What its elements are proven to lie in.
         self.source: int | str | None = None  # The input or state whose elements, all of them, it rearranges.
         self.stored: torch.Tensor | None = None  # Its contents, if it is a weight.
+
+    @property
+    def ir(self) -> Any:
+        """The operand that an operation on tensors takes. One that takes sizes reads `raw`.
+
+        Core AI derives a second program that infers shapes. It miscompiles that when one size is needed there by
+        value and another only by type. Passing a size through a `range` of one element makes every one a value.
+        """
+        if not self.from_shapes:
+            return self.raw
+        number = self.to(torch.int32)
+        one = self.g.operand(1, torch.int32).raw
+        single = ops.RangeOp(number.raw, (number + 1).raw, one, results=[tensor_type([None], torch.int32)]).result
+        return self.g.reshape(Value(self.g, single, torch.int32), []).to(self.dtype).raw
 
     @property
     def is_empty(self) -> bool:
@@ -36,8 +52,8 @@ class Value:
         return self.g.cast(self, dtype)
 
     def _with(self, op: Any, other: Any, swap: bool = False, dtype: torch.dtype | None = None) -> "Value":
-        pair = [self.ir, self.g.operand(other, self.dtype).ir]
-        return Value(self.g, op(*(pair[::-1] if swap else pair)), dtype or self.dtype)
+        pair = [self, self.g.operand(other, self.dtype)]
+        return self.g.elementwise(op, pair[::-1] if swap else pair, dtype or self.dtype)
 
     def __add__(self, other: Any) -> "Value":
         return self._with(ops.broadcasting_add, other)
@@ -80,7 +96,7 @@ class Value:
         return self._with(ops.broadcasting_xor if self.dtype == torch.bool else ops.broadcasting_bitwise_xor, other)
 
     def __invert__(self) -> "Value":
-        return self.map(ops.not_) if self.dtype == torch.bool else self ^ -1
+        return self.g.elementwise(ops.not_, [self], torch.bool) if self.dtype == torch.bool else self ^ -1
 
     def __gt__(self, other: Any) -> "Value":
         return self._with(ops.broadcasting_greater, other, dtype=torch.bool)

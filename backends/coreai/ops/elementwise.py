@@ -112,9 +112,9 @@ def div(g: Graph, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     return g.where(b.eq(0), a / b, quotient - _signs_differ(rest, b))
 
 
-@lowering(aten.floor_divide.default, aten.floor_divide.Scalar)
-def floor_divide(g: Graph, a: Any, b: Any) -> Value:
-    return div(g, a, b, "floor")
+@decomposition(aten.floor_divide.default, aten.floor_divide.Scalar)
+def floor_divide(a: Tensor, b: Any) -> Tensor:
+    return torch.div(a, b, rounding_mode="floor")
 
 
 def _division_operands(g: Graph, a: Any, b: Any) -> tuple[Value, ...]:

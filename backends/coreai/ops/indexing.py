@@ -39,8 +39,13 @@ def _scatter(g: Graph, x: Value, dim: int, index: Value, updates: Value, mode: s
     shape = [None if d == dim else size for d, size in enumerate(x.shape)]
     index, updates = g.retype(index, shape), g.retype(updates.to(dtype).to(x.dtype), shape)
     index, updates = g.retype(index, updates.shape), g.retype(updates, index.shape)
+    failed = g.checks.failed if mode == "update" and isinstance(x.source, str) else None
+    if failed is not None:  # Guarding the few new rows of a cache spares a pass over all of it at the end.
+        updates = g.where(failed.eq(0), updates, x.map(ops.gather_along_axis, index, dim))
     how = ir.Attribute.parse(f"#coreai.scatter_mode<{mode}>")
     result = ops.scatter_along_axis(x.ir.type, x.ir, index.ir, updates.ir, dim, scatter_mode=how)
+    if failed is not None:
+        g.checks.guarded[result] = x.ir, failed
     return g.wrap(result, x.dtype).to(dtype)
 
 

@@ -26,8 +26,10 @@ def _by_rows(g: Graph, x: Value, weight: Value) -> Value:
     return g.reshape(g.transpose(g.reshape(result, [weight.shape[0], count])), [*leading, weight.shape[0]])
 
 
-@lowering(aten.mm.default, aten.bmm.default)
+@lowering(aten.mm.default, aten.bmm.default, empty=True)
 def matmul(g: Graph, a: Value, b: Value) -> Value:
+    if a.is_empty:
+        return g.broadcast(g.operand(0, a.dtype), [*g.sizes(a)[:-1], g.size(b, -1)])
     if a.dtype == torch.float16 and b.ndim == 2 and None not in b.shape:
         return _by_rows(g, a, g.transpose(b))
     dtype = torch.float32 if a.dtype == torch.float16 else a.dtype if a.dtype.is_floating_point else torch.int32
@@ -50,8 +52,7 @@ def addmm(g: Graph, bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any =
     def scaled(x: Value, factor: Any) -> Value:
         return x if not isinstance(factor, Value) and factor == 1 else x * factor
 
-    sizes = [g.size(a, 0), g.size(b, 1)]
-    product = g.broadcast(g.operand(0, g.dtype), sizes) if a.is_empty else scaled(matmul(g, a, b), alpha)
+    product = scaled(matmul(g, a, b), alpha)
     # With a beta of 0 even a NaN in the bias is ignored.
     return product if not isinstance(beta, Value) and beta == 0 else product + scaled(bias, beta)
 

@@ -57,11 +57,6 @@ def expand(g: Graph, x: Value, size: Sequence[Size], implicit: bool = False) -> 
     return g.broadcast(x, [g.size(x, d) if isinstance(n, int) and n == -1 else n for d, n in enumerate(size)])
 
 
-@lowering(aten.repeat.default)
-def repeat(g: Graph, x: Value, repeats: Sequence[Size]) -> Value:
-    return g.with_rank(x, len(repeats)).map(ops.tile, g.vector(repeats, torch.uint32)) if repeats else x
-
-
 @lowering(aten.flip.default)
 def flip(g: Graph, x: Value, dims: Sequence[int]) -> Value:
     return resolve(g, aten.flip.default, x, [dim % x.ndim for dim in dims]) if x.ndim and dims else x

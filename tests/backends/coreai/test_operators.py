@@ -1,0 +1,151 @@
+"""Where Core AI's own kernels and compiler differ from eager, and what reaches it as a composite."""
+
+import math
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from coreai_samples import program_text
+from harness import Function, assert_same, check, export, lower
+from torch import arange, nn, randn, tensor
+from torch.export import Dim
+
+from pomona import PomonaError
+from pomona.backends.coreai import register_lowering
+
+ODD = tensor([-math.inf, -2.5, -0.0, 1e-7, 1.5, math.nan, math.inf])
+LOWEST = -(2**31)
+
+
+def composites(lowered):
+    return set(re.findall(r'composite_declaration<"(\w+)"', program_text(lowered)))
+
+
+def test_casts_wrap_and_round_as_in_eager():
+    def model(i, h):
+        small = i.to(torch.int8), i.to(torch.uint8).int(), i.to(torch.int8).to(torch.uint8).to(torch.int8)
+        return *small, i.clamp(-(2**30), 2**30).float().int(), (h.bfloat16().half() - h) * 1000
+
+    check("coreai", model, [tensor([300, -200, 2**24 + 1, LOWEST]).int(), tensor([1.001, 3.003]).half()])
+
+
+def test_nan_and_infinity():
+    def model(x):
+        order = x.sort(descending=True, stable=True)
+        return x == x, x >= x, x <= 0, x.floor(), x.ceil(), *order, *x.topk(2), x.expm1() * 1e7, x.log1p() * 1e7, x**0.5
+
+    check("coreai", model, [ODD])
+
+
+def test_integer_division_never_ends_the_process():
+    def model(a, b):
+        return a // b, a % b, a.abs(), ~a, a >> b.abs(), a << b.abs(), a**3, b ** b.abs()
+
+    a = tensor([LOWEST + 1, 2**31 - 1, -7, 7]).int()
+    check("coreai", model, [a, tensor([-1, 3, 2, -31]).int()], [a, tensor([1, 0, 1, 1]).int()])
+    loaded = lower("coreai", export(torch.remainder, [a, a + 0])).load()
+    assert_same(loaded(torch.full([4], LOWEST).int(), -torch.ones(4).int()), torch.zeros(4).int())
+
+
+def test_half_precision_sums_do_not_stall():
+    def model(m, x):
+        return m.layer(x), x @ x.T, x[None] @ x.T[None], x.cumsum(1), F.avg_pool1d(x, 3000)
+
+    layer = nn.Linear(3000, 8).half()
+    nn.init.ones_(layer.weight)
+    lowered = check("coreai", Function(model, layer=layer), [torch.ones(1, 3000).half()])
+    assert len(lowered.program.buffer) < 1.3 * layer.weight.nbytes
+
+
+def test_a_mask_hides_even_the_largest_scores():
+    def model(q, mask):
+        return F.scaled_dot_product_attention(q, q, q, mask), F.scaled_dot_product_attention(q, q, q, is_causal=True)
+
+    check("coreai", model, [arange(1.0, 17).reshape(1, 1, 4, 4) * 50, torch.eye(4).bool()])
+
+
+def test_norms_and_attention_are_composites():
+    def model(m, x):
+        written_out = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+        x = m.group(m.instance(m.batch(m.layer(written_out))))
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    norms = {"layer": nn.LayerNorm(8), "batch": nn.BatchNorm2d(4), "instance": nn.InstanceNorm2d(4)}
+    lowered = check("coreai", Function(model, group=nn.GroupNorm(2, 4), **norms), [randn(2, 4, 3, 8)])
+    names = {"rms_norm", "layer_norm", "batch_norm", "instance_norm", "group_norm", "scaled_dot_product_attention"}
+    assert composites(lowered) == names
+
+
+def test_a_llama_is_one_delegate_of_composites():
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_attention_heads": 4, "num_key_value_heads": 2}
+    net = LlamaModel(LlamaConfig(num_hidden_layers=1, vocab_size=20, **sizes))
+    calls = [[torch.randint(20, (1, n))] for n in (5, 1, 9)]
+    model = Function(lambda m, ids: m.net(ids, use_cache=False)[0], net=net)
+    lowered = check("coreai", model, *calls, dynamic=[{1: Dim("n", min=1, max=16)}])
+    assert composites(lowered) == {"rms_norm", "rope", "scaled_dot_product_attention"}
+    assert re.search(r'tensor<1x2x\?x8xf32> {coreai.name = "key"}', program_text(lowered))
+
+
+def test_batch_norm_is_folded_into_a_convolution():
+    model = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3))
+    model(randn(4, 2, 5, 5) * 3)
+    assert composites(check("coreai", model, [randn(1, 2, 5, 5)])) == set()
+
+
+def test_only_the_branch_that_runs_can_have_a_bad_index():
+    def model(x, i):
+        return torch.cond(x.sum() > 0, lambda x, i: x[i] * 2, lambda x, i: x[:2] - 1, (x, i))
+
+    x, good, bad = torch.ones(4), tensor([3, -1]), tensor([4, 0])
+    check("coreai", model, [x, good], [-x, bad], [x, bad])
+
+
+def test_a_loop_carries_an_int64_counter_and_stops_at_a_bad_index():
+    def model(x, n):
+        def step(i, total):
+            return i + 1, total + x.index_select(0, i[None])[0]
+
+        return torch.while_loop(lambda i, total: i < n, step, (tensor(0), tensor(0.0)))
+
+    loaded = lower("coreai", export(model, [randn(4), tensor(3)])).load()
+    assert_same(loaded(arange(4.0), tensor(4)), (tensor(4), tensor(6.0)))
+    with pytest.raises(PomonaError, match="out of range"):
+        loaded(randn(4), tensor(10**6))
+
+
+def test_a_number_read_from_a_tensor_places_a_slice():
+    def write(m, x, at):
+        start = at.item()
+        torch._check(start >= 0)
+        torch._check(start <= 4)
+        m.cache.narrow(0, start, 2).copy_(x)
+        return m.cache * 2
+
+    check("coreai", Function(write, cache=torch.zeros(6)), *([randn(2), tensor(at)] for at in (1, 5, 4, -9, 0)))
+
+
+def test_masks_select_and_assign():
+    def model(x):
+        return x[x > 0], (x > 0).nonzero(), x.index_put((x[:, 0] > 0,), tensor(7.0))
+
+    check("coreai", model, [randn(3, 4)], [-torch.ones(3, 4)])
+    check("coreai", lambda x: x[x > 0].sum() + 1, [randn(5)], [-torch.ones(5)], whole=False)
+
+
+@torch.library.custom_op("coreai_test::squash", mutates_args=())
+def squash(x: torch.Tensor, gain: float) -> torch.Tensor:
+    return (x * gain).tanh() + 1
+
+
+squash.register_fake(lambda x, gain: torch.empty_like(x))
+
+
+def test_a_users_operator_lowers_in_a_few_lines():
+    register_lowering(squash)(lambda g, x, gain: (x * gain).map(g.ops.tanh) + 1)
+    check("coreai", lambda x: squash(x, 0.5), [randn(3)])
+    register_lowering(squash)(lambda g, x, gain: g.unsqueeze(x, 0))
+    with pytest.raises(PomonaError, match=r"squash.* gave \[1, 3\] for the shape \[3\]"):
+        lower("coreai", export(lambda x: squash(x, 0.5), [randn(3)]))
