@@ -13,6 +13,7 @@ from pomona.errors import PomonaError
 from pomona.frontends import tokenizing
 from pomona.runtime_bridge.model import Model
 from pomona.tools.reports import Report
+from pomona.tools.running import signature_of
 
 
 @dataclass(frozen=True)
@@ -145,9 +146,9 @@ def generate(
 
 
 def _context(model: Model) -> int:
+    if model.signature() is None and tokenizing.METHOD in model.methods:  # Core ML's files name no inputs.
+        return int(signature_of(model).inputs[1].shape[0])  # type: ignore[arg-type]
     context = context_length(model.signature())
     if context is None:
-        raise PomonaError(
-            f"{model.path} is not a language model on MLX or Core AI: forward(input_ids, cache_position)."
-        )
+        raise PomonaError(f"{model.path} is not a language model, whose forward takes input_ids and cache_position.")
     return context

@@ -3,7 +3,6 @@
 import functools
 import re
 import runpy
-from typing import Any
 
 import torch
 from executorch.exir.backend.partitioner import Partitioner
@@ -25,7 +24,6 @@ _LACKS = {
     Backend.MLX: ("min_deployment_version", "input_enumerations"),
     Backend.COREML: ("uses_sidecar", "input_enumerations"),
 }
-_COREML_VERSION = "18"  # The first with state.
 
 
 def load_model(name: str, flags: ModelFlags, backend: Backend | None) -> Imported:
@@ -60,7 +58,9 @@ def make_partitioner(
     check_flags(backend, flags)
     shared = {name: getattr(flags, name) for name in ("take_over_constant_data", "take_over_mutable_buffer")}
     if backend == Backend.COREML:
-        return _coreml(flags, program, shared)
+        from pomona.tools.coreml import coreml_partitioner
+
+        return coreml_partitioner(flags, program, shared)
     shared |= {"uses_sidecar": flags.uses_sidecar, "exclude": flags.exclude or ()}
     if backend == Backend.MLX:
         return pomona.MLXPartitioner(**shared)
@@ -91,25 +91,3 @@ def _enumerations(entries: list[str], program: ExportedProgram) -> list[dict[int
             )
         found[parts[1]].setdefault(int(parts[2]), []).extend(map(int, parts[3].split(",")))
     return list(found.values())
-
-
-def _coreml(flags: LoweringFlags, program: ExportedProgram, shared: dict[str, Any]) -> Partitioner:
-    import coremltools
-    from executorch.backends.apple.coreml.compiler import CoreMLBackend
-    from executorch.backends.apple.coreml.partition import CoreMLPartitioner
-
-    targets = {
-        name[3:]: each for name, each in coremltools.target.__members__.items() if re.match(r"iOS(1[5-9]|2)", name)
-    }
-    version = (flags.min_deployment_version or _COREML_VERSION).removesuffix(".0")
-    if version not in targets:
-        raise PomonaError(f"For Core ML, --min-deployment-version is one of {', '.join(targets)}, not {version}.")
-    if paths := [name for name in flags.exclude or () if not re.fullmatch(r"aten\.\w+\.\w+", name)]:
-        raise PomonaError(f"For Core ML, --exclude takes only operators such as aten.gelu.default, not {paths[0]!r}.")
-    # Core ML would compute in float16 unasked.
-    dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in program.graph.nodes}
-    precision = coremltools.precision.FLOAT16 if torch.float16 in dtypes else coremltools.precision.FLOAT32
-    specs = CoreMLBackend.generate_compile_specs(
-        minimum_deployment_target=targets[version], compute_precision=precision
-    )
-    return CoreMLPartitioner(skip_ops_for_coreml_delegation=flags.exclude, compile_specs=specs, **shared)

@@ -5,11 +5,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from harness import on_both
+from harness import assert_same, on_both
 
 import pomona
+from pomona.frontends.hub import export_pretrained
 from pomona.tools.cli import main
+from pomona.tools.flags import Backend, LoweringFlags
 from pomona.tools.generate import Sampling, generate_tokens
+from pomona.tools.partitioners import make_partitioner
 from pomona.tools.reports import printable
 
 from . import tiny_models
@@ -90,6 +93,16 @@ def test_a_compressed_model_is_smaller_and_reports_its_loss(cli, tmp_path, flags
     assert report["size"] < 0.6 * 2 * model.num_parameters() and report["operators_outside"] == 0
     assert 0 < report["loss"]["relative_error"] < 0.5 and report["loss"]["perplexity"] > 1
     assert cli("generate", "m.pte", "-p", "the", "--max-tokens", 3, "--json", status=0).data["tokens"]
+
+
+@pytest.mark.slow
+def test_a_language_model_lowers_to_core_ml(cli, tmp_path):
+    model = tiny_models.language_model(tmp_path / "model", num_hidden_layers=1)
+    assert cli("export", "model", "-b", "coreml", "-o", "m.pte", "--json", status=0).data["partitions"] == 1
+    # Core ML runs only on Apple systems, so check what it is given.
+    program, ids = export_pretrained("model"), torch.randint(2, 288, (1, 5))
+    rewritten = make_partitioner(Backend.COREML, LoweringFlags(), program).transform_for_pre_decomposition(program)
+    assert_same(rewritten.module()(ids, torch.arange(5)), model(ids).logits[:, -1:])
 
 
 @pytest.mark.slow
