@@ -11,7 +11,8 @@ from pomona.frontends.hlo.reader import read_module
 _BYTECODE_MAGIC = b"ML\xefR"
 # An HloModuleProto starts with its name, field 1, and then has control bytes that no text has.
 _PROTO = re.compile(rb"\n.{0,4096}?[\x00-\x08\x10-\x1a]", re.DOTALL)
-_STRINGS_AND_COMMENTS = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|//[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)')
+_STRINGS_AND_COMMENTS = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|//[^\r\n]*+|/\*(?s:.*?)(?:\*/|\Z)')
+_BARE_NON_ASCII = re.compile(rf"{_STRINGS_AND_COMMENTS.pattern}|([^\s\x00-\x7f])")
 _HLO_TEXT = re.compile(r"\s*HloModule\b|.*?^[ \t]*ENTRY\b", re.DOTALL | re.MULTILINE)
 _MLIR_TEXT = re.compile(r"\s*(?:module\b|func\.func\b|[#!(])")
 _ELIDED = re.compile(r"^[ \t]*(?:ROOT\s+)?%?([\w.-]+)\s*=[^\n=]*\bconstant\([^\n=]*\.\.\.", re.MULTILINE)
@@ -47,6 +48,8 @@ def _from_text(data: bytes) -> str | bytes:
     if not code.strip():
         raise PomonaError("it is empty")
     limits.check_brackets(code)
+    if not code.isascii():  # both parsers take only ASCII in a bare name
+        text = _BARE_NON_ASCII.sub(lambda found: f"_u{ord(found[1]):x}_" if found[1] else found[0], text)
     if _MLIR_TEXT.match(code):
         return text
     if not _HLO_TEXT.match(code):
@@ -55,6 +58,6 @@ def _from_text(data: bytes) -> str | bytes:
     if "..." in code and (names := _ELIDED.findall(code) or ["..."]):
         raise PomonaError(
             f"the values of these constants were left out when it was printed: {', '.join(names)}. "
-            "Print it with print_large_constants (XLA_FLAGS=--xla_dump_large_constants), or save the proto."
+            "Print it with HloPrintOptions.print_large_constants, or save the proto."
         )
     return parsers.to_bytecode(parsers.Form.HLO_TEXT, text.encode())

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from executorch.exir import to_edge_transform_and_lower
 
 import pomona
 
@@ -73,3 +74,10 @@ def test_a_rank_alone_in_its_group_keeps_its_value(tmp_path):
 def test_the_group_must_be_clear(tmp_path, rank, cause):
     with pytest.raises(pomona.PomonaError, match=cause):
         pomona.import_hlo(write(tmp_path, "{{0,2},{1,3}}"), rank=rank)
+
+
+@pytest.mark.parametrize("partitioner", ["MLXPartitioner", "CoreAIPartitioner"])
+def test_lowering_a_collective_is_refused(tmp_path, partitioner):
+    program = pomona.import_hlo(write(tmp_path, "{}"))
+    with pytest.raises(pomona.PomonaError, match="all_reduce"):
+        to_edge_transform_and_lower(program, partitioner=[getattr(pomona, partitioner)()])

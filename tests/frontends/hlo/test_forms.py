@@ -34,8 +34,8 @@ ENTRY main {
   right = f32[2,3] get-tuple-element(inner), index=0
   twice = f32[2,3] fusion(left), kind=kLoop, calls=double,
     metadata={op_name="größe" source_file="модель.py" source_line=7}
-  less = f32[2,3] subtract(first, twice)
-  ratio = f32[2,3]{1,0} divide(less, right)
+  différence = f32[2,3] subtract(first, twice)
+  ratio = f32[2,3]{1,0} divide(différence, right)
   ROOT flipped = f32[3,2]{0,1} bitcast(ratio)
 }
 """
@@ -43,8 +43,8 @@ MLIR = """// größe
 module @"модель" {
   func.func public @"größe"(%x: tensor<2x3xf32>, %y: tensor<2x3xf32>, %z: tensor<2x3xf32>) -> tensor<3x2xf32> {
     %0 = stablehlo.add %y, %y : tensor<2x3xf32> loc("модель.py":7:1)
-    %1 = stablehlo.subtract %x, %0 : tensor<2x3xf32>
-    %2 = stablehlo.divide %1, %z : tensor<2x3xf32>
+    %差 = stablehlo.subtract %x, %0 : tensor<2x3xf32>
+    %2 = stablehlo.divide %差, %z : tensor<2x3xf32>
     %3 = stablehlo.transpose %2, dims = [1, 0] : (tensor<2x3xf32>) -> tensor<3x2xf32>
     return %3 : tensor<3x2xf32>
   }
