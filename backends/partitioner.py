@@ -113,7 +113,7 @@ class DelegatePartitioner(Partitioner):
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         program, nodes = exported_program, calls(exported_program.graph)
         ours = [node for node in nodes if isinstance(functional(node.target), OpOverload)]
-        marks = {lasting(node, _ORIGIN) for node in nodes} - {None}
+        marks = {mark for node in nodes if (mark := lasting(node, _ORIGIN))}
         if ours and not marks:
             raise PomonaError(
                 "to_edge() followed by to_backend() has already decomposed attention, norms and other fused operators. "

@@ -67,23 +67,13 @@ def _shares_storage(node: Node, source: Any) -> bool:
 def index_by_tensor(program: ExportedProgram) -> None:
     """Export reads a rank-0 index out as a number. That waits for the GPU, and ExecuTorch cannot retrace it."""
     for node in every_call(program):
-        if node.target in (aten.select.int, aten.select_scatter.default):
-            x, *source, dim, index = node.args
-            if not (isinstance(index, Node) and has_free_unbacked_symbols(index.meta["val"])):
-                continue
-            if (
-                index.target in (aten.item.default, aten._local_scalar_dense.default)
-                and not index.args[0].meta["val"].dim()
-            ):
-                tensor = index.args[0]
-            else:
-                with node.graph.inserting_before(node):
-                    tensor = node.graph.call_function(aten.scalar_tensor.default, (index,), {"dtype": torch.int64})
-                tensor.meta = {
-                    **index.meta,
-                    "val": x.meta["val"].new_empty((), dtype=torch.int64),
-                    "unbacked_bindings": {},
-                }
+        if node.target not in (aten.select.int, aten.select_scatter.default):
+            continue
+        arguments: Any = node.args
+        x, *source, dim, index = arguments
+        if isinstance(index, Node) and has_free_unbacked_symbols(index.meta["val"]):
+            read: Any = index.args[0] if index.target in (aten.item.default, aten._local_scalar_dense.default) else None
+            tensor = read if read and not read.meta["val"].dim() else _scalar_tensor(node, index, torch.int64)
             indices = [*[None] * (dim % x.meta["val"].dim()), tensor]
             node.target, node.args = aten.index_put.default if source else aten.index.Tensor, (x, indices, *source)
             node.meta.pop("unbacked_bindings", None)
@@ -101,8 +91,19 @@ def keep_scalars_exact(program: ExportedProgram) -> None:
         return isinstance(argument, Node) and not is_scalar(argument)
 
     for node in every_call(program):
-        if node.target in _SCALAR_FORMS and is_tensor(node.args[0]) and not is_tensor(node.args[1]):
+        if node.target not in _SCALAR_FORMS:
+            continue
+        if not is_tensor(node.args[0]):  # As in `1 - x`, which has no Scalar overload.
+            node.update_arg(0, _scalar_tensor(node, node.args[0], node.meta["val"].dtype))
+        if not is_tensor(node.args[1]):
             node.target = _SCALAR_FORMS[node.target]
+
+
+def _scalar_tensor(user: Node, number: Any, dtype: torch.dtype) -> Node:
+    with user.graph.inserting_before(user):
+        tensor = user.graph.call_function(aten.scalar_tensor.default, (number,), {"dtype": dtype})
+    tensor.meta = {**user.meta, "val": user.meta["val"].new_empty((), dtype=dtype), "unbacked_bindings": {}}
+    return tensor
 
 
 def separate_written_values(program: ExportedProgram) -> None:
@@ -122,7 +123,7 @@ def give_buffers_own_writers(program: ExportedProgram) -> None:
     """A delegate can hold a buffer only if it reads it, and makes a new value that serves nothing else."""
     buffers = {name: node for node, name in placeholders(program, InputKind.BUFFER).items()}
     output = program.graph.output_node()
-    values = list(output.args[0])  # type: ignore[arg-type]
+    values = list(output.args[0])
     for index, spec in enumerate(program.graph_signature.output_specs):
         if spec.kind == OutputKind.BUFFER_MUTATION:
             buffer, value = buffers[spec.target], values[index]

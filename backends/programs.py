@@ -41,7 +41,7 @@ def identity(tensor: torch.Tensor) -> Any:
 
 def writers(program: ExportedProgram) -> dict[str, Node]:
     """The node that gives each mutated buffer its new value, by the buffer's name."""
-    pairs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
+    pairs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
     return {str(spec.target): node for spec, node in pairs if spec.kind == OutputKind.BUFFER_MUTATION}
 
 
@@ -57,7 +57,7 @@ def user_inputs(program: ExportedProgram) -> list[Node]:
 
 
 def user_outputs(program: ExportedProgram) -> list[Any]:
-    pairs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
+    pairs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
     return [value for spec, value in pairs if spec.kind == OutputKind.USER_OUTPUT]
 
 

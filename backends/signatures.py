@@ -33,7 +33,7 @@ def symbols(program: ExportedProgram) -> list[Symbol]:
     found: dict[Any, Symbol] = {}
     for index, node in enumerate(user_inputs(program)):
         value = node.meta.get("val")
-        sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
+        sizes: Any = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
         for axis, size in sizes:
             if (form := linear_form(size)) and form[0] not in found:
                 symbol, scale, offset = form
@@ -75,17 +75,14 @@ class Origin:
             for each in (exported, prepared)
         )
         inputs = user_inputs(exported)
-        # A node remembers its symbol, even after a guard has tied that to a number.
         shapes = [getattr(node.meta.get("val"), "shape", ()) for node in inputs]
         ranged = {symbol for symbol, span in exported.range_constraints.items() if span.lower != span.upper}
-        axes = [
-            [
-                axis
-                for axis, size in enumerate(shape)
-                if isinstance(size, torch.SymInt) and size.node._expr.free_symbols & ranged
-            ]
-            for shape in shapes
-        ]
+
+        def is_dynamic(size: Any) -> bool:
+            # `_expr` keeps the symbol, even after a guard has tied it to a number.
+            return not isinstance(size, int) and not ranged.isdisjoint(size.node._expr.free_symbols)
+
+        axes = [[axis for axis, size in enumerate(shape) if is_dynamic(size)] for shape in shapes]
         return cls([node.name for node in inputs], axes, sorted(before - after))
 
     def to_text(self) -> str:

@@ -25,7 +25,7 @@ _OPERATORS = {
     **{"Add": "add", "Mul": "mul", "RoundToInt": "round", "ToFloat": "float", "Not": "not"},
     **{"Equality": "eq", "StrictLessThan": "lt"},
 }
-_IN_OTHER_TERMS = {
+_IN_OTHER_TERMS: dict[str, Any] = {
     "Unequality": lambda a, b: ["not", ["eq", a, b]],
     "LessThan": lambda a, b: ["not", ["lt", b, a]],
     "GreaterThan": lambda a, b: ["not", ["lt", a, b]],

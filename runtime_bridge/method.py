@@ -46,7 +46,8 @@ class Method:
 
     def inputs(self, leaves: Sequence[Any]) -> list[Any]:
         """Checked inputs, with each tensor on the CPU and dense in the order that the method wants."""
-        inputs, kinds = [], []
+        inputs: list[Any] = []
+        kinds: list[Any] = []
         for value, order in zip(leaves, self._orders, strict=True):
             if not isinstance(value, torch.Tensor):
                 value = self._converted(value, len(inputs))

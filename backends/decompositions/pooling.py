@@ -24,7 +24,7 @@ def _each(values: int | Sequence[int], rank: int) -> list[int]:
 class _Windows:
     """The sliding windows along one axis, which counts from the end."""
 
-    def __init__(self, axis: int, size: Any, kernel: int, stride: int, pad: int, dilation: int, ceil: bool) -> None:
+    def __init__(self, axis: int, size: Any, kernel: int, stride: int, pad: int, dilation: int, *, ceil: bool) -> None:
         self.axis, self.size, self.kernel, self.stride, self.pad, self.dilation = (
             axis,
             size,
@@ -62,8 +62,8 @@ def _gathered(x: Tensor, axis: int, places: Tensor) -> Tensor:
 
 
 def _windows(x: Tensor, rank: int, kernel: Any, stride: Any, pad: Any, dilation: Any, ceil: bool) -> list[_Windows]:
-    options = zip(*(_each(values, rank) for values in (kernel, stride or kernel, pad, dilation)), strict=True)
-    return [_Windows(axis, x.shape[axis], *row, ceil) for axis, row in enumerate(options, -rank)]
+    options: Any = zip(*(_each(values, rank) for values in (kernel, stride or kernel, pad, dilation)), strict=True)
+    return [_Windows(axis, x.shape[axis], *row, ceil=ceil) for axis, row in enumerate(options, -rank)]
 
 
 def _first_maxima(x: Tensor, places: Sequence[Tensor]) -> Tensor:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from pomona.backends.decompositions.registry import along, decomposition, widene
 aten = torch.ops.aten
 
 
-def _moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+def _moments(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, the deviations from it, and the mean of their squares."""
     mean = x.mean(dims, keepdim=True)
     deviations = x - mean
@@ -28,7 +27,7 @@ def var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: boo
     dims = list(dim or range(x.dim())) if x.dim() else []
     mean, deviations, _ = _moments(widened(x), dims)
     freedom = math.prod(x.shape[axis] for axis in dims) - (1 if correction is None else correction)
-    variance = (deviations * deviations).sum(dims, keepdim=keepdim) / torch.sym_max(freedom, 0)
+    variance: Any = (deviations * deviations).sum(dims, keepdim=keepdim) / torch.sym_max(freedom, 0)
     return variance.to(x.dtype), mean.view(variance.shape).to(x.dtype)
 
 
@@ -173,6 +172,14 @@ def erfc(x: Tensor) -> Any:
         fraction = z + (term / 2) / fraction
     result = torch.where(x > 1.5, (-z * z).exp() / (fraction * math.sqrt(math.pi)), 1 - x.float().erf())
     return result.to(torch.result_type(x, 1.0))
+
+
+@decomposition(aten.linspace.default)
+def linspace(start: Any, end: Any, steps: Any, **options: Any) -> Any:
+    """For integers eager truncates the ends first, and torch's decomposition does not."""
+    if (options.get("dtype") or torch.float32).is_floating_point or not any(isinstance(n, float) for n in (start, end)):
+        return NotImplemented
+    return torch._refs.linspace(int(start), int(end), steps, **options)
 
 
 @decomposition(aten.exp2.default)

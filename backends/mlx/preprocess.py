@@ -1,5 +1,6 @@
 """The lowering backend PomonaMLX: from partitions to payloads."""
 
+import functools
 import hashlib
 from typing import Any
 
@@ -82,7 +83,7 @@ def _lower(program: ExportedProgram, states: dict[Node, str], store: WeightStore
             values[node] = g.value(tensor.dtype, tensor.shape, light=light, from_state=True)
             initial[values[node]], names[target] = (states[node], tensor), states[node]
         else:
-            values[node] = g.once(("weight", programs.identity(tensor)), lambda tensor=tensor: g.constant(tensor))
+            values[node] = g.once(("weight", programs.identity(tensor)), functools.partial(g.constant, tensor))
     inputs = _inputs(g, program, values)
     yields = translate(g, program.graph_module, [values[node] for node in program.graph.find_nodes(op="placeholder")])
     updates = [names[target] for target in programs.writers(program)]
@@ -117,9 +118,8 @@ def _inputs(g: Graph, program: ExportedProgram, values: dict[Node, Any]) -> dict
         g.define("let", size, like=name)
         if symbol.axis is None:
             values[nodes[symbol.input]] = traced[symbol.input, None]
-    for (index, axis), given in actual.items():
-        if axis is None:
-            continue
+    for index, axis in [(index, axis) for index, axis in actual if axis is not None]:
+        given = actual[index, axis]
         x, size = values[nodes[index]], traced[index, axis]
         if size.free_symbols <= g.symbols:
             message = f"Dimension {axis} of input {nodes[index].name!r} is {{}}, which does not fit the other sizes."

@@ -125,7 +125,7 @@ def test_equals_eager(backend, name):
 @on_both
 def test_64_bits_are_never_computed_in_32(backend):
     def model(i, x):
-        return i + 1, i * 2654435761 % 13, (x + 1e-10 - x) * 1e10, x.exp(), (x * 0.1).sqrt()
+        return i + 1, i * 2654435761 % 13, (x + 1e-10 - x) * 1e10, x.exp(), (x * 0.1).sqrt(), 0.1 - x
 
     check(backend, model, [tensor([2**40, -(2**31), 7]), randn(3).double().abs()], whole=False)
 

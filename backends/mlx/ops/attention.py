@@ -77,7 +77,7 @@ def _batched(g: Graph, x: Value, batch: Shape, heads: Any) -> Value:
 
 
 def _hides_no_row(mask: Value | None) -> bool:
-    known = mask and mask.constant
+    known = mask.constant if mask else None
     return known is not None and bool((known if known.dtype == torch.bool else known != -math.inf).any(-1).all())
 
 

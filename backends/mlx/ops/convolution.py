@@ -29,8 +29,10 @@ def convolution(
     if rank == 3 and groups != 1:
         outputs = floor_div(weight.shape[1] * groups if transposed else weight.shape[0], groups)
         parts = zip(_split(g, x, 1, groups), _split(g, weight, 0, groups), strict=True)
-        options = (stride, padding, dilation, transposed, output_padding)
-        y = g.concatenate([convolution(g, *pair, None, *options, 1) for pair in parts], 1)  # Metal has no such kernel.
+        options: Any = (stride, padding, dilation, transposed, output_padding)
+        y = g.concatenate(
+            [convolution(g, a, b, None, *options, groups=1) for a, b in parts], 1
+        )  # Metal has no such kernel.
         return y if bias is None else y + g.reshape(bias, (outputs * groups, 1, 1, 1))
 
     stride, low, dilation, extra = (

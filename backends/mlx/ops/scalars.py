@@ -44,7 +44,7 @@ _FUNCTIONS: dict[Any, Any] = {
     torch.sym_sum: sum,
     torch.sym_float: functions.ToFloat,
     torch.sym_int: functions.TruncToInt,
-    torch._sym_sqrt: functions.OpaqueUnaryFn_sqrt,
+    torch.sym_sqrt: functions.OpaqueUnaryFn_sqrt,
     math.trunc: functions.TruncToInt,
     math.floor: functions.FloorToInt,
     math.ceil: functions.CeilToInt,
