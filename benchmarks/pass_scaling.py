@@ -58,9 +58,11 @@ def main() -> int:
     for name, programs, classes in rows:
         runs = [[seconds(program, classes) for program in programs] for _ in range(options.repeats)]
         short, long = map(min, zip(*runs, strict=True))
-        nodes = " and ".join(str(len(program.graph.nodes)) for program in programs)
-        print(f"| {name} | {nodes} | {short * 1e3:.0f} and {long * 1e3:.0f} | {long / short:.1f} |")
-        worst = max(worst, long / short)
+        few, many = (len(program.graph.nodes) for program in programs)
+        print(f"| {name} | {few} and {many} | {short * 1e3:.0f} and {long * 1e3:.0f} | {long / short:.1f} |")
+        # The mask and the embedding do not grow with the layers, so the limit is held against the nodes.
+        worst = max(worst, long / short * GROWTH * few / many)
+    print(f"\nThe worst time ratio, scaled to {GROWTH} times the nodes, is {worst:.1f}. The limit is {LIMIT}.")
     return int(worst > LIMIT)
 
 

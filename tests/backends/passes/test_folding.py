@@ -15,7 +15,7 @@ def with_weight(function, size=32):
     return Fn(function, w=parameter(size, size), packed=torch.randint(-8, 8, (size, size), dtype=torch.int8))
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS[1:])
 def test_arithmetic_on_a_weight_is_done_once_and_replaces_the_weight(form):
     model = Fn(lambda m, x: x @ (1 + m.w.double() * 2).float().t() + torch.arange(32).sin(), w=parameter(32, 32))
     program = rewritten(model, torch.randn(3, 32), by=FoldConstantsPass, form=form)

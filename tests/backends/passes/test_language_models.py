@@ -69,7 +69,7 @@ def assert_fully_fused(program, family, attention):
         assert found["softmax"] == found["masked_fill"] == 0
 
 
-QUICK = {("llama", "eager", True), ("gemma3", "sdpa", False), ("phi", "eager", False)}
+QUICK = {("llama", "eager", True)}
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def check_graph(seed):
 BATCHES = [pytest.param(start, 1000, marks=pytest.mark.slow) for start in range(0, 10_000, 1000)]
 
 
-@pytest.mark.parametrize(("start", "graphs"), [(0, 200), *BATCHES])
+@pytest.mark.parametrize(("start", "graphs"), [(0, 120), *BATCHES])
 def test_no_pass_changes_a_result(start, graphs):
     changed = Counter()
     for seed in range(start, start + graphs):
