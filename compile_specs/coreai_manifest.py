@@ -132,7 +132,9 @@ def _damaged(what: str) -> PomonaError:
 
 
 @cache
-def _fields(kind: type) -> dict[str, Any]:
+def _fields(kind: Any) -> dict[str, Any] | None:
+    if not isinstance(kind, type) or not is_dataclass(kind):
+        return None
     hints = typing.get_type_hints(kind)
     return {each.name: hints[each.name] for each in fields(kind)}
 
@@ -145,8 +147,8 @@ def _read(kind: Any, data: Any, place: str) -> Any:
     if origin in (types.UnionType, typing.Union):
         matching = [part for part in parts if (typing.get_origin(part) or part) is type(data)]
         return _read((matching or parts)[0], data, place)
-    if is_dataclass(kind) and isinstance(data, dict) and data.keys() == _fields(kind).keys():
-        return kind(**{name: _read(each, data[name], name) for name, each in _fields(kind).items()})  # type: ignore[operator]
+    if (inner := _fields(kind)) and isinstance(data, dict) and data.keys() == inner.keys():
+        return kind(**{name: _read(each, data[name], name) for name, each in inner.items()})
     if type(data) is not origin:
         raise _damaged(f"its {place} has the wrong form")
     if origin is list:

@@ -154,7 +154,7 @@ def of_node(node: Node, known: Mapping[Node, Any], items: Mapping[str, Interval]
     """An Interval, or a list of them for a node with several results."""
     fake = node.meta.get("val")
     if node.target is operator.getitem:
-        parts = known.get(node.args[0])  # type: ignore[call-overload]
+        parts = known.get(node.args[0])  # type: ignore[arg-type]
         return parts[node.args[1]] if isinstance(parts, list) else of_type(fake)  # type: ignore[index]
     if isinstance(fake, (*SYMBOLIC, int, float)) and name_of(node) != "_local_scalar_dense":
         return of_scalar(fake, items)

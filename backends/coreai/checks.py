@@ -59,12 +59,21 @@ class Checks:
         self.fail_if(zero, "The model divided an integer by zero.")
         return self._g.where(zero, 1, divisor)
 
-    def fail_if(self, wrong: Value, message: str) -> None:
-        """Make the call raise `message` if any element of `wrong` is true."""
+    def accumulate(self, compute: Callable[..., Value], *operands: Value) -> Value:
+        """A scan or a scatter that adds or multiplies. On integers, Core AI ends the process if that overflows."""
+        if operands[0].dtype.is_floating_point or self._g.result.dtype == torch.int64:  # Narrowing has bounded that.
+            return compute(*operands)
+        reach = compute(*(each.to(torch.float32).map(ops.abs_).maximum(1) for each in operands))
+        overflows = self.fail_if(reach > 0.99 * INT32_MAX, "A running sum or product of integers may outgrow 32 bits.")
+        return compute(*(self._g.where(overflows, 0, each) for each in operands))
+
+    def fail_if(self, wrong: Value, message: str) -> Value:
+        """Make the call raise `message` if any element of `wrong` is true. Return whether one is."""
         self._add(self.failures, message)
         if wrong.ndim:
             wrong = self._g.reshape(wrong.map(ops.any_, list(range(wrong.ndim))), [])
         self.merge(wrong.to(torch.int32) * (self.failures.index(message) + 1))
+        return wrong
 
     def merge(self, failed: Value) -> None:
         self.failed = failed if self.failed is None else self._g.where(self.failed.eq(0), failed, self.failed)

@@ -8,8 +8,8 @@ import coreai.authoring as authoring  # First: the dialect and this package impo
 import ml_dtypes
 import numpy as np
 import torch
-from coreai._compiler import ir
-from coreai._compiler.dialects import coreai as ops
+from coreai._compiler import ir as _ir
+from coreai._compiler.dialects import coreai as _ops
 
 with warnings.catch_warnings():
     # It warns about any torch newer than its own tests. Ours hold each resolver that we use to eager.
@@ -29,6 +29,13 @@ __all__ = [
     "ops",
 ]
 
+# Their stubs leave out much of what they have.
+ir: Any = _ir
+ops: Any = _ops
+
+# Types narrower than a byte, by their bits. PyTorch only names them, and holds their values in 8 bits.
+SIGNED = {bits: getattr(torch, f"int{bits}") for bits in (2, 4)}
+UNSIGNED = {bits: getattr(torch, f"uint{bits}") for bits in (1, 2, 3, 4, 6, 8)}
 HALVES = (torch.float16, torch.bfloat16)
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 

@@ -59,7 +59,7 @@ class Graph:
 
     def product(self, sizes: Sequence[Size]) -> Size:
         static = math.prod(size for size in sizes if isinstance(size, int))
-        dynamic = [size for size in sizes if isinstance(size, Value)]
+        dynamic: list[Any] = [size for size in sizes if isinstance(size, Value)]
         return functools.reduce(operator.mul, dynamic if dynamic and static == 1 else [*dynamic, static])
 
     def wrap(self, value: Any, dtype: torch.dtype) -> Value:
@@ -133,7 +133,7 @@ class Graph:
 
     def vector(self, sizes: Sequence[Size], dtype: torch.dtype = torch.int32) -> Any:
         """Sizes as the one tensor that Core AI's operations take them in."""
-        parts = []
+        parts: list[Any] = []
         for static, group in itertools.groupby(sizes, lambda size: isinstance(size, int)):
             run: list[Any] = list(group)
             parts += [ops.constant(run)] if static else [ops.expand_dims(size.raw, [0]) for size in run]

@@ -15,7 +15,7 @@ from pomona.backends.coreai.bounds import name_of
 from pomona.backends.coreai.intervals import INT32, Interval, hull, symmetric
 from pomona.backends.operators import bodies, operator_name
 from pomona.backends.planning import Partitions, calls, is_scalar
-from pomona.backends.programs import constants, tensor_named
+from pomona.backends.programs import constants, tensor_named, user_inputs
 from pomona.backends.sizes import to_sympy
 from pomona.errors import PomonaError
 
@@ -117,22 +117,30 @@ def stored_bounds(program: ExportedProgram) -> dict[str, Interval]:
     return found
 
 
-def _best(nodes: list[Node], stored: Mapping[Node, Interval], may_check: Callable[[Node], bool]) -> Analysis:
-    def analyse(limit: int) -> Analysis:
+def _best(
+    nodes: list[Node], stored: Mapping[Node, Interval], may_check: Callable[[Node], bool], inputs: Iterable[Node] = ()
+) -> Analysis:
+    """The analysis with the fewest failures and the widest limit. Each of `inputs` is spared that, if it can be."""
+
+    def analyse(limit: int, spared: Collection[Node] = ()) -> Analysis:
         def outer(node: Node) -> Any:
             fake = node.meta.get("val")
             if node in stored or not (is_wide(fake) and may_check(node)):
                 return stored.get(node) or bounds.of_type(fake)
-            return symmetric(limit)
+            return symmetric(LIMITS[0] if node in spared else limit)
 
         return Analysis(outer).run(nodes)
 
-    widest = analyse(LIMITS[0])
-    if not widest.failures:
-        return widest
-    narrowest = analyse(LIMITS[-1])
-    others = (analyse(limit) for limit in LIMITS[:-1])
-    return next((each for each in others if len(each.failures) <= len(narrowest.failures)), narrowest)
+    best = analyse(LIMITS[0])
+    if not best.failures:
+        return best
+    fewest = len(analyse(LIMITS[-1]).failures)
+    limit, best = next((each, found) for each in LIMITS if len((found := analyse(each)).failures) <= fewest)
+    spared: list[Node] = []
+    for node in inputs:
+        if is_wide(node.meta.get("val")) and len((found := analyse(limit, [*spared, node])).failures) <= fewest:
+            best, spared = found, [*spared, node]
+    return best
 
 
 def refusals(program: ExportedProgram, partitions: Partitions, by_name: Mapping[str, Interval]) -> dict[Node, str]:
@@ -169,7 +177,7 @@ class NarrowToCoreAIDtypesPass(ExportedProgramPassBase):
         program, by_name = exported_program, stored_bounds(exported_program)
         fixed = {node: target for node, target in constants(program).items() if target not in self._state}
         stored = {node: by_name[target] for node, target in fixed.items() if target in by_name}
-        analysis = _best(calls(program.graph), stored, lambda node: True)
+        analysis = _best(calls(program.graph), stored, lambda node: True, user_inputs(program))
         for node, reason in analysis.failures.items():
             raise PomonaError(f"{operator_name(node.target)} cannot run on Core AI: {reason}.")
         for node in program.graph.find_nodes(op="placeholder"):

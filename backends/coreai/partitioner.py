@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from executorch.exir.backend.compile_spec_schema import CompileSpec
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
@@ -67,10 +66,6 @@ class CoreAIPartitioner(DelegatePartitioner):
 
     def fuse(self, program: ExportedProgram) -> None:
         passes.fuse(program, fusions(self.take_over_constant_data))
-
-    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[OpOverload], None]:
-        # ExecuTorch rejects a listed operator that stays outside, and it computes the sizes that partitions share.
-        return [op for op in super().ops_to_not_decompose(ep)[0] if not op._opname.startswith("sym_")], None
 
     def review(self, program: ExportedProgram, partitions: Partitions, reasons: dict[Node, str]) -> dict[Node, str]:
         for name, span in narrowing.stored_bounds(program).items() if self.take_over_constant_data else ():

@@ -15,7 +15,7 @@ from pomona.backends.table import Condition
 
 def resolve(g: Graph, op: Any, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Value:
     """The first result of coreai-torch's resolver for `op`. It has `dtype`, or else that of the first argument."""
-    scratch, values = FxGraph(), {}
+    scratch, values = FxGraph(), dict[str, Any]()
 
     def as_node(argument: Any) -> Any:
         if not isinstance(argument, Value):
@@ -26,7 +26,7 @@ def resolve(g: Graph, op: Any, *args: Any, dtype: torch.dtype | None = None, **k
         return node
 
     dtype = narrowed(dtype or args[0].dtype)
-    node = scratch.call_function(op, *map_aggregate((args, kwargs), as_node))  # type: ignore[arg-type, misc]
+    node = scratch.call_function(op, *map_aggregate((args, kwargs), as_node))
     node.meta["val"] = torch.empty((), dtype=dtype, device="meta")  # The resolvers that we use read only its dtype.
     resolver = ATEN_RESOLVERS[op.__name__] if op.namespace == "aten" else CUSTOM_RESOLVERS[op._opname]
     result = resolver(values, node, ir.Location.current)

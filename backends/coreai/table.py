@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from pomona.backends.coreai import scalars
+from pomona.backends.coreai.dialect import SIGNED, UNSIGNED
 from pomona.backends.decompositions import SHARED
 from pomona.backends.sizes import SYMBOLIC, to_sympy
 from pomona.backends.table import Condition, OperatorTable, overloads
@@ -30,7 +31,7 @@ class CoreAITable(OperatorTable):
 
     def dtype_refusal(self, values: Any) -> str | None:
         # These name the width of packed weights, which are held in wider tensors.
-        packed = (torch.int2, torch.int4, torch.uint2, torch.uint4)
+        packed = [*SIGNED.values(), *UNSIGNED.values()]
         return super().dtype_refusal([leaf for leaf in tree_leaves(values) if not any(leaf is each for each in packed)])
 
     def refusal(self, op: Any, args: Any, kwargs: Any, result: Any) -> str | None:
@@ -38,7 +39,7 @@ class CoreAITable(OperatorTable):
             return self.dtype_refusal(args) or scalars.refusal(result)
         operands, results = _tensors((args, kwargs)), _tensors(result)
         if op in self.lowerings and results and all(map(is_empty, results)):
-            return self.dtype_refusal((args, kwargs, result))
+            return self.dtype_refusal((args, kwargs, result)) or _sized_by_data(results)
         if op in self.lowerings and (reason := self._shape_refusal(op, operands, results)):
             return self.dtype_refusal((args, kwargs, result)) or reason
         if op in self.lowerings and is_computed_ahead(tree_leaves((args, kwargs))):
@@ -46,15 +47,21 @@ class CoreAITable(OperatorTable):
         return super().refusal(op, args, kwargs, result)
 
     def _shape_refusal(self, op: Any, operands: list[torch.Tensor], results: list[torch.Tensor]) -> str | None:
-        # Core AI's runtime aborts when a dynamic size turns out to be 0.
-        unchecked = operands + results * (op not in self.sized_by_data)
-        if any(
-            free_unbacked_symbols(size) for tensor in unchecked for size in tensor.shape if not isinstance(size, int)
-        ):
-            return "a size depends on the data, and Core AI cannot run if it is 0"
+        if reason := _sized_by_data(operands + results * (op not in self.sized_by_data)):
+            return reason
         if any(map(is_empty, operands)) and op not in self.takes_empty and not is_computed_ahead(operands):
             return "Core AI cannot read an empty tensor"
         return None
+
+
+def _sized_by_data(tensors: list[torch.Tensor]) -> str | None:
+    """Core AI's runtime aborts when a dynamic size turns out to be 0, and the host cannot check one of these."""
+    sizes = (size for tensor in tensors for size in tensor.shape if not isinstance(size, int))
+    return (
+        "a size depends on the data, and Core AI cannot run if it is 0"
+        if any(map(free_unbacked_symbols, sizes))
+        else None
+    )
 
 
 def is_empty(tensor: torch.Tensor) -> bool:

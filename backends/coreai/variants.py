@@ -31,7 +31,7 @@ class Boundary:
 
     def __init__(self, program: ExportedProgram) -> None:
         self._program, plain = program, partition_signature(program)
-        fakes = [node.meta.get("val") for node in user_inputs(program)]
+        fakes: list[Any] = [node.meta.get("val") for node in user_inputs(program)]
         every = (
             (index, axis, to_sympy(size))
             for index, fake in enumerate(fakes)

@@ -106,7 +106,7 @@ class Engine:
         if self._is_broken:
             raise PomonaError("An earlier call failed while it was writing the state. Load the method again.")
         function, names = self._functions[call.variant.function]  # type: ignore[index]
-        arguments, written = {}, {}
+        arguments, written = dict[str, Any](), dict[str, Any]()
         for index, (slot, value) in enumerate(zip(self.manifest.signature.inputs, inputs, strict=True)):
             if index in call.ranges and not value.is_floating_point():
                 check_ranges(value.numpy(), call.ranges[index], f"Input {slot.name!r}")
@@ -136,7 +136,7 @@ class Engine:
 
     def _held(self, state: State) -> Any:
         if state.name not in self._state:
-            initial = self._initial[state.name]
+            initial: Any = self._initial[state.name]
             self._state[state.name] = NDArray(
                 torch.zeros(state.shape, dtype=_held_as(state.dtype)) if initial is None else initial
             )

@@ -8,7 +8,7 @@ import torch
 import torchao.quantization.quant_primitives  # noqa: F401  Defines torch.ops.torchao.
 from torch import Tensor
 
-from pomona.backends.coreai.dialect import ops, unsigned
+from pomona.backends.coreai.dialect import SIGNED, UNSIGNED, ops, unsigned
 from pomona.backends.coreai.graph import Graph
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import decomposition, is_static, lowering
@@ -16,7 +16,6 @@ from pomona.backends.coreai.values import Value
 
 apple = torch.ops.coreai
 _BYTES = (torch.int8, torch.uint8)
-_UNSIGNED = {1: torch.uint1, 2: torch.uint2, 3: torch.uint3, 4: torch.uint4, 6: torch.uint6, 8: torch.uint8}
 
 
 def _packed(g: Graph, tensor: Tensor, dtype: torch.dtype, bits: int) -> Value:
@@ -30,7 +29,7 @@ def _narrowest(g: Graph, codes: Value, zero: Value | None) -> tuple[Value, Value
     held = [each.stored for each in (codes, zero) if each is not None]
     if all(tensor is not None for tensor in held):
         low, high = min(int(t.min()) for t in held), max(int(t.max()) for t in held)  # type: ignore[union-attr]
-        for dtype, first in ((torch.int4, -8), (torch.uint4, 0)):
+        for dtype, first in ((SIGNED[4], -8), (UNSIGNED[4], 0)):
             if first <= low and high < first + 16:
                 small = [_packed(g, tensor, dtype, 4) for tensor in held]  # type: ignore[arg-type]
                 return small[0], small[1] if zero is not None else None
@@ -92,17 +91,17 @@ def blockwise_shift_scale(g: Graph, codes: Value, scale: Value, zero: Value | No
 @lowering(apple.lut_to_dense.default, when=_bytes_only)
 def lut_to_dense(g: Graph, indices: Value, lut: Value, axis: int) -> Value:
     bits = int(math.log2(lut.shape[-2]))
-    if indices.stored is None or bits not in _UNSIGNED:  # Unpacked, they need a table of 256 entries.
+    if indices.stored is None or bits not in UNSIGNED:  # Unpacked, they need a table of 256 entries.
         indices, lut = indices.to(torch.uint8), g.pad(lut, [(0, 256 - lut.shape[-2]), (0, 0)])
     else:
-        indices = _packed(g, indices.stored, _UNSIGNED[bits], bits)
+        indices = _packed(g, indices.stored, UNSIGNED[bits], bits)
     return resolve(g, apple.lut_to_dense.default, indices, lut, axis, dtype=lut.dtype)
 
 
 @lowering(apple.sparse_to_dense.default)
 def sparse_to_dense(g: Graph, values: Value, mask: Value) -> Value:
     if mask.stored is not None:
-        return resolve(g, apple.sparse_to_dense.default, values, _packed(g, mask.stored, torch.uint1, 1))
+        return resolve(g, apple.sparse_to_dense.default, values, _packed(g, mask.stored, UNSIGNED[1], 1))
     flat = mask.to(torch.bool).map(ops.reshape, [-1])
     places = flat.to(torch.int32).map(ops.scan, unsigned(0), False, "sum") - 1
     picked = values.map(ops.gather_along_axis, g.checks.index(places.maximum(0), values, 0), 0)

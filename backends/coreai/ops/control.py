@@ -22,7 +22,7 @@ _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", 
 @lowering(aten.sym_size.int, aten.sym_numel.default, round, math.floor, math.ceil, math.trunc)
 @lowering(*(getattr(operator, name) for name in (*_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge")))
 @lowering(torch.sym_min, torch.sym_max, torch.sym_float, torch.sym_int, torch.sym_not, torch.sym_ite, torch.sym_sum)
-@lowering(torch._sym_sqrt, aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default)
+@lowering(torch.sym_sqrt, aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default)
 def number(g: Graph, *operands: Any, **options: Any) -> Any:
     """The emitter takes this short way for all of these: export has already reduced each to an expression."""
     return g.scalars.value(g.result)

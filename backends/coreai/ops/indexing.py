@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from pomona.backends.coreai.dialect import HALVES, ir, ops, tensor_type
+from pomona.backends.coreai.dialect import ir, ops, tensor_type
 from pomona.backends.coreai.graph import Graph
 from pomona.backends.coreai.ops.reductions import numeric
 from pomona.backends.coreai.table import TABLE, aten, decomposition, lowering
@@ -35,7 +36,7 @@ def _scatter(g: Graph, x: Value, dim: int, index: Value, updates: Value, mode: s
     """`index` and `updates` have the shape of `x`, except along `dim`."""
     dtype = x.dtype
     if mode != "update":
-        x = x.to(torch.float32 if dtype in HALVES else torch.int32 if dtype == torch.bool else dtype)
+        x = x.to(torch.float32 if dtype.is_floating_point else torch.int32)
     shape = [None if d == dim else size for d, size in enumerate(x.shape)]
     index, updates = g.retype(index, shape), g.retype(updates.to(dtype).to(x.dtype), shape)
     index, updates = g.retype(index, updates.shape), g.retype(updates, index.shape)
@@ -43,10 +44,16 @@ def _scatter(g: Graph, x: Value, dim: int, index: Value, updates: Value, mode: s
     if failed is not None:  # Guarding the few new rows of a cache spares a pass over all of it at the end.
         updates = g.where(failed.eq(0), updates, x.map(ops.gather_along_axis, index, dim))
     how = ir.Attribute.parse(f"#coreai.scatter_mode<{mode}>")
-    result = ops.scatter_along_axis(x.ir.type, x.ir, index.ir, updates.ir, dim, scatter_mode=how)
+
+    def scattered(base: Value, new: Value) -> Value:
+        return g.wrap(
+            ops.scatter_along_axis(base.ir.type, base.ir, index.ir, new.ir, dim, scatter_mode=how), base.dtype
+        )
+
+    result = g.checks.accumulate(scattered, x, updates) if mode in ("add", "mul") else scattered(x, updates)
     if failed is not None:
-        g.checks.guarded[result] = x.ir, failed
-    return g.wrap(result, x.dtype).to(dtype)
+        g.checks.guarded[result.ir] = x.ir, failed
+    return result.to(dtype)
 
 
 def _put(g: Graph, x: Value, dim: int, index: Value, values: Value, mode: str) -> Value:
@@ -186,7 +193,8 @@ def _one_mask_at_most(x: Tensor, indices: Sequence[Tensor | None]) -> str | None
 @lowering(aten.index.Tensor, when=_one_mask_at_most)
 def index_tensor(g: Graph, x: Value, indices: Sequence[Any]) -> Value:
     if _is_mask(indices[0]):
-        return x.map(ops.gather_nd, nonzero(g, indices[0]))
+        found = ops.non_zero(numeric(indices[0]).ir)
+        return x.map(ops.gather_nd, ops.CastOp(tensor_type([None, indices[0].ndim], torch.int32), found).result)
     return take(g, *_merge(g, x, indices)[:3])
 
 
@@ -214,16 +222,22 @@ def put_under_mask(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate
     return torch.where(mask.bool()[(..., *[None] * rest)], x + values if accumulate else values, x)
 
 
-@lowering(aten.nonzero.default, when=lambda x: None if x.ndim else "its input has rank 0")
-def nonzero(g: Graph, x: Value) -> Value:
-    found = ops.non_zero(numeric(x).ir)
-    return g.wrap(ops.CastOp(tensor_type([None, x.ndim], torch.int32), found).result, torch.int32)
+@decomposition(aten.nonzero.default)
+def nonzero(x: Tensor) -> Any:
+    """Torch traces its own result as transposed, and the portable kernels that would go on with that reject it."""
+    if not x.ndim:
+        return NotImplemented
+    places = [
+        torch.arange(size)[(..., *[None] * (x.ndim - 1 - dim))].expand(x.shape) for dim, size in enumerate(x.shape)
+    ]
+    return torch.stack(places, -1)[x != 0]
 
 
 @decomposition(aten.masked_select.default)
-def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+def masked_select(x: Tensor, mask: Tensor) -> Any:
     x, mask = torch.broadcast_tensors(x, mask)
-    return x.reshape(-1)[mask.reshape(-1)]
+    # For a single element, torch bounds the two operators' sizes differently and rejects the exchange.
+    return NotImplemented if statically_known_true(x.numel() < 2) else x.reshape(-1)[mask.reshape(-1)]
 
 
-TABLE.sized_by_data.update([aten.nonzero.default, aten.index.Tensor])
+TABLE.sized_by_data.add(aten.index.Tensor)

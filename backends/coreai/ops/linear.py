@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pomona.backends.coreai.dialect import ops, tensor_type, unsigned
 from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.ops.reductions import reduce
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, floats_only, is_static, lowering
 from pomona.backends.coreai.values import Value
@@ -32,7 +33,9 @@ def matmul(g: Graph, a: Value, b: Value) -> Value:
         return g.broadcast(g.operand(0, a.dtype), [*g.sizes(a)[:-1], g.size(b, -1)])
     if a.dtype == torch.float16 and b.ndim == 2 and None not in b.shape:
         return _by_rows(g, a, g.transpose(b))
-    dtype = torch.float32 if a.dtype == torch.float16 else a.dtype if a.dtype.is_floating_point else torch.int32
+    if not a.dtype.is_floating_point:  # Core AI's own product ends the process where integers would wrap around.
+        return reduce(g, ops.reduce_sum, g.unsqueeze(a.to(torch.int32), -1) * g.unsqueeze(b, -3), -2)
+    dtype = torch.float32 if a.dtype == torch.float16 else a.dtype
     return a.to(dtype).map(ops.broadcasting_batch_matmul, b.to(dtype))
 
 

@@ -101,8 +101,10 @@ def min_along(g: Graph, x: Value, dim: int, keepdim: bool = False) -> tuple[Valu
 
 def _scan(combiner: str) -> Any:
     def emit(g: Graph, x: Value, dim: int, dtype: Any = None) -> Value:
-        x = _accumulator(g, x)
-        return x.map(ops.scan, np.uint32(dim % x.ndim), False, combiner) if x.ndim else x
+        if not x.ndim:
+            return x
+        axis = np.uint32(dim % x.ndim)
+        return g.checks.accumulate(lambda values: values.map(ops.scan, axis, False, combiner), _accumulator(g, x))
 
     return emit
 

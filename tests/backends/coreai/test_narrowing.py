@@ -54,6 +54,13 @@ def test_a_position_beyond_32_bits_is_an_error_and_not_a_wrapped_one():
         loaded(randn(4), tensor([2**32 + 1]))
 
 
+def test_only_the_input_that_needs_a_tight_limit_gets_one():
+    def model(x, ids, mask):
+        return x[ids], x[mask.cumsum(0)]
+
+    check("coreai", model, [torch.zeros(2**21, dtype=torch.bool), tensor([2**21 - 1]), torch.ones(1000).long()])
+
+
 def test_a_counter_that_serves_as_a_position_is_state():
     def write(m, x):
         m.cache.index_copy_(0, m.count + arange(2), x)

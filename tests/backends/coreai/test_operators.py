@@ -48,6 +48,14 @@ def test_integer_division_never_ends_the_process():
     assert_same(loaded(torch.full([4], LOWEST).int(), -torch.ones(4).int()), torch.zeros(4).int())
 
 
+def test_integer_overflow_wraps_or_raises_and_never_ends_the_process():
+    large = torch.full([3], 2**30 + 1).int()
+    check("coreai", lambda a: (a[None] @ a[:, None], a.sum(dtype=torch.int32), a.prod(dtype=torch.int32)), [large])
+    for model in (lambda a: a.cumsum(0, dtype=torch.int32), lambda a: a.scatter_add(0, tensor([0, 0]), a)):
+        with pytest.raises(PomonaError, match="may outgrow 32 bits"):
+            check("coreai", model, [large // 8]).load()(large)
+
+
 def test_half_precision_sums_do_not_stall():
     def model(m, x):
         return m.layer(x), x @ x.T, x[None] @ x.T[None], x.cumsum(1), F.avg_pool1d(x, 3000)
@@ -129,10 +137,10 @@ def test_a_number_read_from_a_tensor_places_a_slice():
 
 def test_masks_select_and_assign():
     def model(x):
-        return x[x > 0], (x > 0).nonzero(), x.index_put((x[:, 0] > 0,), tensor(7.0))
+        return x[x > 0], (x > 0).nonzero(), x.masked_select(x[0] > 0), x.index_put((x[:, 0] > 0,), tensor(7.0))
 
     check("coreai", model, [randn(3, 4)], [-torch.ones(3, 4)])
-    check("coreai", lambda x: x[x > 0].sum() + 1, [randn(5)], [-torch.ones(5)], whole=False)
+    check("coreai", lambda x: (x[x > 0].sum() + 1, torch.where(x > 0)), [randn(5, 2)], [-torch.ones(5, 2)], whole=False)
 
 
 @torch.library.custom_op("coreai_test::squash", mutates_args=())
