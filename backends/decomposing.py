@@ -1,8 +1,7 @@
 """Decompose, node by node, whatever a backend does not take whole."""
 
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,21 +28,15 @@ def standard_decompositions() -> dict[Any, Callable[..., Any]]:
 def decompose(program: ExportedProgram, table: OperatorTable) -> ExportedProgram:
     """A program in which each node is accepted by `table`, or cannot be decomposed any further."""
     standard = standard_decompositions()
-    special = (table.lowerings.keys() & standard.keys()) | table.decompositions.keys() | portable.REPAIRS.keys()
+    special = {*(table.lowerings.keys() & standard.keys()), *table.decompositions, *portable.REPAIRS, *portable.ALWAYS}
     routes = {op: functools.partial(_route, table, op) for op in special if isinstance(op, OpOverload)}
-    return program.run_decompositions({**standard, **routes, torch.ops.aten.split_with_sizes.default: _split})
-
-
-def _split(x: torch.Tensor, sizes: Sequence[Any], dim: int = 0) -> Any:
-    """ExecuTorch's verifier takes the len() of a split's first part, which would freeze a dynamic size."""
-    if all(isinstance(size, int) for size in (x.shape[0], *sizes)):
-        return NotImplemented
-    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [torch.ops.aten.slice(x, dim, start, stop) for start, stop in ends]
+    return program.run_decompositions({**standard, **routes})
 
 
 def _route(table: OperatorTable, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Expand one call while the graph is traced. NotImplemented keeps it whole."""
+    if op in portable.ALWAYS and (result := portable.ALWAYS[op](*args, **kwargs)) is not NotImplemented:
+        return result
     stays_outside = reason_in(traceback.get_current_meta()) or table.dtype_refusal((args, kwargs))
     if not stays_outside and op in table.lowerings and _is_accepted(table, op, args, kwargs):
         return NotImplemented

@@ -94,6 +94,7 @@ class DelegatePartitioner(Partitioner):
         _mark_stuck(plan)
         if self.take_over_mutable_buffer:
             preparing.give_buffers_own_writers(program)
+        preparing.drop_unused_tensors(program)
         preparing.shield(program, (node for nodes in plan.partitions for node in nodes))
         origin = Origin.of(exported_program, program).to_text()
         for node in calls(program.graph):
@@ -113,7 +114,7 @@ class DelegatePartitioner(Partitioner):
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         program, nodes = exported_program, calls(exported_program.graph)
         ours = [node for node in nodes if isinstance(functional(node.target), OpOverload)]
-        marks = {mark for node in nodes if (mark := lasting(node, _ORIGIN))}
+        marks: set[str] = {mark for node in nodes if (mark := lasting(node, _ORIGIN))}
         if ours and not marks:
             raise PomonaError(
                 "to_edge() followed by to_backend() has already decomposed attention, norms and other fused operators. "

@@ -1,7 +1,8 @@
-"""What ExecuTorch's own kernels can run, and rewrites for what they would get wrong."""
+"""What ExecuTorch's own kernels can run, and rewrites for what they or its verifier would get wrong."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -60,4 +61,33 @@ def _remainder(x: torch.Tensor, divisor: Any) -> Any:
     return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
 
 
+def _split(x: torch.Tensor, sizes: Sequence[Any], dim: int = 0) -> Any:
+    """ExecuTorch's verifier takes the len() of a split's first part, which would freeze a dynamic size."""
+    if all(isinstance(size, int) for size in (x.shape[0], *sizes)):
+        return NotImplemented
+    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [aten.slice(x, dim, start, stop) for start, stop in ends]
+
+
+def _where(test: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> Any:
+    """The verifier rejects some pairs of dtypes that eager promotes."""
+    dtype = torch.result_type(x, y)
+    return NotImplemented if x.dtype == y.dtype else torch.where(test, x.to(dtype), y.to(dtype))
+
+
+def _nonzero(x: torch.Tensor) -> Any:
+    """Its result is traced as transposed, which the portable kernels can neither write nor read."""
+    if x.dim() < 2:
+        return NotImplemented
+    places = [torch.arange(size)[(..., *[None] * (x.dim() - 1 - axis))] for axis, size in enumerate(x.shape)]
+    return torch.stack([each.expand(x.shape) for each in places], -1)[x != 0]
+
+
+# For a node that stays outside.
 REPAIRS: dict[Any, Callable[..., Any]] = {aten.remainder.Tensor: _remainder, aten.remainder.Scalar: _remainder}
+# For any node.
+ALWAYS: dict[Any, Callable[..., Any]] = {
+    aten.split_with_sizes.default: _split,
+    aten.where.self: _where,
+    aten.nonzero.default: _nonzero,
+}

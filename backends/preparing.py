@@ -17,7 +17,7 @@ from pomona.backends.decomposing import standard_decompositions
 from pomona.backends.operators import functional, graphs, shielded
 from pomona.backends.passes import AtenToDialectPass, DialectNodeSpec
 from pomona.backends.planning import calls, is_scalar, with_bodies
-from pomona.backends.programs import placeholders
+from pomona.backends.programs import constants, placeholders
 
 aten = torch.ops.aten
 
@@ -133,6 +133,19 @@ def give_buffers_own_writers(program: ExportedProgram) -> None:
                 values[index].meta = {"val": buffer.meta["val"], "nn_module_stack": {}}
                 spec.arg = TensorArgument(values[index].name)
     output.args = (tuple(values),)
+
+
+def drop_unused_tensors(program: ExportedProgram) -> None:
+    """ExecuTorch would store a buffer that nothing reads, such as the second name of a tied one."""
+    unused = {node: name for node, name in constants(program).items() if not node.users}
+    names = {node.name for node in unused}
+    specs = program.graph_signature.input_specs
+    specs[:] = [spec for spec in specs if spec.arg.name not in names]
+    for node, name in unused.items():
+        program.graph.erase_node(node)
+        program.state_dict.pop(name, None)
+        program.constants.pop(name, None)
+    program.graph_module.recompile()
 
 
 def shield(program: ExportedProgram, claimed: Iterable[Node]) -> None:

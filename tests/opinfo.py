@@ -117,6 +117,19 @@ def _is_dense(sample):
     )
 
 
+def _difference(actual, expected):
+    try:
+        assert_same(actual, expected)
+    except AssertionError as error:
+        return str(error)
+
+
+def _in_float32(sample, expected):
+    """Some of eager's half-precision kernels round or overflow half-way. Rounding only its float32 result is right too."""
+    wide = sample(x.float() if x.dtype in (torch.float16, torch.bfloat16) else x.clone() for x in sample.tensors)
+    return [result.to(like.dtype) for result, like in zip(wide, expected, strict=True)]
+
+
 def run(backend, batch):
     """Compare the samples with eager. Returns how many were lowered, and how many of those were delegated whole."""
     inputs = tuple(tensor for sample in batch for tensor in sample.tensors)
@@ -139,9 +152,8 @@ def run(backend, batch):
     wrong = []
     for sample in batch:
         expected = sample(x.clone() for x in sample.tensors)
-        try:
-            assert_same([next(results) for _ in expected], expected)
-        except AssertionError as error:
+        actual = [next(results) for _ in expected]
+        if (error := _difference(actual, expected)) and _difference(actual, _in_float32(sample, expected)):
             wrong.append(f"{sample}: {error}")
     assert not wrong, "\n".join(wrong)
     return len(batch), len(batch) * (not lowered.refusals)

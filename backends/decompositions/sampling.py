@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pomona.backends.decompositions.registry import along, decomposition, widened
+from pomona.errors import PomonaError
 
 aten = torch.ops.aten
 
@@ -65,7 +66,7 @@ def _nearest(x: Tensor, sizes: Any, factors: Any, *, shift: float) -> Tensor:
 
 def _interpolated(x: Tensor, sizes: Any, align_corners: bool, factors: Any, *, cubic: bool, smooth: bool) -> Any:
     if not x.dtype.is_floating_point:
-        return NotImplemented
+        raise PomonaError("Eager resizes integer images in a fixed-point arithmetic of its own. Cast to float first.")
     result = widened(x)
     for axis, count, factor in reversed(_axes(x, sizes, factors)):
         size, outputs = x.shape[axis], torch.arange(count, dtype=result.dtype)

@@ -143,7 +143,15 @@ def test_sizes_cross_between_partitions(backend):
 def test_what_stays_outside_is_still_right(backend):
     def model(m, i, x):
         m.total.add_(x.sum())
-        return i % 3, i % -3, i % (i * 0 - 4), x.double() + 0.1, x.half() * 1e5 / 1e5, m.total * 1, (i > 0).nonzero()
+        return (
+            i % 3,
+            i % -3,
+            i % (i * 0 - 4),
+            x.double() + 0.1,
+            x.half() * 1e5 / 1e5,
+            m.total * 1,
+            (i.view(2, 5) > 0).nonzero() + 1,
+        )
 
     calls = [[torch.arange(-5, 5), randn(3) * 0.1] for _ in range(2)]
     outside = [aten.remainder, aten.add, aten.mul, aten.div, aten.nonzero]

@@ -21,7 +21,13 @@ def masks():
 
 CASES = {
     "casts that lose something": (
-        lambda x: (x.int().float(), (x.half().float() - x) * 1e4, x.bool().float(), (x * 100).to(torch.int8)),
+        lambda x: (
+            x.int().float(),
+            (x.half().float() - x) * 1e4,
+            x.bool().float(),
+            (x * 100).to(torch.int8),
+            torch.where(x > 0, x.half(), x.bfloat16()),
+        ),
         lambda: [tensor([0.3, 1.2, -0.4, -1.1, 0.0])],
     ),
     "numbers beside half precision": (

@@ -26,13 +26,11 @@ def convolution(
     rank = weight.ndim - 2
     if not x.dtype.is_floating_point:
         raise Unsupported("MLX convolves only floats")
-    if rank == 3 and groups != 1:
+    if rank == 3 and groups != 1:  # Metal has no such kernel.
         outputs = floor_div(weight.shape[1] * groups if transposed else weight.shape[0], groups)
         parts = zip(_split(g, x, 1, groups), _split(g, weight, 0, groups), strict=True)
-        options: Any = (stride, padding, dilation, transposed, output_padding)
-        y = g.concatenate(
-            [convolution(g, a, b, None, *options, groups=1) for a, b in parts], 1
-        )  # Metal has no such kernel.
+        ys = [convolution(g, a, b, None, stride, padding, dilation, transposed, output_padding, 1) for a, b in parts]
+        y = g.concatenate(ys, 1)
         return y if bias is None else y + g.reshape(bias, (outputs * groups, 1, 1, 1))
 
     stride, low, dilation, extra = (

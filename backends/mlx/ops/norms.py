@@ -22,6 +22,12 @@ def _normalized(g: Graph, primitive: str, x: Value, shape: Sequence[Size], facto
     dtype = wide(x.dtype) if is_mixed else x.dtype
     rows = g.cast(g.reshape(x, (*x.shape[: -len(shape)], numel(shape))), dtype)
     factors = [factor and g.cast(g.reshape(factor, [numel(shape)]), dtype) for factor in factors]
+    if dtype == torch.float64:  # The kernels would compute in 32 bits.
+        rows = rows - mean(g, rows, -1, True) if primitive == "layer_norm" else rows
+        rows = rows / g.sqrt(mean(g, g.square(rows), -1, True) + eps)
+        for combine, factor in zip((g.multiply, g.add), factors, strict=False):
+            rows = rows if factor is None else combine(rows, factor)
+        return g.reshape(rows, x.shape)
     return g.reshape(g.emit(primitive, rows, *factors, eps, dtype=dtype, shape=rows.shape), x.shape)
 
 
