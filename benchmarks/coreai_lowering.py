@@ -44,15 +44,15 @@ def arguments(side: str) -> dict[str, Any]:
 def lower_once(side: str, folder: Path) -> None:
     net, ids, options = Logits().eval(), torch.arange(1000, 1008)[None], arguments(side)
     exported = torch.export.export(net, (ids,))
-    start = time.perf_counter()
+    start, busy = time.perf_counter(), time.process_time()
     program = to_edge_transform_and_lower(exported, **options).to_executorch()
     pomona.save(program, folder / "model.pte")
-    seconds = time.perf_counter() - start
+    figures = {"seconds": time.perf_counter() - start, "cpu": time.process_time() - busy}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     if side == "ours":  # The peer's file has no runtime to run on here.
         torch.testing.assert_close(pomona.load(folder / "model.pte")(ids), net(ids), atol=2e-3, rtol=2e-3)
     partitions = len(program.executorch_program.execution_plan[0].delegates)
-    (folder / "figures.json").write_text(json.dumps({"seconds": seconds, "peak": peak, "partitions": partitions}))
+    (folder / "figures.json").write_text(json.dumps({**figures, "peak": peak, "partitions": partitions}))
 
 
 def measure(side: str) -> dict[str, float]:
@@ -65,7 +65,9 @@ def main() -> None:
     runs = [(measure("ours"), measure("peer")) for _ in range(ROUNDS)]
     ours, peer = ({key: min(run[key] for run in side) for key in side[0]} for side in zip(*runs, strict=True))
     work = "Lowering SmolLM2 to Core AI, {} against ExecuTorch's delegate"
-    detail = f"{ours['seconds']:.1f} s against {peer['seconds']:.1f} s"
+    detail = (
+        f"{ours['seconds']:.1f} s against {peer['seconds']:.1f} s, of CPU {ours['cpu']:.1f} against {peer['cpu']:.1f}"
+    )
     detail += f", {ours['partitions']} partition(s) against {peer['partitions']}"
     measuring.report(work.format("time"), ours["seconds"] / peer["seconds"], detail, at_most=0.85)
     detail = f"{ours['peak'] / 1e9:.2f} GB against {peer['peak'] / 1e9:.2f} GB"

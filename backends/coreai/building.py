@@ -19,6 +19,9 @@ from pomona.backends.table import Unsupported
 from pomona.compile_specs.coreai_manifest import Variant, output_name
 from pomona.errors import PomonaError
 
+# Ours, the compiler's, and those of eager PyTorch, which computes what reads only empty tensors.
+_CANNOT_CONVERT = (Unsupported, ir.MLIRError, RuntimeError, ValueError, IndexError, ZeroDivisionError)
+
 
 @dataclass(frozen=True)
 class Partition:
@@ -51,7 +54,7 @@ def build_asset(partitions: Sequence[Partition], version: str, path: Path) -> li
                 _name_composites(shared.module, taken)
         if any(variant.function for each in variants for variant in each):
             _save(program, version, path)
-    except (Unsupported, ir.MLIRError, RuntimeError, ValueError) as error:
+    except _CANNOT_CONVERT as error:
         cause = " ".join(str(error.__cause__ or error).split())[:600]
         raise PomonaError(f"Core AI could not convert the model: {cause}") from error
     return variants
@@ -64,7 +67,7 @@ def _variants(shared: Shared, partition: Partition, taken: set[str]) -> list[Var
         name = identifier("_".join([partition.name, *map(str, sizes.values())]), taken)
         try:
             found.append(_variant(shared, partition, shapes, name))
-        except (Unsupported, ZeroDivisionError, IndexError):
+        except _CANNOT_CONVERT:
             if shapes.is_required:
                 raise
             _erase(shared.module, name)
@@ -74,6 +77,8 @@ def _variants(shared: Shared, partition: Partition, taken: set[str]) -> list[Var
 def _variant(shared: Shared, partition: Partition, shapes: Shapes, name: str) -> Variant:
     g = Graph(shared, shapes.fixed, partition.boundary.on_host)
     computes = emit_function(g, name, partition.program, partition.state)
+    if not computes:
+        _erase(shared.module, name)
     outputs = [g.scalars.shape(node.meta["val"]) for node in user_outputs(partition.program)]
     empty = {output_name(i): list(map(g.checks.on_host, shape)) for i, shape in enumerate(outputs) if 0 in shape}
     return Variant(name if computes else None, shapes.dims, g.checks.ranges, g.checks.sizes, g.checks.failures, empty)

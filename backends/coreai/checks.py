@@ -9,6 +9,7 @@ import torch
 
 from pomona.backends.coreai.dialect import INT32_MAX, INT32_MIN, ops
 from pomona.backends.coreai.values import Value
+from pomona.backends.table import Unsupported
 from pomona.compile_specs.coreai_manifest import RangeCheck, SizeCheck
 from pomona.compile_specs.expressions import Expression
 
@@ -87,6 +88,8 @@ class Checks:
 
     def require_elements(self, size: Any, message: str = _EMPTY) -> None:
         """Core AI's runtime aborts, or reads stray memory, when a dynamic size turns out to be 0."""
+        if isinstance(size, int) and size <= 0:
+            raise Unsupported(message.lower().rstrip("."))
         if isinstance(size, sympy.Basic) and (value := self.on_host(size)) is not None:
             self._add(self.sizes, SizeCheck(["lt", 0, value], message))
 

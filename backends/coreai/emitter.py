@@ -1,10 +1,12 @@
 """Write one partition as one function of a Core AI module."""
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
@@ -29,11 +31,9 @@ aten = torch.ops.aten
 
 
 def emit_function(g: Graph, name: str, program: ExportedProgram, state: Mapping[Node, str]) -> bool:
-    """`state` gives each placeholder of state its argument's name. False, with nothing written, if all is empty."""
+    """`state` gives each placeholder of state its argument's name. False if the function has no result."""
     targets, updates = placeholders(program, InputKind.BUFFER), writers(program)
     written = {node: updates[targets[node]] for node in state if targets[node] in updates}
-    if all(0 in g.scalars.shape(node.meta["val"]) for node in [*user_outputs(program), *written]):
-        return False
     sources: dict[Node, Any] = {node: index for index, node in enumerate(user_inputs(program))} | dict(state)
     shapes = {node: g.scalars.shape(node.meta["val"]) for node in sources if not is_scalar(node)}
     names = {node: state.get(node) or input_name(sources[node]) for node, shape in shapes.items() if 0 not in shape}
@@ -54,8 +54,9 @@ def emit_function(g: Graph, name: str, program: ExportedProgram, state: Mapping[
         if failed is not None:
             outputs[FAILED] = failed
         function.outputs_spec = [(key, value.ir) for key, value in outputs.items() if not value.is_empty]
+    function.operation.verify()
     function.arg_attrs = [_argument_attributes(text, node in written) for node, text in names.items()]
-    return True
+    return bool(function.outputs)
 
 
 def _argument_attributes(name: str, is_written: bool) -> Any:
@@ -134,8 +135,8 @@ def _lower(g: Graph, node: Node, env: dict[Node, Any]) -> Any:
 
 def _call(g: Graph, node: Node, args: Any, kwargs: Any) -> Any:
     operands = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Value)]
-    if any(each.is_empty for each in operands) and callable(node.target) and name_of(node):
-        if all(each.is_empty and None not in each.shape for each in operands):
+    if any(each.is_empty for each in operands) and node.target is not operator.getitem:
+        if isinstance(node.target, OpOverload) and all(x.is_empty and None not in x.shape for x in operands):
             args, kwargs = tree_map_only(Value, lambda x: torch.empty(x.shape, dtype=x.dtype), (args, kwargs))
             return tree_map_only(torch.Tensor, g.constant, node.target(*args, **kwargs))
         if node.target not in TABLE.takes_empty:

@@ -14,6 +14,7 @@ from pomona.backends.coreai.graph import Graph
 from pomona.backends.coreai.narrowing import LOOP_LIMIT, is_wide
 from pomona.backends.coreai.table import TABLE, aten, lowering
 from pomona.backends.coreai.values import Value
+from pomona.backends.table import Unsupported
 
 higher_order = torch.ops.higher_order
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs", "and_", "or_", "not_")
@@ -52,6 +53,8 @@ def _ends(g: Graph, values: Sequence[Value], fakes: Sequence[Any]) -> list[Any]:
     """What a region hands on: its results in the declared types, and then its failure code."""
     results = []
     for value, kind in zip(values, _types(g, fakes), strict=True):
+        if value.is_empty:
+            raise Unsupported("a branch or a loop returns an empty tensor")
         same = value.ir.type == kind
         results.append(value.ir if same else ops.ReshapeOp(value.ir, g.vector(g.sizes(value)), results=[kind]).result)
     return [*results, g.operand(g.checks.failed or 0, torch.int32).ir]

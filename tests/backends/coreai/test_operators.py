@@ -157,3 +157,34 @@ def test_a_users_operator_lowers_in_a_few_lines():
     register_lowering(squash)(lambda g, x, gain: g.unsqueeze(x, 0))
     with pytest.raises(PomonaError, match=r"squash.* gave \[1, 3\] for the shape \[3\]"):
         lower("coreai", export(lambda x: squash(x, 0.5), [randn(3)]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int8, torch.uint8, torch.bool], ids=str)
+def test_each_family_in_the_narrow_types(dtype):
+    def model(x, i):
+        image, rows = x[None, None], i[:, None].expand(-1, 4)
+        moved = x[i], x[:, i], x.flip(0), x.gather(0, rows), x.scatter(0, rows[:2], x), F.pad(x, (1, -1), value=1)
+        added = x.index_put((i,), x[:3], accumulate=True), x.scatter_reduce(0, rows, x, "amax"), x.cumsum(1), x.sum(0)
+        ordered = *x.max(1), *x.sort(stable=True, descending=True), x.amin(), x.any(0), x.maximum(x.T), x >= x.T
+        general = x + x.T, x * 3, x / 2, x.sign(), x.exp().isinf(), torch.full_like(x, 1), x.logical_xor(x.T), x.isnan()
+        if dtype == torch.bool:
+            return moved, added, ordered, general, ~x, x & x.T
+        signed = x - x.T, -x, x.abs(), x // 3, x % 3, x.clamp(1, 5), x**2, x.relu(), x @ x, x.argmin(1), x.floor()
+        if not dtype.is_floating_point:
+            return moved, added, ordered, general, signed, ~x, x << 2, x >> 1
+        norms = (
+            F.layer_norm(x, [4]),
+            F.rms_norm(x, [4]),
+            F.group_norm(image, 1),
+            F.instance_norm(image),
+            x.log_softmax(0),
+        )
+        pools = F.max_pool2d(image, 3, 1, 1), F.avg_pool2d(image, 2), F.adaptive_avg_pool2d(image, 2)
+        resized = F.interpolate(image, scale_factor=2), F.interpolate(image, scale_factor=2, mode="bilinear")
+        layers = F.conv2d(image, image, padding=1), F.conv_transpose2d(image, image), F.pad(image, [1] * 4, "reflect")
+        attended = F.scaled_dot_product_attention(image, image, image, x > 0)
+        curves = F.gelu(x), F.hardswish(x), F.elu(x), F.leaky_relu(x), x.abs().log2(), x.atan2(x.T), x.softmax(1)
+        return moved, added, ordered, general, signed, norms, pools, resized, layers, attended, curves
+
+    values = randn(4, 4) if dtype.is_floating_point else torch.randint(-100, 100, (4, 4)) * (randn(4, 4) > -0.5)
+    check("coreai", model, [values.to(dtype), tensor([2, 0, 2])])

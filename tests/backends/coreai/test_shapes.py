@@ -71,6 +71,13 @@ def test_a_size_that_empties_a_tensor_gets_a_function_of_its_own():
     check("coreai", nn.Linear(3, 2), *([randn(n, 3)] for n in (4, 0, 1)), dynamic=[{0: Dim("rows", max=8)}])
 
 
+def test_a_size_that_eager_rejects_is_an_error():
+    def model(x):
+        return x.max() + x[1] + torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    check("coreai", model, *([randn(n)] for n in (4, 0, 1, 2)), dynamic=[{0: Dim("n", max=8)}])
+
+
 def test_an_empty_tensor_that_no_function_covers_is_an_error_and_not_an_abort():
     exported = export(lambda x: x.sum(0), [randn(3, 4)], [{0: Dim("a", max=8), 1: Dim("b", max=8)}])
     loaded = lower("coreai", exported).load()
