@@ -11,6 +11,8 @@ def cheap_exports():
     gc.freeze()  # Otherwise each full collection walks all that torch and transformers have imported.
     with pytest.MonkeyPatch.context() as patch:
         # pytest gives a logger that does not propagate a handler, and then torch prints every graph to this one.
-        patch.setattr(logging.getLogger("torch.__trace"), "propagate", True)
+        trace = logging.getLogger("torch.__trace")
+        patch.setattr(trace, "propagate", True)
+        patch.setattr(trace, "handlers", [])
         yield
     gc.unfreeze()
