@@ -2,7 +2,6 @@
 
 import logging
 import weakref
-from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,16 +24,16 @@ class LoadedAsset:
 
     def __init__(self, asset: Asset, path: Path, entry: coreai_cache.Entry | None) -> None:
         self.asset, self._entry = asset, entry
-        scope = AsyncExitStack()
-        self.model = loop.run(_load(asset, path, scope))
-        # At exit the loop's thread is gone, and Apple's temporary folder removes itself.
-        weakref.finalize(self, lambda: loop.start(scope.aclose())).atexit = False
+        self.model = loop.run(_load(asset, path))
 
 
-async def _load(asset: Asset, path: Path, scope: AsyncExitStack) -> Any:
+async def _load(asset: Asset, path: Path) -> Any:
     if asset.architecture:
         return await AIModel.load(path)
-    return await scope.enter_async_context(AIModelAsset.load(path).executable())
+    # Leaving the block only removes a temporary folder that the loaded model no longer needs. If kept, that copy of
+    # the weights would stay on disk whenever the process is killed.
+    async with AIModelAsset.load(path).executable() as model:
+        return model
 
 
 _loaded: weakref.WeakValueDictionary[str, LoadedAsset] = weakref.WeakValueDictionary()

@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Coroutine
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -13,20 +13,22 @@ _lock = threading.Lock()
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # By process: a fork inherits the loop, but not its thread.
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    def call_soon_threadsafe(self, *args: Any, **kwargs: Any) -> Any:
+        """Core AI's bindings never release the handle that this returns, and it holds all outputs of the call."""
+        super().call_soon_threadsafe(*args, **kwargs)
+
+
 def _loop() -> asyncio.AbstractEventLoop:
     with _lock:
         if os.getpid() not in _loops:
-            loop = _loops[os.getpid()] = asyncio.new_event_loop()
+            loop = _loops[os.getpid()] = _Loop()
             threading.Thread(target=loop.run_forever, name="pomona-coreai", daemon=True).start()
         return _loops[os.getpid()]
 
 
-def start(work: Coroutine[Any, Any, Result]) -> "Future[Result]":
-    return asyncio.run_coroutine_threadsafe(work, _loop())
-
-
 def run(work: Coroutine[Any, Any, Result]) -> Result:
-    future = start(work)
+    future = asyncio.run_coroutine_threadsafe(work, _loop())
     try:
         return future.result()
     except KeyboardInterrupt:
