@@ -125,7 +125,7 @@ def _difference(actual, expected):
 
 
 def _in_float32(sample, expected):
-    """Some of eager's half-precision kernels round or overflow half-way. Rounding only its float32 result is right too."""
+    """Some of eager's half-precision kernels round or overflow half-way. Its float32 result is right too."""
     wide = sample(x.float() if x.dtype in (torch.float16, torch.bfloat16) else x.clone() for x in sample.tensors)
     return [result.to(like.dtype) for result, like in zip(wide, expected, strict=True)]
 

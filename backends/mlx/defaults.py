@@ -7,15 +7,7 @@ from pomona.backends import passes
 
 def get_default_passes() -> list[passes.RulePass]:
     """The passes that preprocess runs on each partition. They also fit `transform_passes=`."""
-    return [
-        passes.FuseRMSNormPass(),
-        passes.CanonicalizePermutePass(),
-        passes.CollapsePermutePass(),
-        passes.CollapseViewCopyPass(),
-        passes.CollapseDtypeConversionPass(),
-        passes.RemoveNoOpsPass(),
-        passes.CSEPass(),
-    ]
+    return [kind() for kind in passes.DEFAULT_PASSES]
 
 
 def get_default_compile_config() -> EdgeCompileConfig:
@@ -24,16 +16,6 @@ def get_default_compile_config() -> EdgeCompileConfig:
 
 
 def fusions() -> list[passes.RulePass | passes.ProgramPass]:
-    """What runs before decomposition, while the patterns are still whole."""
-    return [
-        passes.RemoveNoOpsPass(),
-        passes.CSEPass(),
-        passes.FuseRMSNormPass(),
-        passes.FuseLayerNormPass(),
-        passes.FuseAttentionPass(),
-        passes.FuseGroupedHeadsPass(),
-        passes.FuseRoPEPass(),
-        passes.FuseSwiGLUPass(),
-        passes.FuseSiblingLinearsPass(),
-        passes.FoldBatchNormPass(),
-    ]
+    """What runs before decomposition. Constants are folded later, when it is known which buffers are state."""
+    kinds = (passes.RemoveNoOpsPass, passes.CSEPass, *passes.FUSIONS)
+    return [kind() for kind in kinds if kind is not passes.FoldConstantsPass]

@@ -29,6 +29,8 @@ _UNDECLARED_VIEWS = {
 _STORAGE_READERS = overloads(
     "as_strided", "as_strided_copy", "as_strided_scatter", "as_strided_", "sym_storage_offset", "view.dtype", "set_"
 )
+# torch refuses to trace these when two operands share memory, so they count as writing: that keeps every copy.
+_CONTROL_FLOW = {"cond", "while_loop", "scan", "map_impl", "associative_scan"}
 _CONTIGUOUS = torch.ops.aten.contiguous.default
 
 
@@ -85,7 +87,7 @@ def written(node: Node) -> list[Node]:
         return _nodes_among(node, _written_arguments(op))
     if node.op in ("placeholder", "get_attr", "output") or op in _PURE_FUNCTIONS:
         return []
-    if isinstance(op, torch._ops.HigherOrderOperator):
+    if isinstance(op, torch._ops.HigherOrderOperator) and op.name() not in _CONTROL_FLOW:
         inner = (inner for body in bodies(node) for inner in body.graph.nodes)
         if not any(written(each) or op_of(each) in _STORAGE_READERS for each in inner):
             return []

@@ -11,7 +11,8 @@ import torch, harness, pomona
 torch.manual_seed(0)
 layer = torch.nn.TransformerEncoderLayer(128, 4, 1024, batch_first=True)
 table = torch.nn.Embedding(1000, 128)
-model = harness.Function(lambda m, ids: m.layer(m.table(ids)) @ m.table.weight.T, layer=layer, table=table, unused=torch.randn(10**5))
+parts = {"layer": layer, "table": table, "unused": torch.randn(10**5)}
+model = harness.Function(lambda m, ids: m.layer(m.table(ids)) @ m.table.weight.T, **parts)
 exported = harness.export(model, [torch.arange(6)[None]], [{1: torch.export.Dim("n", min=2, max=9)}])
 for backend in harness.BACKENDS:
     pomona.save(harness.lower(backend, exported).program, backend + ".pte")

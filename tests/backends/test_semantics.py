@@ -230,7 +230,8 @@ def test_cond_takes_either_branch(backend):
 def test_while_loop_runs_as_often_as_the_data_says(backend):
     def model(x):
         start = torch.zeros((), dtype=torch.int32)
-        return torch.while_loop(lambda i, y: y.sum() < 100, lambda i, y: (i + 1, y * 2 + x), (start, x.clone()))
+        twins = torch.while_loop(lambda a, b: a.sum() < 9, lambda a, b: (a + 1, b + a), (x * 0, x * 0))
+        return twins, torch.while_loop(lambda i, y: y.sum() < 100, lambda i, y: (i + 1, y * 2 + x), (start, x.clone()))
 
     check(backend, model, [torch.rand(3)], [torch.full((3,), 50.0)], [torch.rand(3) / 100])
 

@@ -40,7 +40,6 @@ def test_a_model_is_one_delegate_that_matches_xla(tmp_path, model, form, backend
 
 
 @on_both
-@pytest.mark.xfail(raises=RuntimeError, reason="the passes drop the clones that keep a loop's operands from aliasing")
 def test_a_scan_lowers_whole(backend):
     def scan(x, weights):
         return lax.scan(lambda h, weight: (jnp.tanh(h @ weight), h.sum()), x, weights)
