@@ -29,7 +29,7 @@ def resolve(g: Graph, op: Any, *args: Any, dtype: torch.dtype | None = None, **k
     node = scratch.call_function(op, *map_aggregate((args, kwargs), as_node))
     node.meta["val"] = torch.empty((), dtype=dtype, device="meta")  # The resolvers that we use read only its dtype.
     resolver = ATEN_RESOLVERS[op.__name__] if op.namespace == "aten" else CUSTOM_RESOLVERS[op._opname]
-    result = resolver(values, node, ir.Location.current)
+    result: Any = resolver(values, node, ir.Location.current)
     return Value(g, result if isinstance(result, ir.Value) else result[0], dtype)
 
 

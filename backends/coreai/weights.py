@@ -8,7 +8,8 @@ import torch
 
 from pomona.backends.coreai.dialect import element_type, ir, narrowed, ops, tensor_type, to_numpy
 
-_SMALL = 4096  # Bytes. The compiler can see into a plain attribute, but it has to copy one.
+_SMALL = 64  # Elements. The compiler can see into a plain attribute, but it has to copy one.
+_ALIGNMENT = 4  # Enough for the widest type.
 
 
 class Weights:
@@ -26,11 +27,11 @@ class Weights:
         return self._numbers[key]
 
     def attribute(self, tensor: torch.Tensor) -> Any:
-        if tensor.nbytes <= _SMALL or tensor.dtype == torch.bool:
+        if tensor.numel() <= _SMALL or tensor.dtype == torch.bool:
             return ops.create_constant_attr(to_numpy(tensor), element_type(tensor.dtype))
         place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
         if place not in self._by_place:  # Holding the tensor keeps its address from being used again.
-            self._by_place[place] = self._resource(to_numpy(tensor), tensor.shape, tensor.dtype), tensor
+            self._by_place[place] = self._resource(to_numpy(tensor), tensor_type(tensor.shape, tensor.dtype)), tensor
         return self._by_place[place][0]
 
     def packed(self, tensor: torch.Tensor, dtype: torch.dtype, bits: int) -> Any:
@@ -43,15 +44,37 @@ class Weights:
             data = rows[:, 0].copy()
             for column in range(1, 8 // bits):
                 data |= rows[:, column] << (column * bits)
-        return self._resource(data, tensor.shape, dtype)
+        return self._resource(data, tensor_type(tensor.shape, dtype))
 
-    def _resource(self, array: Any, shape: torch.Size, dtype: torch.dtype) -> Any:
+    def rename_folded(self, module: Any) -> None:
+        """The compiler names the constants that it makes by a hash that differs in every process."""
+        renamed: dict[Any, Any] = {}
+
+        def rename(operation: Any) -> Any:
+            value = operation.attributes["value"] if operation.name == "coreai.constant" else None
+            if value is not None and str(value).startswith("dense_resource<resource_"):
+                if value not in renamed:
+                    renamed[value] = self._resource(_contents(value), operation.result.type)
+                operation.attributes["value"] = renamed[value]
+            return ir.WalkResult.ADVANCE
+
+        module.operation.walk(rename)
+
+    def _resource(self, array: Any, kind: Any) -> Any:
         """An attribute that refers to the array's own memory, under a name that comes from its content."""
         data = array.reshape(-1).view(np.uint8)
-        digest = hashlib.sha256(repr((tuple(shape), narrowed(dtype))).encode())
+        data = data.copy() if data.ctypes.data % _ALIGNMENT else data
+        digest = hashlib.sha256(str(kind).encode())
         digest.update(data)
         name = f"weight_{digest.hexdigest()[:32]}"
         if name not in self._by_name:
-            kind = tensor_type(shape, dtype)
-            self._by_name[name] = ir.DenseResourceElementsAttr.get_from_buffer(data, name, kind, array.itemsize)
+            self._by_name[name] = ir.DenseResourceElementsAttr.get_from_buffer(data, name, kind, _ALIGNMENT)
         return self._by_name[name]
+
+
+def _contents(resource: Any) -> Any:
+    """The bindings give a resource's bytes only in a module's text, in hexadecimal, after 4 bytes of alignment."""
+    scratch = ir.Module.create()
+    ops.ConstantOp(value=resource, ip=ir.InsertionPoint(scratch.body))
+    data = bytes.fromhex(scratch.operation.get_asm().partition('"0x')[2].partition('"')[0])
+    return np.frombuffer(data, np.uint8, offset=4).copy()

@@ -136,10 +136,9 @@ class Engine:
 
     def _held(self, state: State) -> Any:
         if state.name not in self._state:
-            initial: Any = self._initial[state.name]
-            self._state[state.name] = NDArray(
-                torch.zeros(state.shape, dtype=_held_as(state.dtype)) if initial is None else initial
-            )
+            initial = self._initial[state.name]
+            first: Any = torch.zeros(state.shape, dtype=_held_as(state.dtype)) if initial is None else initial
+            self._state[state.name] = NDArray(first)
         return self._state[state.name]
 
 

@@ -14,9 +14,9 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}  # By process: a fork inherits
 
 
 class _Loop(asyncio.SelectorEventLoop):
-    def call_soon_threadsafe(self, *args: Any, **kwargs: Any) -> Any:
+    def call_soon_threadsafe(self, callback: Any, *args: Any, context: Any = None) -> Any:
         """Core AI's bindings never release the handle that this returns, and it holds all outputs of the call."""
-        super().call_soon_threadsafe(*args, **kwargs)
+        super().call_soon_threadsafe(callback, *args, context=context)
 
 
 def _loop() -> asyncio.AbstractEventLoop:

@@ -72,6 +72,14 @@ def test_palettes_stay_packed_and_close_to_the_weights(bits, dtype):
     assert len(lowered.program.buffer) < 1.1 * dense.numel() * bits / 8
 
 
+def test_constants_that_the_compiler_folds_keep_their_values_under_stable_names():
+    def model(m, x):
+        return x + m.weight.half() * 2, torch.where(m.shown, x, 0), torch.where(torch.arange(999) > m.weight, x, 1)
+
+    lowered = check("coreai", Function(model, weight=randn(999) * 500, shown=randn(999) > 0), [randn(999).half()])
+    assert set(re.findall(r"dense_resource<([a-z]+)_", program_text(lowered))) == {"weight"}
+
+
 def test_a_model_that_cannot_be_palettized_is_left_as_it_was():
     model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
     model[1].weight.data[0, 0] = 1e6
