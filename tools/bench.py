@@ -19,11 +19,12 @@ from pomona.backends.signatures import partition_signature
 from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
-from pomona.tools import arrays, footprint, probes, running
+from pomona.tools import arrays, footprint, probes
+from pomona.tools.calling import call_flat, open_file, signature_of
 from pomona.tools.comparing import compare, tolerance_for
 from pomona.tools.eager import Eager, copied
 from pomona.tools.generate import context_length
-from pomona.tools.lowering import call_flat, lower_to_file, why_not_here
+from pomona.tools.lowering import lower_to_file, why_not_here
 from pomona.tools.machine import Machine
 from pomona.tools.reports import Report, facts, in_bytes, table, text
 
@@ -106,8 +107,8 @@ class _Contender:
 
 
 def bench_file(path: Path, options: Options, sidecar_dir: Path | None = None) -> Benchmark:
-    model = running.open_file(path, sidecar_dir)
-    signature = running.signature_of(model)
+    model = open_file(path, sidecar_dir)
+    signature = signature_of(model)
     sizes = {s.name: min(max(s.min, _MADE_UP_SIZE if s.axis else 1), s.max) for s in signature.symbols}
     workload = _workload(signature, probes.made_up(signature, sizes), options)
     contender = _Contender(path.name, functools.partial(call_flat, model), {})
@@ -140,7 +141,7 @@ def bench_model(
             try:
                 lower_to_file(private_copy(program), partitioner, path)
                 known = _footprint(path, workload, None)  # First, so that a crash ends only that process.
-                enter(label, functools.partial(call_flat, running.open_file(path, None)), known)
+                enter(label, functools.partial(call_flat, open_file(path, None)), known)
             except PomonaError as error:
                 skipped[label] = summary(error)
         options.progress("Loading eager")

@@ -13,9 +13,10 @@ from executorch.exir.backend.partitioner import Partitioner
 
 from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import load
+from pomona.tools.calling import call_flat
 from pomona.tools.comparing import Difference, compare
 from pomona.tools.eager import copied
-from pomona.tools.lowering import call_flat, lower_to_file
+from pomona.tools.lowering import lower_to_file
 from pomona.tools.pieces import Cutter
 
 logger = logging.getLogger("pomona")
@@ -71,13 +72,14 @@ def find_fault(
             try:
                 with _no_warnings():
                     lower_to_file(piece.program, partitioner, Path(folder, "piece.pte"))
-            except PomonaError as failure:  # The whole did lower, so this comes from the cut and proves nothing.
-                logger.info("Operators %d to %d do not lower alone: %s", start + 1, stop, failure)
+                model = load(Path(folder, "piece.pte"))
+            except PomonaError as failure:  # The whole did load, so this comes from the cut and proves nothing.
+                logger.info("Operators %d to %d do not load alone: %s", start + 1, stop, failure)
                 return Difference()
             try:
-                return compare(call_flat(load(Path(folder, "piece.pte")), copied(piece.inputs)), piece.expected)
+                return compare(call_flat(model, copied(piece.inputs)), piece.expected)
             except PomonaError as failure:
-                return Difference(math.inf, str(failure))
+                return Difference(math.inf if error == math.inf else 0, str(failure))
 
     found = narrow(len(cutter.operators), lambda start, stop: difference(start, stop).error, error, tolerance)
     return (found, difference(found.start, found.stop)) if found else None

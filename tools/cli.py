@@ -175,9 +175,9 @@ def _run(
 ) -> "Report":
     """Run a .pte on inputs from files, and print or save the outputs."""
     require_writable(output, file, *inputs or ())
-    from pomona.tools import running
+    from pomona.tools import calling, running
 
-    return running.run(running.open_file(file, sidecar_dir), method, inputs or [], output)
+    return running.run(calling.open_file(file, sidecar_dir), method, inputs or [], output)
 
 
 @command(app, "generate")
@@ -196,8 +196,8 @@ def _generate(
     sidecar_dir: SidecarDir = None,
 ) -> "Report | None":
     """Stream text from an exported language model."""
+    from pomona.tools.calling import open_file
     from pomona.tools.generate import Sampling, generate
-    from pomona.tools.running import open_file
 
     sampling = Sampling(temperature, top_k, top_p, repetition_penalty, seed)
     model, prompt = open_file(file, sidecar_dir), sys.stdin.read() if prompt == "-" else prompt

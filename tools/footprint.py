@@ -1,6 +1,7 @@
 """Load time and peak memory, measured in a process that has done nothing else."""
 
 import functools
+import importlib
 import json
 import os
 import re
@@ -17,11 +18,10 @@ import torch
 from torch.export.passes import move_to_device_pass
 
 import pomona
-from pomona.backends import passes  # noqa: F401  Defines the operators that a program of ours may hold.
 from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
+from pomona.tools.calling import call_flat
 from pomona.tools.eager import Eager
-from pomona.tools.lowering import call_flat
 
 Runner = Callable[[Sequence[Any]], list[Any]]
 
@@ -69,6 +69,8 @@ def _peak_bytes() -> int:
 
 def _main(path: Path, sidecar_dir: Path, scratch: Path) -> None:
     pomona.register_backends()
+    if path.suffix == ".pt2":  # Its reader's imports are no part of a load.
+        importlib.import_module("torch.export.pt2_archive._package")
     inputs = torch.load(scratch / "inputs.pt")
     before, start = _peak_bytes(), time.perf_counter()
     run: Runner

@@ -12,8 +12,8 @@ from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
 from pomona.frontends import tokenizing
 from pomona.runtime_bridge.model import Model
+from pomona.tools.calling import signature_of
 from pomona.tools.reports import Report
-from pomona.tools.running import signature_of
 
 
 @dataclass(frozen=True)

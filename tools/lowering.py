@@ -1,6 +1,5 @@
-"""Lower a program to a file with any partitioner, and call the result with flat inputs."""
+"""Lower a program to a file with any partitioner, and say whether this machine can run it."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,6 @@ from pomona.backends.partitioner import DelegatePartitioner
 from pomona.compile_specs.coreai_pte import BACKEND_ID as COREAI
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
-from pomona.runtime_bridge import trees
-from pomona.runtime_bridge.model import Model
 
 COREML = "CoreMLBackend"
 
@@ -67,13 +64,3 @@ def why_not_here(partitioner: Partitioner) -> str | None:
     if aot and not aot.keep_portable:
         return "with no portable asset, the file runs only on the chips that it was compiled for"
     return None
-
-
-def call_flat(model: Model, inputs: Sequence[Any], method: str = "forward") -> list[Any]:
-    """Run a method on one value for each input, and return one for each output, however they nest."""
-    signature = model.signature(method)
-    if signature is None:
-        result = model.run(method, *inputs)
-        return list(result) if isinstance(result, tuple) else [result]
-    args, kwargs = trees.build(signature.input_tree, iter(inputs))
-    return trees.flatten(signature.output_tree, model.run(method, *args, **kwargs), "The result")

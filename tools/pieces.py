@@ -140,4 +140,9 @@ def _dense(fake: Any) -> Any:
     if not isinstance(fake, torch.Tensor):
         return fake
     with fake.fake_mode:  # type: ignore[attr-defined]
-        return torch.empty(fake.shape, dtype=fake.dtype)
+        return torch.empty([_fresh(size) for size in fake.shape], dtype=fake.dtype)
+
+
+def _fresh(size: Any) -> Any:
+    """Tracing goes by identity: a size that is also another input's stride would be read with `sym_stride`."""
+    return size if isinstance(size, int) else size.node.shape_env.create_symintnode(size.node.expr, hint=size.node.hint)

@@ -9,12 +9,9 @@ import numpy as np
 import torch
 from rich.console import Group, RenderableType
 
-from pomona.compile_specs.signature import Signature
-from pomona.frontends.failures import require_file
-from pomona.runtime_bridge.model import Model, load
+from pomona.runtime_bridge.model import Model
 from pomona.tools import arrays
-from pomona.tools.inspecting import inspect_file
-from pomona.tools.lowering import call_flat
+from pomona.tools.calling import call_flat, signature_of
 from pomona.tools.reports import Report, plain, text
 
 
@@ -43,16 +40,6 @@ class Outputs(Report):
 
 def _dtype(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
-
-
-def open_file(path: Path, sidecar_dir: Path | None) -> Model:
-    require_file(path)
-    return load(path, sidecar_dir=sidecar_dir)
-
-
-def signature_of(model: Model, method: str = "forward") -> Signature:
-    """Ours if the method has one, or else what ExecuTorch records."""
-    return model.signature(method) or next(m.signature for m in inspect_file(model.path).methods if m.name == method)
 
 
 def run(model: Model, method: str, inputs: Sequence[Path], output: Path | None) -> Outputs:

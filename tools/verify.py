@@ -21,9 +21,10 @@ from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
 from pomona.runtime_bridge.model import Model, load
 from pomona.tools.bisecting import find_fault
+from pomona.tools.calling import call_flat
 from pomona.tools.comparing import Difference, compare, tolerance_for
 from pomona.tools.eager import Eager, copied
-from pomona.tools.lowering import backend_name, call_flat, lower_to_file, require_arguments, why_not_here
+from pomona.tools.lowering import backend_name, lower_to_file, require_arguments, why_not_here
 from pomona.tools.pieces import Cutter
 from pomona.tools.probes import Probes
 from pomona.tools.reports import Report, counted, facts, table, text

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 import transformers
-from harness import BACKENDS, assert_same, lower, on_both
+from harness import BACKENDS, assert_same, lower
 from torch import arange
 
 from pomona import PomonaError
@@ -44,7 +44,7 @@ def test_the_cache_gives_transformers_logits(tmp_path, family):
         assert_follows(pretrained.load(tmp_path, torch.float32, 16, 1).module, model)
 
 
-@on_both
+@pytest.mark.parametrize("backend", ["mlx", pytest.param("coreai", marks=pytest.mark.slow)])
 def test_int4_stays_packed_and_a_tied_embedding_is_stored_once(tmp_path, backend):
     model = tiny_models.language_model(tmp_path, vocab_size=16384, num_hidden_layers=1)
     tiny_models.byte_tokenizer(tmp_path)

@@ -2,13 +2,15 @@ import math
 
 import pytest
 import torch
-from harness import Function, export, on_both, partitioner
+from harness import Function, assert_same, export, lower, on_both, partitioner
 from torch.export import Dim
 
 import pomona
 from pomona.frontends.hub import export_pretrained
 from pomona.tools.bisecting import narrow
 from pomona.tools.comparing import compare
+from pomona.tools.eager import Eager
+from pomona.tools.pieces import Cutter
 
 from .models import Layer, line_of, plant
 
@@ -55,7 +57,7 @@ def middle(m, x):
     return m.after(x.reshape(-1, 32))
 
 
-@on_both
+@pytest.mark.parametrize("backend", ["mlx", pytest.param("coreai", marks=pytest.mark.slow)])
 def test_a_wrong_lowering_is_named_with_its_line_and_reproduced(monkeypatch, tmp_path, backend):
     model = Function(middle, before=torch.nn.Linear(32, 32), after=torch.nn.Linear(32, 32))
     exported, chosen = export(model, [torch.randn(3, 32)], BATCH), partitioner(backend)
@@ -78,6 +80,7 @@ def test_a_fault_that_shows_only_in_a_later_call_is_found(monkeypatch, tmp_path)
     assert not exported.state_dict["total"].any()
 
 
+@pytest.mark.slow
 def test_a_fault_at_one_end_of_a_range_is_found(monkeypatch, tmp_path):
     chosen = pomona.MLXPartitioner()
     plant(monkeypatch, chosen, aten.tanh.default, lambda g, y, x: g.where(g.positions(x.shape, 0) < 8, y, 0))
@@ -92,6 +95,16 @@ def test_the_command_exits_with_1_and_keeps_an_older_reproducer(cli, stack, monk
     culprit = cli("verify", stack[1], "--backend", "mlx", "--json", status=1).data["culprit"]
     assert (culprit["module"], culprit["source"]["line"]) == ("layers.0", line_of(Layer.forward, "tanh"))
     assert culprit["reproducer"] == "mismatch-2.pt2" and (tmp_path / "mismatch.pt2").read_text() == "older"
+
+
+def test_a_piece_runs_when_its_inputs_share_dynamic_sizes(tmp_path):
+    dims = {0: Dim("batch", max=4), 1: Dim("length", max=9)}
+    inputs = [torch.randn(2, 5), torch.randn(2, 5)]
+    exported = export(lambda x, y: (x.sin() + y[:1].expand(y.shape[0], y.shape[1])).cos(), inputs, [dims, dims])
+    program = pomona.MLXPartitioner().prepare(exported)[0]
+    cutter = Cutter(program, Eager(program).values(inputs))
+    piece = cutter.cut(0, len(cutter.operators) - 2)
+    assert_same(lower("mlx", piece.program).load()(*piece.inputs), piece.expected)
 
 
 class Odd(torch.nn.Module):
