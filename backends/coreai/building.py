@@ -10,10 +10,11 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from pomona.backends.coreai.dialect import authoring, ir
+from pomona.backends.coreai.dialect import authoring, ir, register_should_const_folding_hook
 from pomona.backends.coreai.emitter import emit_function
 from pomona.backends.coreai.graph import Graph, Shared
 from pomona.backends.coreai.variants import Boundary, Shapes
+from pomona.backends.coreai.weights import should_fold
 from pomona.backends.programs import user_outputs
 from pomona.backends.table import Unsupported
 from pomona.compile_specs.coreai_manifest import Variant, output_name
@@ -47,6 +48,7 @@ def build_asset(partitions: Sequence[Partition], version: str, path: Path) -> li
     try:
         # With no location, nothing in the asset tells of the machine that built it.
         with authoring.Context(), ir.Location.unknown():
+            register_should_const_folding_hook(callable=should_fold, context=ir.Context.current)
             shared = Shared(ir.Module.create())
             program = authoring.AIProgram._from_mlir_module(shared.module)
             with program._module, ir.Location.unknown():  # Leaving this runs Core AI's own optimizations.

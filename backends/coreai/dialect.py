@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import torch
 from coreai._compiler import ir as _ir
+from coreai._compiler._mlir_libs._coreaiIR._bindings.mlir.dialects.coreai import register_should_const_folding_hook
 from coreai._compiler.dialects import coreai as _ops
 
 with warnings.catch_warnings():
@@ -27,6 +28,7 @@ __all__ = [
     "generate_composite_decl",
     "ir",
     "ops",
+    "register_should_const_folding_hook",
 ]
 
 # Their stubs leave out much of what they have.

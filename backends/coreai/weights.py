@@ -1,6 +1,7 @@
 """The constants of one asset, each stored once however many functions use it."""
 
 import hashlib
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 from pomona.backends.coreai.dialect import element_type, ir, narrowed, ops, tensor_type, to_numpy
 
 _SMALL = 64  # Elements. The compiler can see into a plain attribute, but it has to copy one.
+_MOST_FOLDED = 4096  # Elements.
+_SAME_BYTES = ("coreai.reshape", "coreai.expand_dims", "coreai.shrink_dims")
 _ALIGNMENT = 4  # Enough for the widest type.
 
 
@@ -70,6 +73,12 @@ class Weights:
         if name not in self._by_name:
             self._by_name[name] = ir.DenseResourceElementsAttr.get_from_buffer(data, name, kind, _ALIGNMENT)
         return self._by_name[name]
+
+
+def should_fold(operation: Any) -> bool:
+    """Left to itself, the compiler stores a converted weight in its wider type, beside the weight."""
+    shapes = [getattr(result.type, "shape", ()) for result in operation.results]
+    return operation.name in _SAME_BYTES or all(math.prod(shape) <= _MOST_FOLDED for shape in shapes)
 
 
 def _contents(resource: Any) -> Any:

@@ -18,8 +18,8 @@ def _by_rows(g: Graph, x: Value, weight: Value) -> Value:
     """x @ weight.T, for a weight of rank 2."""
     if x.dtype != torch.float16 or None in weight.shape:
         return matmul(g, x, g.transpose(weight))
-    # On a CPU Core AI sums a float16 product in float16, but a convolution in float32. A wider copy of the
-    # weight would be stored. This is also the layout that Apple recommends for the Neural Engine.
+    # On a CPU Core AI sums a float16 product in float16, but a convolution in float32. Widening the
+    # operands would do too, but the Neural Engine runs only float16.
     *leading, width = g.sizes(x)
     count = g.product(leading)
     image = g.reshape(g.transpose(g.reshape(x, [count, width])), [1, width, 1, count])

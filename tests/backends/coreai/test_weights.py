@@ -72,6 +72,12 @@ def test_palettes_stay_packed_and_close_to_the_weights(bits, dtype):
     assert len(lowered.program.buffer) < 1.1 * dense.numel() * bits / 8
 
 
+def test_a_weight_that_the_model_widens_is_stored_narrow():
+    codes = torch.randint(-9, 9, (128, 1024), dtype=torch.int8)
+    lowered = check("coreai", Function(lambda m, x: x @ (m.codes.float() * 0.01), codes=codes), [randn(2, 128)])
+    assert len(lowered.program.buffer) < 1.05 * codes.nbytes
+
+
 def test_constants_that_the_compiler_folds_keep_their_values_under_stable_names():
     def model(m, x):
         return x + m.weight.half() * 2, torch.where(m.shown, x, 0), torch.where(torch.arange(999) > m.weight, x, 1)
