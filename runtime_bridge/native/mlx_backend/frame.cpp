@@ -2,6 +2,7 @@
 
 #include <mlx/transforms.h>
 
+#include <cstdlib>
 #include <utility>
 
 namespace pomona::mlx {
@@ -24,6 +25,10 @@ mx::Stream device_stream() {
   static const mx::Stream stream =
       mx::is_available(mx::Device::gpu) ? mx::new_thread_unsafe_stream(mx::Device::gpu) : host_stream();
   return stream;
+}
+
+bool works_like_metal(mx::Stream stream) {
+  return stream.device == mx::Device::gpu || std::getenv("POMONA_MLX_LIKE_METAL");
 }
 
 }  // namespace pomona::mlx

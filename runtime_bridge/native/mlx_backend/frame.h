@@ -59,4 +59,8 @@ struct Block {
 mx::Stream device_stream();
 mx::Stream host_stream();
 
+// Whether steps on `stream` use MLX's own fused operations and compiler. On the CPU those are slower, so there it
+// takes POMONA_MLX_LIKE_METAL, which lets a machine with no GPU test what a Mac will run.
+bool works_like_metal(mx::Stream stream);
+
 }  // namespace pomona::mlx

@@ -3,6 +3,7 @@
 #include <mlx/fast.h>
 #include <mlx/ops.h>
 
+#include "mlx_backend/cpu_kernels.h"
 #include "mlx_backend/decoder.h"
 
 namespace pomona::mlx {
@@ -70,7 +71,7 @@ Builders primitives() {
   return {
       UNARY(abs), UNARY(negative), UNARY(sign), UNARY(square), UNARY(sqrt), UNARY(rsqrt), UNARY(reciprocal),
       UNARY(floor), UNARY(ceil), UNARY(round), UNARY(exp), UNARY(expm1), UNARY(log), UNARY(log2), UNARY(log10),
-      UNARY(log1p), UNARY(sigmoid), UNARY(erf), UNARY(erfinv), UNARY(sin), UNARY(cos), UNARY(tan), UNARY(sinh),
+      UNARY(log1p), UNARY(erf), UNARY(erfinv), UNARY(sin), UNARY(cos), UNARY(tan), UNARY(sinh),
       UNARY(cosh), UNARY(tanh), UNARY(arcsin), UNARY(arccos), UNARY(arctan), UNARY(arcsinh), UNARY(arccosh),
       UNARY(arctanh), UNARY(isnan), UNARY(isinf), UNARY(logical_not), UNARY(bitwise_invert),
       BINARY(add), BINARY(subtract), BINARY(multiply), BINARY(divide), BINARY(floor_divide), BINARY(remainder),
@@ -83,6 +84,9 @@ Builders primitives() {
       SCAN(cummax), SCAN(cummin), SCAN(logcumsumexp),
       SCATTER(scatter), SCATTER(scatter_add), SCATTER(scatter_prod), SCATTER(scatter_max), SCATTER(scatter_min),
       {"scalar", builder(scalar)},
+      {"sigmoid", builder(sigmoid)},
+      {"rms_norm", builder(rms_norm)},
+      {"rope", builder(rope)},
       {"attention", builder(attention)},
       PRIMITIVE(cumsum, mx::cumsum(x, axis, false, true, x.dtype(), s), A x, int axis),
       PRIMITIVE(cumprod, mx::cumprod(x, axis, false, true, x.dtype(), s), A x, int axis),
@@ -110,9 +114,6 @@ Builders primitives() {
       PRIMITIVE(convolution, mx::conv_general(x, weight, stride, low, high, dilation, spread, groups, false, s),
                 A x, A weight, Ints stride, Ints low, Ints high, Ints dilation, Ints spread, int groups),
       PRIMITIVE(layer_norm, mx::fast::layer_norm(x, weight, bias, eps, s), A x, MaybeA weight, MaybeA bias, float eps),
-      PRIMITIVE(rms_norm, mx::fast::rms_norm(x, weight, eps, s), A x, MaybeA weight, float eps),
-      PRIMITIVE(rope, mx::fast::rope(x, dims, false, std::nullopt, 1, offset, periods, s),
-                A x, int dims, A offset, A periods),
       PRIMITIVE(quantized_matmul, mx::quantized_matmul(x, packed, scales, biases, true, group, bits, "affine", s),
                 A x, A packed, A scales, A biases, int group, int bits),
       PRIMITIVE(dequantize, mx::dequantize(packed, scales, biases, group, bits, "affine", {}, {}, s),

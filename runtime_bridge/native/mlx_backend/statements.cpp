@@ -4,7 +4,6 @@
 #include <mlx/ops.h>
 #include <mlx/transforms.h>
 
-#include <cstdlib>
 #include <memory>
 
 #include "mlx_backend/decoder.h"
@@ -119,12 +118,11 @@ Step loop(Decoder& d, const Instruction& step) {
   };
 }
 
-// A chain of elementwise steps. Metal runs it as one kernel. On the CPU, compiling calls the C++ compiler
-// and is slower, so there it happens only when POMONA_MLX_COMPILE is set.
+// A chain of elementwise steps, which Metal runs as one kernel.
 Step fused(Decoder& d, const Instruction& step) {
   auto sources = d.arrays(step.arguments.at(0));
   auto body = std::make_shared<Body>(d, step.arguments.at(1));
-  if (step.stream.device != mx::Device::gpu && !std::getenv("POMONA_MLX_COMPILE")) {
+  if (!works_like_metal(step.stream)) {
     return [body, results = step.results](Frame& frame) { store(frame, results, body->run(frame)); };
   }
   auto trace = [body, sources, registers = d.array_count()](const Arrays& inputs) {

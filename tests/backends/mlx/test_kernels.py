@@ -39,7 +39,10 @@ def test_attention_and_layer_norm_are_one_kernel_each():
     }
 
 
-def test_a_llama_layer_is_four_products_and_fused_kernels():
+@pytest.mark.parametrize("like_metal", [False, True])
+def test_a_llama_layer_is_four_products_and_fused_kernels(like_metal, monkeypatch):
+    if like_metal:
+        monkeypatch.setenv("POMONA_MLX_LIKE_METAL", "1")
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
     net = transformers.LlamaModel(
         transformers.LlamaConfig(num_hidden_layers=2, vocab_size=50, use_cache=False, **sizes)
@@ -90,8 +93,23 @@ def test_a_cache_is_read_only_as_far_as_it_is_filled():
     assert kernels(lowered)["check"] == 0
 
 
+def test_the_cpu_kernels_take_any_strides_and_any_value():
+    def model(x, weight, at):
+        rotated = torch.ops.pomona.rope_at(x.mT[None], at[None], weight[:2], 0.5)
+        return (
+            rotated,
+            F.rms_norm(x.mT, [6], weight.expand(2, 6).mT[:, 0]),
+            (x[:, ::2, :1].expand(2, 3, 9) * 40).sigmoid(),
+        )
+
+    check("mlx", model, [randn(2, 6, 5), randn(6), torch.tensor([9, 0, 4, 4, 300])])
+    x = torch.cat([torch.linspace(-87, 100, 9999), torch.tensor([-torch.inf, torch.inf, torch.nan, -200])])
+    result = lower("mlx", export(torch.sigmoid, [x])).load()(x)
+    torch.testing.assert_close(result, x.sigmoid(), rtol=1e-6, atol=0, equal_nan=True)
+
+
 def test_compiled_chains_equal_eager(monkeypatch):
-    monkeypatch.setenv("POMONA_MLX_COMPILE", "1")
+    monkeypatch.setenv("POMONA_MLX_LIKE_METAL", "1")
     calls = [(randn(n, 4), randn(4)) for n in (3, 5)]
     lowered = check(
         "mlx", lambda x, y: (F.silu(x + y) * x, x + y), *calls, dynamic=[{0: torch.export.Dim("n", min=2, max=5)}]
