@@ -88,3 +88,4 @@ if __name__ == "__main__":
         _main(*map(Path, sys.argv[1:]))
     except Exception as error:
         sys.exit(summary(error))
+    os._exit(0)  # The result is written, and how a runtime's threads take the shutdown is no part of it.
