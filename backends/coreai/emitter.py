@@ -42,6 +42,7 @@ def emit_function(g: Graph, name: str, program: ExportedProgram, state: Mapping[
     arguments = dict(zip(names, function.arguments, strict=True))
     with function.block:
         env = {node: _input(g, node, arguments.get(node), shapes[node], sources[node]) for node in shapes}
+        g.arguments = [env[node] for node in names]
         for node, target in constants(program).items():
             if node not in state and node.users:
                 env[node] = _describe(g, g.constant(tensor_named(program, target)), node)

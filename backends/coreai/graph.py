@@ -44,6 +44,8 @@ class Graph:
         self._module, self._composites, self.weights = shared.module, shared.composites, shared.weights
         self.scalars = Scalars(self, fixed)
         self.checks = Checks(self, on_host)
+        self.arguments: list[Value] = []  # Those of the function.
+        self.serials = itertools.count(1)
         self.result: Any = None  # The fake value of the node that is being lowered.
         self.memo: dict[Any, Any] = {}  # For values that later nodes of the same region can use again.
 

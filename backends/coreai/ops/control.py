@@ -49,15 +49,28 @@ def _types(g: Graph, fakes: Sequence[Any]) -> list[Any]:
     return [tensor_type(g.scalars.shape(fake), fake.dtype) for fake in fakes]
 
 
+def _fresh(g: Graph, value: Value) -> Value:
+    """A copy that the compiler can neither fold nor merge with another, because it hangs on an input.
+
+    Core AI gives two equal start values of a loop one buffer, and moves a turn's results into place one by one,
+    so that a value which is handed on unchanged may already have been overwritten.
+    """
+    if value.is_empty or not g.arguments:
+        raise Unsupported("a branch or a loop has an empty tensor, or depends on no input")
+    element = g.arguments[0]
+    for dim in range(element.ndim):
+        element = g.slice(element, dim, 0, 1)
+    choice = g.reshape(element, []).to(torch.bool).to(torch.int32) > -next(g.serials)
+    return g.where(choice, value, value)
+
+
 def _ends(g: Graph, values: Sequence[Value], fakes: Sequence[Any]) -> list[Any]:
     """What a region hands on: its results in the declared types, and then its failure code."""
     results = []
-    for value, kind in zip(values, _types(g, fakes), strict=True):
-        if value.is_empty:
-            raise Unsupported("a branch or a loop returns an empty tensor")
+    for value, kind in zip([_fresh(g, each) for each in values], _types(g, fakes), strict=True):
         same = value.ir.type == kind
         results.append(value.ir if same else ops.ReshapeOp(value.ir, g.vector(g.sizes(value)), results=[kind]).result)
-    return [*results, g.operand(g.checks.failed or 0, torch.int32).ir]
+    return [*results, _fresh(g, g.operand(g.checks.failed or 0, torch.int32)).ir]
 
 
 def _collect(g: Graph, results: Any, fakes: Sequence[Any]) -> list[Value]:
@@ -108,9 +121,9 @@ def while_loop(g: Graph, test: GraphModule, body: GraphModule, carried: Sequence
     with region(g, before):
         values = resume(before)
         goes_on = _as_condition(g, run_body(g, test, [*values, *extra])[0])
-        ends = _ends(g, values, fakes)
+        failed = g.operand(g.checks.failed, torch.int32)
         # After a failure the values are wrong, and the loop might never end.
-        ops.condition((goes_on & g.wrap(ends[-1], torch.int32).eq(0)).ir, *ends)
+        ops.condition((goes_on & failed.eq(0)).ir, *(each.ir for each in (*values, failed)))
     with region(g, after):
         values = run_body(g, body, [*resume(after), *extra])
         check_range(values)

@@ -124,6 +124,20 @@ def test_a_loop_carries_an_int64_counter_and_stops_at_a_bad_index():
         loaded(randn(4), tensor(10**6))
 
 
+def test_values_that_loops_and_branches_hand_on_unchanged_stay_apart():
+    def model(x):
+        zero, other_zero = torch.zeros((), dtype=torch.int32), torch.zeros((), dtype=torch.int32)
+
+        def turn(count, last, a, b):
+            return count + 1, count.clone(), b.clone(), a.clone()
+
+        turned = torch.while_loop(lambda count, *_: count < 3, turn, (zero, other_zero, x.clone(), x * 2))
+        branches = (lambda x: (x.clone(), x + 1, x + 1)), (lambda x: (torch.ones_like(x), x.clone(), x.clone()))
+        return turned, torch.cond(x.sum() > 0, *branches, (x,))
+
+    check("coreai", model, [torch.rand(3)], [-torch.rand(3)])
+
+
 def test_a_number_read_from_a_tensor_places_a_slice():
     def write(m, x, at):
         start = at.item()
