@@ -45,8 +45,9 @@ def _plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> str |
 
 @lowering(aten.linear.default, when=_plain_layer)
 def linear(g: Graph, x: Value, weight: Value, bias: Value | None = None) -> Value:
-    result = _by_rows(g, g.with_rank(x, 2), weight)
-    result = g.squeeze(result, 0) if x.ndim == 1 else result
+    *leading, width = g.sizes(x)
+    rows = _by_rows(g, x if x.ndim == 2 else g.reshape(x, [g.product(leading), width]), weight)
+    result = rows if x.ndim == 2 else g.reshape(rows, [*leading, g.size(weight, 0)])
     return result if bias is None else result + bias
 
 
