@@ -22,7 +22,7 @@ class _Loop(asyncio.SelectorEventLoop):
         super().__init__()
         self.delivering = threading.RLock()
 
-    def call_soon_threadsafe(self, callback: Any, *args: Any, context: Any = None) -> Any:
+    def call_soon_threadsafe(self, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
         """Core AI's bindings never release the handle that this returns, and it holds all outputs of the call."""
         with self.delivering:
             super().call_soon_threadsafe(callback, *args, context=context)
