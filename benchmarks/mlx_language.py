@@ -115,7 +115,7 @@ def in_int4(prompt: list[int], text: list[int], float_size: int) -> None:
 def main() -> None:
     tokenizer = peer()[1]
     prompt = tokenizer.encode("The history of the apple begins in the mountains of")
-    text = tokenizer.encode(" ".join(pydoc_data.topics.topics["objects"].split()))[:384]
+    text = tokenizer.encode(" ".join(pydoc_data.topics.topics["objects"].split()))[:256]
     in_int4(prompt, text, in_float32(prompt, text))
 
 
