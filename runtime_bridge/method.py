@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
@@ -14,7 +15,7 @@ _REMEMBERED_CALLS = 1024
 
 
 class Method:
-    """A method with no delegate of ours has no signature. It takes and returns flat values, as ExecuTorch does."""
+    """A method with no delegate of ours has no signature. It returns flat values, as ExecuTorch does."""
 
     def __init__(self, name: str, signature: Signature | None, dim_orders: list[list[int] | None]) -> None:
         self.name, self.signature = name, signature
@@ -27,6 +28,8 @@ class Method:
 
     def leaves(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
         """The caller's values, one for each input."""
+        if not self.signature:
+            args, kwargs = tree_leaves((args, kwargs)), {}
         if self._is_flat and not kwargs and len(args) == len(self._orders):
             return args
         names = [slot.name for slot in self.signature.inputs] if self.signature else []

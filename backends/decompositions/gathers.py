@@ -165,6 +165,8 @@ def embedding_bag(
     used = (indices != padding_idx)[:, None]
     sizes = rows.new_zeros(count, 1).index_put((bags,), used.to(rows.dtype), accumulate=True)
     result = rows.new_zeros(count, weight.shape[1])
+    if include_last_offset and mode != 2 and padding_idx < 0 and weight.dtype != torch.float64:
+        used = used & (places < offsets[-1:])[:, None]  # Only eager's fast path stops at the last offset.
     if mode == 2:
         result = (result - math.inf).scatter_reduce(
             0, bags[:, None].expand_as(rows), rows.where(used, -math.inf), "amax"

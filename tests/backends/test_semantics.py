@@ -98,6 +98,10 @@ CASES = {
         ),
         lambda: [randn(3, 4, 5), tensor([1, -1, 1])],
     ),
+    "bags whose last offset comes early": (
+        lambda i, w, at: [F.embedding_bag(i, w, at, mode=m, include_last_offset=True) for m in ("sum", "mean", "max")],
+        lambda: [tensor([1, 2, 3, 4]), randn(5, 2), tensor([0, 1, 3])],
+    ),
     "strided views of views": (
         lambda x: (x[1:].t().as_strided([2, 2], [1, 3]) + 1, x.t().unfold(0, 2, 1) + 1, x.diagonal(1) * 2),
         lambda: [randn(4, 4)],

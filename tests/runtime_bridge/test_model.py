@@ -126,6 +126,13 @@ def test_structure_keywords_constants_and_mutated_inputs_are_eagers(backend):
         loaded({"a": randn(2)}, 2, **kwargs)
 
 
+def test_a_model_with_no_delegate_in_it_runs():
+    pair = (randn(2), randn(2))
+    lowered = lower("mlx", export(lambda both: both[0] * both[1], [pair]), exclude=[torch.ops.aten.mul])
+    assert lowered.calls == (0, 1)
+    assert_same(lowered.load()(pair), pair[0] * pair[1])
+
+
 def test_a_transformers_output_reads_as_it_does_in_eager():
     from transformers.modeling_outputs import BaseModelOutputWithPooling
 

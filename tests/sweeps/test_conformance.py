@@ -4,6 +4,8 @@ import copy
 import importlib
 import itertools
 import pkgutil
+import types
+import unittest
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ pytestmark = pytest.mark.slow
 class Collector:
     """Stands where the suite expects its runner, and keeps each test's models to lower them as one."""
 
-    _flow = None
+    _flow = types.SimpleNamespace(quantize=False)
 
     def __init__(self):
         self.models, self.inputs, self.expected = torch.nn.ModuleList(), [], []
@@ -45,8 +47,8 @@ def verdict(backend, test, parameters):
     try:
         test(found, **parameters)
         exported = export(model, found.inputs)
-    except Exception:
-        return "not run"  # Eager or torch.export rejects the test itself.
+    except (unittest.SkipTest, RuntimeError):
+        return "not run"  # The suite skips it, or eager rejects it.
     lowered = lower(backend, exported)
     assert_same(lowered.load()(*found.inputs), found.expected, tolerance=1e-3)
     # A model that changes its input always leaves ExecuTorch one copy_, and that counts against it.
@@ -63,5 +65,5 @@ def test_no_result_is_wrong_and_nearly_all_are_delegated_whole(backend):
             names["failed"].append(f"{name}: {error!r}")
     print({kind: len(found) for kind, found in names.items()}, names["split"], names["not run"])
     assert not names["failed"]
-    assert len(names["whole"]) > 400
+    assert len(names["whole"]) > 410
     assert len(names["whole"]) >= {"mlx": 0.95, "coreai": 0.9}[backend] * (len(names["whole"]) + len(names["split"]))

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pomona.backends.coreai.dialect import ir, ops, tensor_type
 from pomona.backends.coreai.graph import Graph
@@ -224,20 +223,8 @@ def put_under_mask(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate
 
 @decomposition(aten.nonzero.default)
 def nonzero(x: Tensor) -> Any:
-    """Torch traces its own result as transposed, and the portable kernels that would go on with that reject it."""
-    if not x.ndim:
-        return NotImplemented
-    places = [
-        torch.arange(size)[(..., *[None] * (x.ndim - 1 - dim))].expand(x.shape) for dim, size in enumerate(x.shape)
-    ]
-    return torch.stack(places, -1)[x != 0]
-
-
-@decomposition(aten.masked_select.default)
-def masked_select(x: Tensor, mask: Tensor) -> Any:
-    x, mask = torch.broadcast_tensors(x, mask)
-    # For a single element, torch bounds the two operators' sizes differently and rejects the exchange.
-    return NotImplemented if statically_known_true(x.numel() < 2) else x.reshape(-1)[mask.reshape(-1)]
+    """Of a vector. Higher ranks are rewritten for every backend."""
+    return torch.arange(x.shape[0])[:, None][x != 0] if x.ndim == 1 else NotImplemented
 
 
 TABLE.sized_by_data.add(aten.index.Tensor)
