@@ -2,7 +2,7 @@
 
 import statistics
 import tempfile
-import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -31,11 +31,8 @@ def interleaved(*jobs: Callable[[], Any], rounds: int, calls: int = 1) -> list[f
     times: list[list[float]] = [[] for _ in jobs]
     for number in range(rounds + 1):
         for index in range(len(jobs))[:: -1 if number % 2 else 1]:
-            start = time.perf_counter()
-            for _ in range(calls):
-                jobs[index]()
-            times[index].append((time.perf_counter() - start) / calls)
-    return [statistics.median(found[1:]) for found in times]  # The first round warms up.
+            times[index] += timeit.repeat(jobs[index], number=1, repeat=calls)
+    return [statistics.median(found[calls:]) for found in times]  # The first round warms up.
 
 
 def report(

@@ -74,7 +74,8 @@ def in_float32(prompt: list[int], text: list[int]) -> int:
     size = model.path.stat().st_size
     matrix, vector = np.ones((size // 4 // 576, 576), np.float32), np.ones(576, np.float32)
     token = functools.partial(step, model, text[8:9], 8)
-    mine, limit = interleaved(token, lambda: matrix @ vector, rounds=8, calls=8)
+    # Long turns, because NumPy's own BLAS threads spin for a while after each of its.
+    mine, limit = interleaved(token, lambda: matrix @ vector, rounds=4, calls=32)
     detail = f"{mine * 1e3:.1f} ms a token, {limit * 1e3:.1f} ms a pass over the weights"
     report("Decode, float32, share of NumPy's matrix-vector bandwidth", limit / mine, detail, at_least=0.5)
 

@@ -1,5 +1,8 @@
 """One tiny operator through Model, against the same call in MLX's Python API."""
 
+import os
+import sys
+
 import measuring
 import mlx.core as mx
 import numpy as np
@@ -14,6 +17,10 @@ class Add(torch.nn.Module):
 
 
 def main() -> None:
+    if sys.platform == "linux":
+        # A call is mostly the wake-up of MLX's worker thread, which takes twice as long on another core.
+        # Left to the scheduler, the two sides' workers can land differently, and that decides the ratio.
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     x, y = torch.randn(16), torch.randn(16)
     model = pomona.load(measuring.lowered(torch.export.export(Add(), (x, y))))
     a, b = mx.array(x.numpy()), mx.array(y.numpy())  # The peer starts from arrays that MLX already holds.

@@ -46,7 +46,7 @@ def main() -> None:
         image.numpy(),
     )
     np.testing.assert_allclose(model(image).numpy(), peer(pixels), atol=1e-3)
-    ours, theirs = measuring.interleaved(lambda: model(image), lambda: peer(pixels), rounds=60)
+    ours, theirs = measuring.interleaved(lambda: model(image), lambda: peer(pixels), rounds=12, calls=8)
     detail = f"{ours * 1e3:.1f} ms against {theirs * 1e3:.1f} ms"
     measuring.report("ResNet-18, time against hand-written MLX", ours / theirs, detail, at_most=1.0)
 

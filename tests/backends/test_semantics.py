@@ -147,6 +147,7 @@ def test_convolutions(backend):
             nn.Conv1d(4, 4, 3, padding=1, padding_mode="circular", groups=2),
             nn.ConvTranspose1d(4, 2, 2, stride=3, padding=3, output_padding=1),
             nn.Conv2d(4, 6, 1, stride=2),
+            nn.Conv2d(4, 3, (3, 2), stride=(1, 2), padding=(3, 1), dilation=(2, 3)),
             nn.ConvTranspose2d(4, 6, 3, 2, 1, output_padding=1, groups=2),
             nn.Conv3d(4, 4, 2, dilation=2, groups=2),
         ]

@@ -35,7 +35,7 @@ class Rows {
   std::vector<T> copy_;
 };
 
-// Fills a dense result that has the shape of the first input, which is `rows` by `width`.
+// Fills a dense result, which is `rows` by `width`.
 using Kernel = std::function<void(const Arrays& inputs, float* result, size_t rows, int width)>;
 
 class RowKernel : public mx::UnaryPrimitive {
@@ -64,8 +64,8 @@ bool has_kernel(mx::Stream stream, const mx::array& x) {
   return !works_like_metal(stream) && x.dtype() == mx::float32 && x.ndim() && x.size();
 }
 
-mx::array launch(mx::Stream stream, Arrays inputs, Kernel kernel) {
-  mx::Shape shape = inputs[0].shape();
+mx::array launch(mx::Stream stream, Arrays inputs, Kernel kernel, mx::Shape shape = {}) {
+  if (shape.empty()) shape = inputs[0].shape();
   return mx::array(shape, mx::float32, std::make_shared<RowKernel>(stream, std::move(kernel)), std::move(inputs));
 }
 
@@ -140,6 +140,45 @@ mx::array rope(mx::Stream stream, mx::array x, int dims, mx::array offsets, mx::
       std::copy(x + 2 * half, x + width, result + 2 * half);
     }
   });
+}
+
+mx::array convolution(mx::Stream stream, mx::array x, mx::array weight, std::vector<int> stride, std::vector<int> low,
+                      std::vector<int> high, std::vector<int> dilation, std::vector<int> spread, int groups) {
+  // Unevaluated, this costs nothing. It checks the arguments, and gives the shape.
+  mx::array general = mx::conv_general(x, weight, stride, low, high, dilation, spread, groups, false, stream);
+  bool is_planar = x.ndim() == 4 && stride.size() == 2 && low.size() == 2 && dilation.size() == 2;
+  if (!has_kernel(stream, x) || !is_planar || groups != 1 || spread != std::vector{1, 1} || !general.size())
+    return general;
+
+  // One row for each output pixel, with the window that it sees. The convolution is then a matrix product.
+  mx::Shape shape = general.shape(), window = weight.shape();
+  shape.back() = int(weight.size() / window[0]);
+  auto gather = [=](const Arrays& inputs, float* result, size_t rows, int) {
+    const mx::array& image = inputs[0];
+    const auto& step = image.strides();
+    for (size_t row = 0; row < rows; ++row) {
+      int64_t top = int64_t(row / shape[2] % shape[1]) * stride[0] - low[0],
+              left = int64_t(row % shape[2]) * stride[1] - low[1];
+      const float* first = image.data<float>() + int64_t(row / shape[2] / shape[1]) * step[0];
+      for (int i = 0; i < window[1]; ++i) {
+        for (int j = 0; j < window[2]; ++j, result += window[3]) {
+          int64_t y = top + i * dilation[0], x = left + j * dilation[1];
+          if (y < 0 || y >= image.shape()[1] || x < 0 || x >= image.shape()[2]) {
+            std::fill_n(result, window[3], 0.f);
+            continue;
+          }
+          const float* pixel = first + y * step[1] + x * step[2];
+          if (step[3] == 1) {
+            std::copy_n(pixel, window[3], result);
+          } else {
+            for (int channel = 0; channel < window[3]; ++channel) result[channel] = pixel[channel * step[3]];
+          }
+        }
+      }
+    }
+  };
+  mx::array columns = mx::transpose(mx::reshape(weight, {window[0], shape.back()}, stream), stream);
+  return mx::matmul(launch(stream, {x}, gather, shape), columns, stream);
 }
 
 }  // namespace pomona::mlx

@@ -37,6 +37,16 @@ A scalar(S, Number value, Dtype dtype) {
   return mx::issubdtype(dtype, mx::integer) ? A(integer(value), dtype) : A(real(value), dtype);
 }
 
+// Each linear layer transposes its weight in every call. That view needs no evaluation, so make it at once.
+A transpose(S s, A x, Ints axes) {
+  if (axes != Ints{1, 0} || x.ndim() != 2 || !x.is_available() || !x.flags().row_contiguous)
+    return mx::transpose(x, axes, s);
+  A view({x.shape(1), x.shape(0)}, x.dtype(), nullptr, {});
+  view.copy_shared_buffer(x, {x.strides()[1], x.strides()[0]}, {true, x.flags().col_contiguous, true}, x.data_size());
+  view.set_status(A::Status::available);
+  return view;
+}
+
 // MLX would broadcast the indices on the calling thread's default stream.
 Arrays together(const Arrays& indices, S s) { return mx::broadcast_arrays(indices, s); }
 
@@ -86,6 +96,8 @@ Builders primitives() {
       {"scalar", builder(scalar)},
       {"sigmoid", builder(sigmoid)},
       {"rms_norm", builder(rms_norm)},
+      {"convolution", builder(convolution)},
+      {"transpose", builder(transpose)},
       {"rope", builder(rope)},
       {"attention", builder(attention)},
       PRIMITIVE(cumsum, mx::cumsum(x, axis, false, true, x.dtype(), s), A x, int axis),
@@ -96,7 +108,6 @@ Builders primitives() {
       PRIMITIVE(arange, mx::arange(0, count, 1, dtype, s), int count, Dtype dtype),
       PRIMITIVE(reshape, mx::reshape(x, shape, s), A x, Shape shape),
       PRIMITIVE(broadcast_to, mx::broadcast_to(x, shape, s), A x, Shape shape),
-      PRIMITIVE(transpose, mx::transpose(x, axes, s), A x, Ints axes),
       PRIMITIVE(contiguous, mx::contiguous(x, false, s), A x),
       PRIMITIVE(concatenate, mx::concatenate(parts, axis, s), Arrays parts, int axis),
       PRIMITIVE(slice, mx::slice(x, start, stop, step, s), A x, Shape start, Shape stop, Shape step),
@@ -111,8 +122,6 @@ Builders primitives() {
       PRIMITIVE(argsort, mx::argsort(x, axis, s), A x, int axis),
       PRIMITIVE(softmax, mx::softmax(x, Ints{axis}, true, s), A x, int axis),
       PRIMITIVE(addmm, mx::addmm(bias, x, y, 1, 1, s), A bias, A x, A y),
-      PRIMITIVE(convolution, mx::conv_general(x, weight, stride, low, high, dilation, spread, groups, false, s),
-                A x, A weight, Ints stride, Ints low, Ints high, Ints dilation, Ints spread, int groups),
       PRIMITIVE(layer_norm, mx::fast::layer_norm(x, weight, bias, eps, s), A x, MaybeA weight, MaybeA bias, float eps),
       PRIMITIVE(quantized_matmul, mx::quantized_matmul(x, packed, scales, biases, true, group, bits, "affine", s),
                 A x, A packed, A scales, A biases, int group, int bits),
