@@ -114,7 +114,7 @@ class DelegatePartitioner(Partitioner):
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         program, nodes = exported_program, calls(exported_program.graph)
         ours = [node for node in nodes if isinstance(functional(node.target), OpOverload)]
-        marks: set[str] = {mark for node in nodes if (mark := lasting(node, _ORIGIN))}
+        marks = {mark for node in nodes if (mark := lasting(node, _ORIGIN))}
         if ours and not marks:
             raise PomonaError(
                 "to_edge() followed by to_backend() has already decomposed attention, norms and other fused operators. "
@@ -150,7 +150,7 @@ class DelegatePartitioner(Partitioner):
         """Give each weight and each mutated buffer to the partition that uses it, where there is one."""
         if self.take_over_constant_data:
             for node in constants(program):
-                if tags := {user.meta.get("delegation_tag") for user in node.users} - {None}:
+                if tags := {user.meta["delegation_tag"] for user in node.users if "delegation_tag" in user.meta}:
                     node.meta["delegation_tag"] = min(tags)
         written = writers(program)
         for node, name in placeholders(program, InputKind.BUFFER).items():
