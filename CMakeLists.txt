@@ -38,7 +38,7 @@ if(POMONA_PYTHON)
   nanobind_add_module(_native NOMINSIZE ${python_sources})
   target_link_libraries(_native PRIVATE pomona::mlx)
   # The module has no search path: runtime_bridge/registry.py loads its libraries first, from wherever they are.
-  set_property(TARGET executorch::runtime PROPERTY INTERFACE_LINK_OPTIONS "")
+  set_property(TARGET executorch::runtime executorch::threadpool PROPERTY INTERFACE_LINK_OPTIONS "")
   install(TARGETS _native LIBRARY DESTINATION pomona/runtime_bridge)
   if(LINUX)
     add_library(pomona_blas MODULE ${native}/blas.cpp)

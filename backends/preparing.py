@@ -97,6 +97,18 @@ def keep_scalars_exact(program: ExportedProgram) -> None:
             node.update_arg(0, _scalar_tensor(node, node.args[0], node.meta["val"].dtype))
         if not is_tensor(node.args[1]):
             node.target = _SCALAR_FORMS[node.target]
+        if node.target in _SCALAR_FORMS.values():  # Their portable kernels do not promote, as `int + 0.5` needs.
+            _cast_operand(node)
+
+
+def _cast_operand(node: Node) -> None:
+    operand: Any = node.args[0]
+    dtype = node.meta["val"].dtype
+    if operand.meta["val"].dtype != dtype:
+        with node.graph.inserting_before(node):
+            cast = node.graph.call_function(aten._to_copy.default, (operand,), {"dtype": dtype})
+        cast.meta = {**node.meta, "val": operand.meta["val"].to(dtype)}
+        node.update_arg(0, cast)
 
 
 def _scalar_tensor(user: Node, number: Any, dtype: torch.dtype) -> Node:

@@ -144,6 +144,8 @@ def test_what_stays_outside_is_still_right(backend):
     def model(m, i, x):
         m.total.add_(x.sum())
         return (
+            i + 0.5,
+            (i > 0) + 2,
             i % 3,
             i % -3,
             i % (i * 0 - 4),

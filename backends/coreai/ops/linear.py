@@ -87,8 +87,11 @@ def convolution(
         x, weight = g.unsqueeze(x, 2), g.unsqueeze(weight, 2)
         options = [[first, *each] for first, each in zip((1, 0, 1, 0), options, strict=True)]
         shape.insert(2, 1)
+    dtype = x.dtype
+    if rank == 3:  # In half precision, Core AI's long sums here lose a visible part of the result.
+        x, weight = x.to(torch.float32), weight.to(torch.float32)
     op = ops.ConvTranspose3dOp if rank == 3 else ops.ConvTranspose2dOp
     made = op(tensor_type(shape, x.dtype), x.ir, weight.ir, *map(unsigned, options), unsigned(groups))
-    result = g.wrap(made.result, x.dtype)
+    result = g.wrap(made.result, x.dtype).to(dtype)
     result = g.squeeze(result, 2) if rank == 1 else result
     return result if bias is None else result + g.unsqueeze(bias, *range(1, rank + 1))
