@@ -1,6 +1,7 @@
 """One name for an operator, whether a graph is in ATen or edge dialect."""
 
 import functools
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ def graphs(module: GraphModule) -> list[GraphModule]:
 def bodies(node: Node) -> list[GraphModule]:
     """The graphs that a higher-order node runs."""
     owner = node.graph.owning_module
-    found = [getattr(owner, str(source.target)) for source in node.all_input_nodes if source.op == "get_attr"]
+    found = [attrgetter(str(source.target))(owner) for source in node.all_input_nodes if source.op == "get_attr"]
     return [body for body in found if isinstance(body, GraphModule)]
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import Graph, Node, map_arg
 
+from pomona.backends.operators import bodies
 from pomona.backends.passes.nodes import CASTS, COPYING_CASTS, MAY_COPY_VIEWS, arguments, op_of, operand, overloads, val
 from pomona.backends.passes.shapes import is_contiguous, same_layout
 
@@ -67,13 +68,6 @@ def _nodes_among(node: Node, names: tuple[str, ...]) -> list[Node]:
         given = arguments(node)
         map_arg([given[name] for name in names], found.append)
     return found
-
-
-def bodies(node: Node) -> list[GraphModule]:
-    """The submodules that a higher-order operator runs."""
-    module = node.graph.owning_module
-    found = [operator.attrgetter(str(arg.target))(module) for arg in node.all_input_nodes if arg.op == "get_attr"]
-    return [body for body in found if isinstance(body, GraphModule)]
 
 
 def written(node: Node) -> list[Node]:
