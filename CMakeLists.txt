@@ -28,7 +28,7 @@ target_include_directories(pomona_mlx PUBLIC ${native})
 target_include_directories(pomona_mlx SYSTEM PRIVATE ${json_include})
 target_compile_features(pomona_mlx PUBLIC cxx_std_20)
 target_compile_options(pomona_mlx PRIVATE -Wall -Wextra -Wno-unused-parameter -fno-trapping-math)
-target_link_libraries(pomona_mlx PUBLIC executorch::runtime mlx)
+target_link_libraries(pomona_mlx PUBLIC executorch::runtime mlx PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(pomona_mlx PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 if(POMONA_PYTHON)

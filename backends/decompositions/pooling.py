@@ -46,14 +46,18 @@ class _Windows:
         """[count, kernel]: the index of each element of each window, which may lie in the padding."""
         return self.starts()[:, None] + torch.arange(self.kernel) * self.dilation
 
-    def reduce(self, x: Tensor, fill: float, combine: Any, reduce: Any) -> Tensor:
-        if self.pad or self.right:
-            x = functional.pad(x, [0, 0] * (-self.axis - 1) + [self.pad, self.right], value=fill)
+    def reduce(self, x: Tensor, combine: Any, reduce: Any) -> Tensor:
+        """`x` has its padding."""
         if self.kernel > _MOST_SLICES or not isinstance(self.size, int):
             return reduce(_gathered(x, self.axis, self.places() + self.pad), self.axis)
         span = (self.count - 1) * self.stride + 1
         starts = range(0, self.kernel * self.dilation, self.dilation)
         return functools.reduce(combine, (aten.slice(x, self.axis, i, i + span, self.stride) for i in starts))
+
+
+def _padded(x: Tensor, windows: Sequence[_Windows], fill: float) -> Tensor:
+    widths = [width for axis in reversed(windows) for width in (axis.pad, axis.right)]
+    return functional.pad(x, widths, value=fill) if any(widths) else x
 
 
 def _gathered(x: Tensor, axis: int, places: Tensor) -> Tensor:
@@ -95,9 +99,10 @@ def _max_pool(
     dilation: Any = 1,
     ceil_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    windows, values = _windows(x, rank, kernel_size, stride, padding, dilation, ceil_mode), x
+    windows = _windows(x, rank, kernel_size, stride, padding, dilation, ceil_mode)
+    values = _padded(x, windows, _lowest(x))
     for axis in windows:
-        values = axis.reduce(values, _lowest(x), torch.maximum, torch.amax)
+        values = axis.reduce(values, torch.maximum, torch.amax)
     return values, _first_maxima(x, [axis.places() for axis in windows])  # Dropped, unless the model reads them.
 
 
@@ -111,10 +116,11 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    total: Tensor = widened(x)
+    windows = _windows(x, rank, kernel_size, stride, padding, 1, ceil_mode)
+    total = _padded(widened(x), windows, 0)
     divisor: Any = 1
-    for axis in _windows(x, rank, kernel_size, stride, padding, 1, ceil_mode):
-        total = axis.reduce(total, 0, torch.add, torch.sum)
+    for axis in windows:
+        total = axis.reduce(total, torch.add, torch.sum)
         margin = axis.pad if count_include_pad else 0
         if margin == axis.right:
             divisor = divisor * axis.kernel

@@ -1,5 +1,6 @@
 #include "mlx_backend/cpu_kernels.h"
 
+#include <dlfcn.h>
 #include <mlx/backend/common/utils.h>
 #include <mlx/backend/cpu/encoder.h>
 #include <mlx/fast.h>
@@ -9,6 +10,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <memory>
 
 namespace pomona::mlx {
 namespace {
@@ -84,6 +86,37 @@ bool is_vector(const mx::array& x, mx::Dtype dtype, int length) {
   return x.dtype() == dtype && x.ndim() == 1 && x.shape(0) == length;
 }
 
+// The matrix product of whichever BLAS MLX has, which an app then need not link by name.
+auto sgemm() {
+  using Product = void(int, int, int, int, int, int, float, const float*, int, const float*, int, float, float*, int);
+  static auto* found = reinterpret_cast<Product*>(dlsym(RTLD_DEFAULT, "cblas_sgemm"));
+  return found;
+}
+
+// What each pixel of a 2-D convolution's result sees of a dense image. All shapes have the channels last.
+struct Windows {
+  mx::Shape image, kernel, result;
+  std::vector<int> stride, padding, dilation;
+
+  void copy(const float* images, size_t pixel, float* window) const {
+    int64_t top = int64_t(pixel / result[2] % result[1]) * stride[0] - padding[0];
+    int64_t left = int64_t(pixel % result[2]) * stride[1] - padding[1];
+    int64_t batch = pixel / result[2] / result[1], channels = image[3];
+    bool is_one_run = dilation[1] == 1 && left >= 0 && left + kernel[2] <= image[2];
+    int run = is_one_run ? kernel[2] : 1;
+    for (int64_t i = 0; i < kernel[1]; ++i) {
+      for (int64_t j = 0; j < kernel[2]; j += run, window += run * channels) {
+        int64_t y = top + i * dilation[0], x = left + j * dilation[1];
+        if (y < 0 || y >= image[1] || x < 0 || x >= image[2]) {
+          std::fill_n(window, run * channels, 0.f);
+        } else {
+          std::copy_n(images + ((batch * image[1] + y) * image[2] + x) * channels, run * channels, window);
+        }
+      }
+    }
+  }
+};
+
 }  // namespace
 
 mx::array sigmoid(mx::Stream stream, mx::array x) {
@@ -147,38 +180,27 @@ mx::array convolution(mx::Stream stream, mx::array x, mx::array weight, std::vec
   // Unevaluated, this costs nothing. It checks the arguments, and gives the shape.
   mx::array general = mx::conv_general(x, weight, stride, low, high, dilation, spread, groups, false, stream);
   bool is_planar = x.ndim() == 4 && stride.size() == 2 && low.size() == 2 && dilation.size() == 2;
-  if (!has_kernel(stream, x) || !is_planar || groups != 1 || spread != std::vector{1, 1} || !general.size())
-    return general;
+  bool is_plain = is_planar && groups == 1 && spread == std::vector{1, 1} && weight.dtype() == mx::float32;
+  if (!has_kernel(stream, x) || !is_plain || !general.size() || !weight.size() || !sgemm()) return general;
 
-  // One row for each output pixel, with the window that it sees. The convolution is then a matrix product.
-  mx::Shape shape = general.shape(), window = weight.shape();
-  shape.back() = int(weight.size() / window[0]);
-  auto gather = [=](const Arrays& inputs, float* result, size_t rows, int) {
-    const mx::array& image = inputs[0];
-    const auto& step = image.strides();
-    for (size_t row = 0; row < rows; ++row) {
-      int64_t top = int64_t(row / shape[2] % shape[1]) * stride[0] - low[0],
-              left = int64_t(row % shape[2]) * stride[1] - low[1];
-      const float* first = image.data<float>() + int64_t(row / shape[2] / shape[1]) * step[0];
-      for (int i = 0; i < window[1]; ++i) {
-        for (int j = 0; j < window[2]; ++j, result += window[3]) {
-          int64_t y = top + i * dilation[0], x = left + j * dilation[1];
-          if (y < 0 || y >= image.shape()[1] || x < 0 || x >= image.shape()[2]) {
-            std::fill_n(result, window[3], 0.f);
-            continue;
-          }
-          const float* pixel = first + y * step[1] + x * step[2];
-          if (step[3] == 1) {
-            std::copy_n(pixel, window[3], result);
-          } else {
-            for (int channel = 0; channel < window[3]; ++channel) result[channel] = pixel[channel * step[3]];
-          }
-        }
-      }
+  // With one row for each output pixel, holding the window that it sees, the convolution is a matrix product.
+  // The rows are made a few at a time, so that the product finds them in the cache.
+  Windows windows{x.shape(), weight.shape(), general.shape(), stride, low, dilation};
+  auto multiply = [windows](const Arrays& inputs, float* result, size_t rows, int width) {
+    constexpr int kRowMajor = 101, kPlain = 111, kTransposed = 112;
+    constexpr size_t kMostRows = 1024;
+    int depth = int(inputs[1].size() / width);
+    size_t tiles = (rows + kMostRows - 1) / kMostRows, height = (rows + tiles - 1) / tiles;
+    auto tile = std::make_unique_for_overwrite<float[]>(height * depth);
+    for (size_t first = 0; first < rows; first += height) {
+      size_t count = std::min(height, rows - first);
+      for (size_t row = 0; row < count; ++row) windows.copy(inputs[0].data<float>(), first + row, &tile[row * depth]);
+      sgemm()(kRowMajor, kPlain, kTransposed, int(count), width, depth, 1, tile.get(), depth, inputs[1].data<float>(),
+              depth, 0, result + first * width, width);
     }
   };
-  mx::array columns = mx::transpose(mx::reshape(weight, {window[0], shape.back()}, stream), stream);
-  return mx::matmul(launch(stream, {x}, gather, shape), columns, stream);
+  Arrays dense = {mx::contiguous(x, false, stream), mx::contiguous(weight, false, stream)};
+  return launch(stream, std::move(dense), multiply, general.shape());
 }
 
 }  // namespace pomona::mlx
