@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from pomona.backends import portable
+from pomona.backends import portable, repairs
 from pomona.backends.table import OperatorTable
 from pomona.backends.tags import reason_in
 
@@ -28,20 +28,21 @@ def standard_decompositions() -> dict[Any, Callable[..., Any]]:
 def decompose(program: ExportedProgram, table: OperatorTable) -> ExportedProgram:
     """A program in which each node is accepted by `table`, or cannot be decomposed any further."""
     standard = standard_decompositions()
-    special = {*(table.lowerings.keys() & standard.keys()), *table.decompositions, *portable.REPAIRS, *portable.ALWAYS}
+    special = {*(table.lowerings.keys() & standard.keys()), *table.decompositions, *repairs.REPAIRS, *repairs.ALWAYS}
     routes = {op: functools.partial(_route, table, op) for op in special if isinstance(op, OpOverload)}
     return program.run_decompositions({**standard, **routes})
 
 
 def _route(table: OperatorTable, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Expand one call while the graph is traced. NotImplemented keeps it whole."""
-    if op in portable.ALWAYS and (result := portable.ALWAYS[op](*args, **kwargs)) is not NotImplemented:
+    if op in repairs.ALWAYS and (result := repairs.ALWAYS[op](*args, **kwargs)) is not NotImplemented:
         return result
     stays_outside = reason_in(traceback.get_current_meta()) or table.dtype_refusal((args, kwargs))
     if not stays_outside and op in table.lowerings and _is_accepted(table, op, args, kwargs):
         return NotImplemented
-    own = None if stays_outside and portable.has_kernel(op) else table.decompositions.get(op)
-    for expand in (own, standard_decompositions().get(op), portable.REPAIRS.get(op)):
+    can_run = portable.can_run(op, args, kwargs)
+    own = None if stays_outside and can_run else table.decompositions.get(op)
+    for expand in (own, standard_decompositions().get(op), None if can_run else repairs.REPAIRS.get(op)):
         if expand is not None and (result := expand(*args, **kwargs)) is not NotImplemented:
             return result
     return NotImplemented

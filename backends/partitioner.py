@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
-from pomona.backends import planning, portable, preparing
+from pomona.backends import planning, preparing, repairs, stuck
 from pomona.backends.decomposing import decompose, standard_decompositions
 from pomona.backends.exclusions import Exclusions
 from pomona.backends.operators import functional
@@ -27,7 +27,6 @@ from pomona.errors import PomonaError
 logger = logging.getLogger("pomona")
 
 _ORIGIN = "pomona_origin"
-_STUCK = "pomona_stuck"
 
 
 class DelegatePartitioner(Partitioner):
@@ -73,6 +72,7 @@ class DelegatePartitioner(Partitioner):
         while True:
             program = decompose(program, self.table)
             preparing.drop_metadata_checks(program)
+            preparing.drop_copy_hints(program)
             preparing.keep_scalars_exact(program)
             plan = self.plan(program)
             # A node that was kept whole for our sake, and then refused, needs another round.
@@ -91,7 +91,7 @@ class DelegatePartitioner(Partitioner):
         for path in self.exclusions.unmatched(preparing.every_call(exported_program)):
             logger.warning("exclude names %r, which is no operator and no module that this method runs.", path)
         program, plan = self.prepare(exported_program)
-        _mark_stuck(plan)
+        stuck.mark(plan)
         if self.take_over_mutable_buffer:
             preparing.give_buffers_own_writers(program)
         preparing.drop_unused_tensors(program)
@@ -107,7 +107,7 @@ class DelegatePartitioner(Partitioner):
         if ep.dialect == "EDGE":  # Asked after lowering, for what must be gone by now. Sizes may remain.
             return [op for op in kept if not op._opname.startswith("sym_")], None
         # Every partitioner's hook has run, and nothing has yet failed in a way that would hide the cause.
-        _require_kernels(ep)
+        stuck.require_none(ep)
         # No filter: ExecuTorch's path for one breaks views. `prepare` has decomposed the nodes that we refuse.
         return kept, None
 
@@ -142,9 +142,12 @@ class DelegatePartitioner(Partitioner):
                 do_not_delegate(node, reason)
 
     def _needs_expanding(self, node: Node) -> bool:
+        if planning.is_scalar(node):  # Each tracing makes these anew, without the tag.
+            return False
         op = node.target
-        expandable = op in self.table.decompositions and not portable.has_kernel(op)
-        return op in self.table.lowerings and (expandable or op in standard_decompositions() or op in portable.REPAIRS)
+        has_rewrite = op in self.table.decompositions or op in repairs.REPAIRS
+        needs_rewrite = has_rewrite and stuck.without_kernel(node) is not None
+        return op in self.table.lowerings and (needs_rewrite or op in standard_decompositions())
 
     def _place_data(self, program: ExportedProgram) -> None:
         """Give each weight and each mutated buffer to the partition that uses it, where there is one."""
@@ -199,24 +202,3 @@ def require_shareable_state(compile_specs: dict[str, list[list[CompileSpec]]]) -
 
 def _with_bodies(reasons: dict[Node, str]) -> Iterable[tuple[Node, str]]:
     return ((inner, reason) for node, reason in reasons.items() for inner in planning.with_bodies(node))
-
-
-def _mark_stuck(plan: Plan) -> None:
-    """Mark the refused nodes that ExecuTorch cannot run either, unless another partitioner of ours takes them."""
-    for node, reason in plan.reasons.items():
-        inner = [each for each in planning.with_bodies(node) if not planning.is_scalar(each)]
-        stuck = [each for each in inner if not portable.has_kernel(functional(each.target))]
-        if stuck and lasting(node, _STUCK) is None:
-            set_lasting(node, _STUCK, str(Refusal.of(stuck[0], reason)))
-    for nodes in plan.partitions:
-        for node in nodes:
-            set_lasting(node, _STUCK, "")
-
-
-def _require_kernels(program: ExportedProgram) -> None:
-    if stuck := dict.fromkeys(filter(None, (lasting(node, _STUCK) for node in calls(program.graph)))):
-        raise PomonaError(
-            "Neither the delegate nor ExecuTorch's portable kernels can run:\n  "
-            + "\n  ".join(stuck)
-            + "\nRewrite that part of the model, or add the operator with register_lowering."
-        )

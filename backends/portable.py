@@ -1,12 +1,16 @@
-"""What ExecuTorch's own kernels can run, and rewrites for what they or its verifier would get wrong."""
+"""What ExecuTorch's own kernels can run, with eager's result."""
 
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge
+from executorch.exir.verification.verifier import EXIRATenDialectVerifier
+from torch._export.verifier import SpecViolationError
 from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 
@@ -32,18 +36,44 @@ def _kernel_names() -> set[str]:
 
 
 @functools.cache
-def has_kernel(op: Any) -> bool:
-    """Whether a node with this functional operator can stay outside a delegate."""
+def _has_kernel(op: Any) -> bool:
     if op in _BUILT_IN:
         return True
     if not isinstance(op, OpOverload):
         return not isinstance(op, torch._ops.HigherOrderOperator)
     if op.is_view:
         op = getattr(getattr(aten, op._opname + "_copy", None), op._overloadname, op)
+    try:
+        EXIRATenDialectVerifier().check_valid_op(op)
+    except SpecViolationError:  # Outside Core ATen, even an operator with a kernel gets no further.
+        return False
     variants = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
     outs = [out._schema for out in variants if out._schema.is_mutable and _operands(out) == _operands(op)]
     # Users link the kernels of their own operators into their own runtime.
     return any(op.namespace != "aten" or f"{out.name}.{out.overload_name}" in _kernel_names() for out in outs)
+
+
+def can_run(op: Any, args: Any, kwargs: Any, result: Any = None) -> bool:
+    """Whether this call of a functional operator, on fake values, gives eager's result outside a delegate."""
+    if not _has_kernel(op) or (op in FAULTS and FAULTS[op](*args, **kwargs)):
+        return False
+    return result is None or not isinstance(op, OpOverload) or _has_edge_dtypes(op, args, kwargs, result)
+
+
+def can_hold(values: Any) -> bool:
+    """ExecuTorch sorts a tensor's strides, which it cannot do when the data may make an inner size 0."""
+    sizes = (size for each in tree_leaves(values) if isinstance(each, torch.Tensor) for size in each.shape[1:])
+    return all(not has_free_unbacked_symbols(size) or statically_known_true(size >= 1) for size in sizes)
+
+
+def _has_edge_dtypes(op: OpOverload, args: Any, kwargs: Any, result: Any) -> bool:
+    """The edge dialect allows each operator some combinations of dtypes. Few have a complex or a wide unsigned one."""
+    schema, allowed = op._schema, aten_to_edge(op)._schema.dtype_constraint
+    names = [each.name or f"__ret_{place}" for place, each in enumerate(schema.returns)]
+    values = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
+    values |= zip(names, result if len(names) > 1 else [result], strict=False)
+    firsts = {name: next(iter(tree_leaves(value)), None) for name, value in values.items() if name in allowed}
+    return allowed.validate({name: getattr(first, "dtype", None) for name, first in firsts.items()})
 
 
 def _operands(op: OpOverload) -> list[str]:
@@ -51,43 +81,64 @@ def _operands(op: OpOverload) -> list[str]:
     return [str(argument.type) for argument in op._schema.arguments if not argument.kwarg_only]
 
 
-def _remainder(x: torch.Tensor, divisor: Any) -> Any:
-    """On integers the portable kernel gives the dividend's sign."""
-    if torch.result_type(x, divisor).is_floating_point:
-        return NotImplemented
-    rest = torch.fmod(x, divisor)
-    if not isinstance(divisor, torch.Tensor):
-        divisor = torch.full_like(rest, divisor)
-    return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
+def by_operator(*rows: tuple[Any, ...]) -> dict[Any, Callable[..., Any]]:
+    """Each row has some operators, and then their function."""
+    return {op: function for *operators, function in rows for op in operators}
 
 
-def _split(x: torch.Tensor, sizes: Sequence[Any], dim: int = 0) -> Any:
-    """ExecuTorch's verifier takes the len() of a split's first part, which would freeze a dynamic size."""
-    if all(isinstance(size, int) for size in (x.shape[0], *sizes)):
-        return NotImplemented
-    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [aten.slice(x, dim, start, stop) for start, stop in ends]
+def _of(*dtypes: torch.dtype) -> Callable[..., bool]:
+    return lambda x, *args, **kwargs: x.dtype in dtypes
 
 
-def _where(test: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> Any:
-    """The verifier rejects some pairs of dtypes that eager promotes."""
+def _always(*args: Any, **kwargs: Any) -> bool:
+    return True
+
+
+def _on_integers(x: Any, y: Any) -> bool:
     dtype = torch.result_type(x, y)
-    return NotImplemented if x.dtype == y.dtype else torch.where(test, x.to(dtype), y.to(dtype))
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
 
 
-def _nonzero(x: torch.Tensor) -> Any:
-    """Its result is traced as transposed, which the portable kernels can neither write nor read."""
-    if x.dim() < 2:
-        return NotImplemented
-    places = [torch.arange(size)[(..., *[None] * (x.dim() - 1 - axis))] for axis, size in enumerate(x.shape)]
-    return torch.stack([each.expand(x.shape) for each in places], -1)[x != 0]
+def _sums_nothing(*operands: Any, **factors: Any) -> bool:
+    return statically_known_true(operands[-2].shape[-1] == 0)
 
 
-# For a node that stays outside.
-REPAIRS: dict[Any, Callable[..., Any]] = {aten.remainder.Tensor: _remainder, aten.remainder.Scalar: _remainder}
-# For any node.
-ALWAYS: dict[Any, Callable[..., Any]] = {
-    aten.split_with_sizes.default: _split,
-    aten.where.self: _where,
-    aten.nonzero.default: _nonzero,
-}
+def _misuses_fast_sum(x: torch.Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> bool:
+    """The path for one axis adds in float32, and ends the process for rank 0."""
+    return len(dim or ()) == 1 and (x.dtype == torch.float64 or not x.dtype.is_floating_point or not x.dim())
+
+
+def _truncates_in_float64(x: torch.Tensor, y: Any, *, rounding_mode: str | None) -> bool:
+    return rounding_mode == "trunc" and torch.result_type(x, y) == torch.int64
+
+
+def _counts_in_floats(*bounds: Any, dtype: torch.dtype | None = None, **options: Any) -> bool:
+    return not (dtype or torch.float32).is_floating_point and any(isinstance(each, float) for each in bounds)
+
+
+ROUNDINGS = (aten.ceil.default, aten.floor.default, aten.trunc.default, aten.round.default)
+ALONG_AN_AXIS = (aten.gather.default, aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
+_RESIZES = (aten.upsample_bilinear2d.vec, aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default)
+
+# The calls that a kernel gets wrong or rejects. tests/sweeps/test_opinfo.py finds them.
+FAULTS = by_operator(
+    # These compute in a float that is too narrow.
+    (*ROUNDINGS, _of(torch.int32, torch.int64)),
+    (aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar, _on_integers),
+    (aten.fmod.Tensor, aten.fmod.Scalar, lambda x, y: torch.result_type(x, y) == torch.int64),
+    (aten.div.Tensor_mode, aten.div.Scalar_mode, _truncates_in_float64),
+    (*_RESIZES, _of(torch.float64, torch.uint8)),
+    (aten._adaptive_avg_pool2d.default, _of(torch.float64)),
+    (aten.sum.dim_IntList, _misuses_fast_sum),
+    (aten.remainder.Tensor, aten.remainder.Scalar, _always),  # On integers it also has the dividend's sign.
+    (aten.native_group_norm.default, _always),  # Its variance cancels out where the mean is large.
+    # These give other values.
+    (aten.max_pool2d_with_indices.default, aten.sign.default, lambda x, *args: x.dtype.is_floating_point),  # For NaN.
+    (aten.mm.default, aten.bmm.default, aten.addmm.default, _sums_nothing),  # It writes no zeros.
+    (aten.arange.start_step, _counts_in_floats),
+    # These raise.
+    (aten.hardtanh.default, lambda x, low=-1, high=1: x.dtype == torch.uint8 and low < 0),
+    (*ALONG_AN_AXIS, lambda x, dim, index, *args, **kwargs: index.dtype != torch.int64),
+    (aten.cumsum.default, lambda x, *args, **kwargs: not x.dim()),
+    (aten.abs.default, _of(torch.complex64, torch.complex128)),
+)

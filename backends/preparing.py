@@ -41,6 +41,13 @@ def drop_metadata_checks(program: ExportedProgram) -> None:
             node.graph.erase_node(node)
 
 
+def drop_copy_hints(program: ExportedProgram) -> None:
+    """`non_blocking` means nothing on one device, and the portable kernel rejects it."""
+    for node in every_call(program):
+        if node.target is aten._to_copy.default:
+            node.kwargs = {key: value for key, value in node.kwargs.items() if key != "non_blocking"}
+
+
 def root_strided_views(program: ExportedProgram) -> None:
     """`as_strided` reads the storage behind a view, which is gone once ExecuTorch has made views into copies."""
     for node in every_call(program):
@@ -91,12 +98,11 @@ def keep_scalars_exact(program: ExportedProgram) -> None:
         return isinstance(argument, Node) and not is_scalar(argument)
 
     for node in every_call(program):
-        if node.target not in _SCALAR_FORMS:
-            continue
-        if not is_tensor(node.args[0]):  # As in `1 - x`, which has no Scalar overload.
-            node.update_arg(0, _scalar_tensor(node, node.args[0], node.meta["val"].dtype))
-        if not is_tensor(node.args[1]):
-            node.target = _SCALAR_FORMS[node.target]
+        if node.target in _SCALAR_FORMS:
+            if not is_tensor(node.args[0]):  # As in `1 - x`, which has no Scalar overload.
+                node.update_arg(0, _scalar_tensor(node, node.args[0], node.meta["val"].dtype))
+            if not is_tensor(node.args[1]):
+                node.target = _SCALAR_FORMS[node.target]
         if node.target in _SCALAR_FORMS.values():  # Their portable kernels do not promote, as `int + 0.5` needs.
             _cast_operand(node)
 

@@ -1,15 +1,21 @@
 """Run PyTorch's OpInfo samples through a backend, several samples to a model."""
 
+import contextlib
+import copy
 import functools
+import math
+import operator
 import random
+from dataclasses import astuple, dataclass, field
 
 import torch
-from harness import Function, assert_same, lower, partitioner
+from harness import assert_same, lower, partitioner
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import pomona
 from pomona.backends.decomposing import standard_decompositions
+from pomona.backends.stuck import StuckError
 
 DTYPES = [
     torch.float32,
@@ -33,6 +39,20 @@ UNSPECIFIED = {
 # Among equal values, eager does not say which index these return. The values are still compared.
 TIES = {"topk", "sort", "kthvalue", "median"}
 
+DIVISIONS = {"div", "floor_divide", "remainder", "fmod", "__rmod__"}  # Of integers by 0, they raise.
+
+TO_INTEGER = {"byte", "char", "short", "int", "long"}  # What an infinity becomes depends on the processor.
+
+# The limits in the docs, for which a call raises where eager does not.
+SAYS_WHY_NOT = ["A running sum or product of integers may outgrow 32 bits"]
+
+# Operators that also get extreme values, beside the elementwise ones.
+ROWWISE = {
+    *("sum", "prod", "mean", "amax", "amin", "max", "min", "argmax", "argmin", "any", "all", "var", "logsumexp"),
+    *("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "softmax", "log_softmax", "sort", "topk", "median"),
+    *("mm", "bmm", "mv", "clamp", "where", "masked_fill", "scatter_add", "scatter_reduce", "index_put", "index_add"),
+    *("constant_pad_nd", "nn.functional.max_pool2d", "nn.functional.avg_pool2d", "nn.functional.layer_norm"),
+}
 
 # Eager runs these in place of operators that export keeps, or decomposes in another way.
 _EAGER_KERNELS = {"native_batch_norm", "resize", "_local_scalar_dense", "__lshift", "__rshift", "_fused_rms_norm"}
@@ -73,13 +93,17 @@ class Sample:
         shown = [f"{leaf.dtype}{list(leaf.shape)}" if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
         return f"{self.info.full_name}{tree_unflatten(shown, self.spec)}"
 
+    def eager(self):
+        """Its results, or none if eager rejects it."""
+        try:
+            return self(tensor.clone() for tensor in self.tensors)
+        except (RuntimeError, TypeError, IndexError, AssertionError):
+            return []
+
     def is_for(self, table):
         """Whether eager computes it, the same way each time, from operators that the table or a decomposition has."""
-        try:
-            with _Recorder() as recorder:
-                results = self(tensor.clone() for tensor in self.tensors)
-        except (RuntimeError, TypeError, IndexError, AssertionError):
-            return False
+        with _Recorder() as recorder:
+            results = self.eager()
         known = {
             op.__name__.split(".")[0] for op in (*table.lowerings, *table.decompositions, *standard_decompositions())
         }
@@ -106,7 +130,40 @@ def samples(backend, name, dtype, count):
     found = [Sample(info, sample) for sample in info.sample_inputs("cpu", dtype) if _is_dense(sample)]
     random.Random(0).shuffle(found)
     table = partitioner(backend).table
-    return [sample for sample in found[:count] if sample.is_for(table)]
+    if not any(sample.is_for(table) for sample in found[: max(count, 1)]):
+        return []
+    return [sample for sample in (*found[:count], *_extreme_samples(info, dtype, found)) if sample.is_for(table)]
+
+
+def _extremes(dtype):
+    if dtype == torch.bool:
+        return torch.tensor([False, True])
+    if dtype.is_floating_point:
+        return torch.tensor([-math.inf, -200, -2.5, -1, -0.5, 0, 1e-3, 0.5, 1, 3, 200, math.inf, math.nan], dtype=dtype)
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    return torch.tensor([low + 1, low // 3 - 1, -7, -1, 0, 1, 2, 5, high // 500 + 1, high // 3, high]).to(dtype)
+
+
+def _extreme_samples(info, dtype, ordinary):
+    """OpInfo's own values are small and finite. These are not: each of them, each pair, or a few in each row."""
+    from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
+
+    values = _extremes(dtype)
+    values = values[values.isfinite()] if info.name in TO_INTEGER else values
+    if isinstance(info, BinaryUfuncInfo | UnaryUfuncInfo):
+        others = values[values != 0] if info.name in DIVISIONS and not dtype.is_floating_point else values
+        args = (others[:, None],) if isinstance(info, BinaryUfuncInfo) else ()
+        found = [Sample(info, SampleInput(values, args=args, kwargs=info.sample_kwargs("cpu", dtype, values)[0]))]
+    elif info.name in ROWWISE:
+        found = [copy.copy(each) for each in ordinary if each.tensors[0].dim() > 1 and each.tensors[0].numel() > 8][:2]
+        for sample in found:
+            first, *others = sample.tensors
+            chosen = values[torch.randint(len(values), first.shape)].to(first.dtype)
+            sample.tensors = [torch.where(torch.rand(first.shape) < 0.15, chosen, first), *others]
+    else:
+        return []
+    # A float that is made of a huge integer would test only the tolerance.
+    return [each for each in found if dtype.is_floating_point or not any(map(torch.is_floating_point, each.eager()))]
 
 
 def _is_dense(sample):
@@ -130,30 +187,91 @@ def _in_float32(sample, expected):
     return [result.to(like.dtype) for result, like in zip(wide, expected, strict=True)]
 
 
-def run(backend, batch):
-    """Compare the samples with eager. Returns how many were lowered, and how many of those were delegated whole."""
-    inputs = tuple(tensor for sample in batch for tensor in sample.tensors)
+class _Samples(torch.nn.Module):
+    """One model of many samples, because lowering costs a second however small the model is."""
 
-    def all_samples(*tensors):
+    def __init__(self, batch):
+        super().__init__()
+        self.samples = torch.nn.ModuleDict({f"s{place}": _Call(sample) for place, sample in enumerate(batch)})
+
+    def forward(self, *tensors):
         tensors = iter(tensors)
-        return [sample(tensors) for sample in batch]
+        return [call(*(next(tensors) for _ in call.sample.tensors)) for call in self.samples.values()]
 
+
+class _Call(torch.nn.Module):
+    def __init__(self, sample):
+        super().__init__()
+        self.sample = sample
+
+    def forward(self, *tensors):
+        return self.sample(iter(tensors))
+
+
+def _inputs(batch):
+    return tuple(tensor.clone() for sample in batch for tensor in sample.tensors)
+
+
+def _exported(batch):
+    """None where torch.export itself fails."""
+    with contextlib.suppress(Exception):
+        return torch.export.export(_Samples(batch), _inputs(batch))
+
+
+def _places(modules):
+    return {int(path.removeprefix("samples.s")) for path in modules if path}
+
+
+@dataclass
+class Outcome:
+    whole: int = 0  # Samples that were delegated whole.
+    partly: int = 0  # Samples that ran with portable kernels.
+    refused: int = 0  # Samples that got a PomonaError at lowering, because nothing can run them.
+    faults: list[str] = field(default_factory=list)
+
+    def __add__(self, other):
+        return Outcome(*map(operator.add, astuple(self), astuple(other)))
+
+
+def run(backend, batch, **options):
+    """Compare the samples with eager."""
+    if not (exported := _exported(batch)):
+        kept = [sample for sample in batch if _exported([sample])]
+        assert len(kept) < len(batch)
+        return run(backend, kept, **options) if kept else Outcome()
     try:
-        try:
-            exported = torch.export.export(Function(all_samples), tuple(x.clone() for x in inputs))
-        except Exception as error:
-            raise pomona.PomonaError("torch.export itself fails") from error
-        lowered = lower(backend, exported)
-    except pomona.PomonaError:
-        if len(batch) == 1:
-            return 0, 0
-        return tuple(map(sum, zip(run(backend, batch[::2]), run(backend, batch[1::2]), strict=True)))
-    results = iter(tree_leaves(lowered.load()(*(x.clone() for x in inputs))))
-    wrong = []
+        lowered = lower(backend, exported, **options)
+        results = iter(tree_leaves(lowered.load()(*_inputs(batch))))
+    except StuckError as error:
+        if stuck := _places(refusal.module for refusal in error.refusals):
+            kept = [sample for place, sample in enumerate(batch) if place not in stuck]
+            return Outcome(refused=len(stuck)) + (run(backend, kept, **options) if kept else Outcome())
+        return _run_halves(backend, batch, error, **options)
+    except Exception as error:
+        return _run_halves(backend, batch, error, **options)
+    outside = _places(refusal.module for refusal in lowered.refusals)
+    outcome = Outcome(whole=len(batch) - len(outside), partly=len(outside))
     for sample in batch:
-        expected = sample(x.clone() for x in sample.tensors)
+        expected = sample.eager()
         actual = [next(results) for _ in expected]
         if (error := _difference(actual, expected)) and _difference(actual, _in_float32(sample, expected)):
-            wrong.append(f"{sample}: {error}")
-    assert not wrong, "\n".join(wrong)
-    return len(batch), len(batch) * (not lowered.refusals)
+            outcome.faults.append(f"{sample}: {error}")
+    return outcome
+
+
+def _run_halves(backend, batch, error, **options):
+    """Find the samples that `error` comes from."""
+    if len(batch) > 1:
+        middle = len(batch) // 2
+        found = run(backend, batch[:middle], **options) + run(backend, batch[middle:], **options)
+        return found if found.faults or found.refused else found + Outcome(faults=[f"Together, {batch}: {error!r}"])
+    if any(message in str(error) for message in SAYS_WHY_NOT):
+        return Outcome(refused=1)
+    try:
+        pomona.explain(_exported(batch), partitioner(backend, **options))
+    except pomona.PomonaError as refusal:
+        if type(error) is pomona.PomonaError and str(error) in str(
+            refusal
+        ):  # Raised on purpose, before any conversion.
+            return Outcome(refused=1)
+    return Outcome(faults=[f"{batch[0]}: {error!r}"])

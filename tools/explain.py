@@ -14,11 +14,11 @@ from rich.padding import Padding
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from pomona.backends import portable
-from pomona.backends.operators import functional, operator_name
+from pomona.backends.operators import operator_name
 from pomona.backends.partitioner import DelegatePartitioner
 from pomona.backends.planning import Plan, calls, is_scalar
 from pomona.backends.refusals import Refusal, Source
+from pomona.backends.stuck import without_kernel
 from pomona.frontends.failures import reported_as
 from pomona.tools import drawing
 from pomona.tools.lowering import backend_name, require_arguments
@@ -114,7 +114,7 @@ def _is_operator(node: Node) -> bool:
 def _groups(plan: Plan) -> list[RefusalGroup]:
     alike: dict[Any, list[Refusal]] = defaultdict(list)
     for node, refusal in zip(sorted(plan.reasons), plan.refusals, strict=True):
-        has_fallback = is_scalar(node) or portable.has_kernel(functional(node.target))
+        has_fallback = not without_kernel(node)
         alike[refusal.operator, _any_layer(refusal.reason), refusal.source, has_fallback].append(refusal)
     return [
         RefusalGroup(

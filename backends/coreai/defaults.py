@@ -7,15 +7,7 @@ from pomona.backends import passes
 
 def get_default_passes() -> list[passes.RulePass]:
     """What preprocess runs on each partition, and `transform_passes=` takes. Core AI folds constants by itself."""
-    return [
-        passes.FuseRMSNormPass(),
-        passes.RemoveNoOpsPass(),
-        passes.CollapseDtypeConversionPass(),
-        passes.CollapseViewCopyPass(),
-        passes.CanonicalizePermutePass(),
-        passes.CollapsePermutePass(),
-        passes.CSEPass(),
-    ]
+    return [kind() for kind in passes.DEFAULT_PASSES]
 
 
 def get_default_compile_config() -> EdgeCompileConfig:

@@ -140,33 +140,6 @@ def test_sizes_cross_between_partitions(backend):
 
 
 @on_both
-def test_what_stays_outside_is_still_right(backend):
-    def model(m, i, x):
-        m.total.add_(x.sum())
-        return (
-            i + 0.5,
-            (i > 0) + 2,
-            i % 3,
-            i % -3,
-            i % (i * 0 - 4),
-            x.double() + 0.1,
-            x.half() * 1e5 / 1e5,
-            m.total * 1,
-            (i.view(2, 5) > 0).nonzero() + 1,
-        )
-
-    calls = [[torch.arange(-5, 5), randn(3) * 0.1] for _ in range(2)]
-    outside = [aten.remainder, aten.add, aten.mul, aten.div, aten.nonzero]
-    check(backend, Function(model, total=torch.tensor(7.0)), *calls, whole=False, exclude=outside)
-
-
-@on_both
-def test_an_operator_with_no_kernel_anywhere_is_named_at_lowering(backend):
-    with pytest.raises(pomona.PomonaError, match=r"(?s)aten.linalg_matrix_exp.default at .*\.py:\d+: .* no lowering"):
-        lower(backend, export(lambda x: torch.linalg.matrix_exp(x + 1), [randn(3, 3)]))
-
-
-@on_both
 def test_a_dimension_with_no_maximum_is_refused(backend):
     with pytest.raises(pomona.PomonaError, match=r"Dimension 0 of input .* max="):
         lower(backend, export(torch.sin, [randn(3)], [{0: torch.export.Dim("n")}]))

@@ -8,6 +8,7 @@ import torch
 from harness import on_both
 
 SLICES = 40
+BATCH = 50
 
 
 def names(part):
@@ -16,22 +17,33 @@ def names(part):
     return everything[part::SLICES]
 
 
+def sweep(backend, part, counts, **options):
+    """Runs up to `counts[dtype]` samples of each operator in one slice."""
+    found = [s for name in names(part) for t, count in counts.items() for s in opinfo.samples(backend, name, t, count)]
+    batches = (found[start : start + BATCH] for start in range(0, len(found), BATCH))
+    outcome = sum((opinfo.run(backend, batch, **options) for batch in batches), opinfo.Outcome())
+    print(f"Samples: {outcome.whole} delegated whole, {outcome.partly} not, {outcome.refused} refused.")
+    assert not outcome.faults, "\n".join(outcome.faults)
+    return outcome
+
+
 @on_both
 def test_a_seeded_slice_of_the_samples_equals_eager(backend):
-    batches = [
-        [s for t in (torch.float32, torch.int32) for s in opinfo.samples(backend, name, t, 2)] for name in names(0)
-    ]
-    lowered, _ = opinfo.run(backend, [sample for batch in batches for sample in batch])
-    assert lowered >= 10
+    assert sweep(backend, 0, {torch.float32: 2, torch.int32: 2}).whole >= 10
+
+
+def test_a_seeded_slice_equals_eager_outside_the_delegate():
+    assert sweep("mlx", 1, {torch.float64: 1, torch.int64: 1}, exclude="samples").partly >= 10
 
 
 @pytest.mark.slow
 @on_both
 @pytest.mark.parametrize("part", range(SLICES))
 def test_samples_of_every_dtype_equal_eager(backend, part):
-    lowered = 0
-    for name in names(part):
-        counts = {dtype: 10 if dtype == torch.float32 else 2 for dtype in opinfo.DTYPES}
-        batch = [sample for dtype, count in counts.items() for sample in opinfo.samples(backend, name, dtype, count)]
-        lowered += opinfo.run(backend, batch)[0] if batch else 0
-    assert lowered
+    assert sweep(backend, part, {**dict.fromkeys(opinfo.DTYPES, 4), torch.float32: 100}).whole
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(SLICES))
+def test_samples_of_every_dtype_equal_eager_outside_the_delegate(part):
+    assert sweep("mlx", part, {**dict.fromkeys(opinfo.DTYPES, 2), torch.float32: 8}, exclude="samples").partly

@@ -229,7 +229,7 @@ def clamp(g: Graph, x: Value, min: Any = None, max: Any = None) -> Value:
 
 @lowering(aten.hardtanh.default)
 def hardtanh(g: Graph, x: Value, min_val: Any = -1, max_val: Any = 1) -> Value:
-    return clamp(g, x, min_val, max_val)
+    return clamp(g, x, max(min_val, 0) if x.dtype == torch.uint8 else min_val, max_val)
 
 
 @lowering(aten.leaky_relu.default, when=floats_only)

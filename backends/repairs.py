@@ -1,0 +1,155 @@
+"""Rewrites for what ExecuTorch's own kernels or its verifier would get wrong."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+
+from pomona.backends import portable
+from pomona.backends.table import overloads
+
+aten = torch.ops.aten
+
+
+def _operands(*pair: Any) -> list[Tensor]:
+    dtype = torch.result_type(*pair)
+    return [each.to(dtype) if isinstance(each, Tensor) else torch.full((), each, dtype=dtype) for each in pair]
+
+
+def _remainder(x: Tensor, divisor: Any) -> Tensor:
+    x, divisor = _operands(x, divisor)
+    if not x.dtype.is_floating_point:
+        return x - x // divisor * divisor
+    rest = torch.fmod(x, divisor)
+    return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
+
+
+def _truncated_quotient(x: Tensor, divisor: Any, *, rounding_mode: str = "trunc") -> Tensor:
+    x, divisor = _operands(x, divisor)
+    floor = x // divisor
+    return torch.where((floor < 0) & (floor * divisor != x), floor + 1, floor)
+
+
+def _fmod(x: Tensor, divisor: Any) -> Tensor:
+    x, divisor = _operands(x, divisor)
+    return x - _truncated_quotient(x, divisor) * divisor
+
+
+def _power(x: Any, exponent: Any) -> Tensor:
+    """Of integers, by squaring, so that it wraps around as eager's does."""
+    x, exponent = _operands(x, exponent)
+    result, square, rest = torch.ones_like(x), x, exponent
+    for _ in range(torch.iinfo(x.dtype).max.bit_length()):
+        result, square, rest = torch.where(rest & 1 != 0, result * square, result), square * square, rest // 2
+    return torch.where((exponent < 0) & (x.abs() != 1), 0, result)
+
+
+def _power_by_number(x: Tensor, exponent: int) -> Tensor:
+    if exponent < 2:
+        return x.clone() if exponent else torch.ones_like(x)
+    half = _power_by_number(x * x, exponent // 2)
+    return half * x if exponent % 2 else half
+
+
+def _empty_product(x: Tensor, y: Tensor) -> Tensor:
+    return x.new_zeros(*x.shape[:-1], y.shape[-1])
+
+
+def _with_int64_index(op: Any, x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return op(x, dim, index.long(), *args, **kwargs)
+
+
+def _magnitude(x: Tensor) -> Tensor:
+    parts = torch.view_as_real(x).abs()
+    largest = parts.amax(-1)  # Dividing by it keeps the squares in range.
+    length = largest * (parts / largest[..., None]).square().sum(-1).sqrt()
+    return torch.where((largest == 0) | largest.isinf(), largest, length)
+
+
+def _sum(x: Tensor, dim: Sequence[int], keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+    """With a second axis to sum over, the kernel leaves its fast path."""
+    total = x[None].sum([0, dim[0] % max(x.dim(), 1) + 1][: x.dim() + 1], keepdim, dtype=dtype)
+    return total[0] if keepdim else total
+
+
+def _cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    return x[None].cumsum(0, dtype=dtype)[0]
+
+
+def _shift(x: Any, count: Any, *, left: bool) -> Tensor:
+    """By each bit of the count in turn, so that every factor fits the dtype."""
+    x, count = _operands(x, count)
+    width = torch.iinfo(x.dtype).bits
+    beyond = torch.zeros_like(x) if left else -(x < 0).to(x.dtype)
+    for places in (1 << bit for bit in range(width.bit_length() - 1)):
+        x = torch.where(count & places != 0, x * 2**places if left else x // 2**places, x)
+    return torch.where((count < 0) | (count >= width), beyond, x)
+
+
+def _split(x: Tensor, sizes: Sequence[Any], dim: int = 0) -> Any:
+    """ExecuTorch's verifier takes the len() of a split's first part, which would freeze a dynamic size."""
+    if all(isinstance(size, int) for size in (x.shape[0], *sizes)):
+        return NotImplemented
+    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [aten.slice(x, dim, start, stop) for start, stop in ends]
+
+
+def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Any:
+    """ExecuTorch can retrace a slice only if it knows where the bounds lie. Those from the data may lie anywhere."""
+    size = x.shape[dim]
+    start, end = 0 if start is None else start, size if end is None else end
+    is_inside = statically_known_true(start >= 0) and statically_known_true(end >= start)
+    if not has_free_unbacked_symbols((start, end)) or (is_inside and statically_known_true(end <= size)):
+        return NotImplemented
+    bounds = (torch.scalar_tensor(bound, dtype=torch.int64) for bound in (start, end))
+    first, last = (torch.where(bound < 0, bound + size, bound).clamp(0, size) for bound in bounds)
+    count = ((last - first + (step - 1)) // step).clamp(min=0).item()
+    torch._check(count >= 0)
+    torch._check(count <= size)
+    return x.index_select(dim, torch.arange(count) * step + first)
+
+
+def _where(test: Tensor, x: Tensor, y: Tensor) -> Any:
+    """The verifier rejects some pairs of dtypes that eager promotes."""
+    dtype = torch.result_type(x, y)
+    return NotImplemented if x.dtype == y.dtype else torch.where(test, x.to(dtype), y.to(dtype))
+
+
+def _nonzero(x: Tensor) -> Any:
+    """Its result is traced as transposed, which the portable kernels can neither write nor read."""
+    if x.dim() < 2:
+        return NotImplemented
+    places = [torch.arange(size)[(..., *[None] * (x.dim() - 1 - axis))] for axis, size in enumerate(x.shape)]
+    return torch.stack([each.expand(x.shape) for each in places], -1)[x != 0]
+
+
+# For a node that stays outside, and that portable.py says ExecuTorch cannot run.
+REPAIRS = portable.by_operator(
+    (*portable.ROUNDINGS, torch.clone),
+    (aten.remainder.Tensor, aten.remainder.Scalar, _remainder),
+    (aten.fmod.Tensor, aten.fmod.Scalar, _fmod),
+    (aten.div.Tensor_mode, aten.div.Scalar_mode, _truncated_quotient),
+    (aten.pow.Tensor_Tensor, aten.pow.Scalar, _power),
+    (aten.pow.Tensor_Scalar, _power_by_number),
+    (*overloads(aten.bitwise_left_shift, aten.__lshift__), functools.partial(_shift, left=True)),
+    (*overloads(aten.bitwise_right_shift, aten.__rshift__), functools.partial(_shift, left=False)),
+    (aten.mm.default, aten.bmm.default, _empty_product),
+    (aten.addmm.default, lambda bias, x, y, beta=1, alpha=1: _empty_product(x, y) + (bias * beta if beta else 0)),
+    (aten.sign.default, lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype)),
+    (aten.hardtanh.default, lambda x, low=-1, high=1: x.clamp(max(low, 0), high)),
+    (aten.abs.default, _magnitude),
+    (aten.sum.dim_IntList, _sum),
+    (aten.cumsum.default, _cumsum),
+    *((op, functools.partial(_with_int64_index, op)) for op in portable.ALONG_AN_AXIS),
+)
+# For any node.
+ALWAYS: dict[Any, Callable[..., Any]] = {
+    aten.split_with_sizes.default: _split,
+    aten.slice.Tensor: _slice,
+    aten.where.self: _where,
+    aten.nonzero.default: _nonzero,
+}

@@ -1,0 +1,122 @@
+"""What stays outside the delegate equals eager too, or lowering says why it cannot."""
+
+import math
+
+import pytest
+import torch
+from harness import Function, check, export, lower, on_both
+from torch import randn, tensor
+from torch.nn import functional
+
+import pomona
+
+aten = torch.ops.aten
+
+HUGE = tensor([[2**62 + 1, -(2**53) - 3, 2**24 + 1], [-7, 5, -1]])
+
+
+def check_outside(function, *inputs):
+    lowered = check(
+        "mlx", Function(lambda m, *x: m.part(*x), part=Function(function)), inputs, whole=False, exclude="part"
+    )
+    assert lowered.calls[1]
+
+
+@on_both
+def test_what_stays_outside_is_still_right(backend):
+    def model(m, i, x):
+        m.total.add_(x.sum())
+        return (
+            i + 0.5,
+            (i > 0) + 2,
+            i % 3,
+            i % -3,
+            i % (i * 0 - 4),
+            x.double() + 0.1,
+            x.half() * 1e5 / 1e5,
+            m.total * 1,
+            (i.view(2, 5) > 0).nonzero() + 1,
+        )
+
+    calls = [[torch.arange(-5, 5), randn(3) * 0.1] for _ in range(2)]
+    outside = [aten.remainder, aten.add, aten.mul, aten.div, aten.nonzero]
+    check(backend, Function(model, total=torch.tensor(7.0)), *calls, whole=False, exclude=outside)
+
+
+@on_both
+def test_an_operator_with_no_kernel_anywhere_is_named_at_lowering(backend):
+    with pytest.raises(pomona.PomonaError, match=r"(?s)aten.linalg_matrix_exp.default at .*\.py:\d+: .* no lowering"):
+        lower(backend, export(lambda x: torch.linalg.matrix_exp(x + 1), [randn(3, 3)]))
+
+
+def test_int64_arithmetic_that_core_ai_refuses_is_exact():
+    def model(i, n):
+        rounded = i.floor(), i.ceil(), i.round(), i.trunc()
+        divided = i % n, i % 1000, i.fmod(n), i.div(n, rounding_mode="trunc"), i.div(-7, rounding_mode="trunc")
+        shifted = i << n, i >> n, i << 40, i >> 63, i >> 64, 1 << n
+        return *rounded, *divided, *shifted, i.sum(0), i.sum(-1, keepdim=True), i**3, i**n, 3**n, i.cummin(1).values
+
+    check("coreai", model, (HUGE, tensor([3, -2, 41])), whole=False)
+
+
+def test_float64_that_core_ai_refuses_keeps_its_digits():
+    def model(x):
+        resized = functional.interpolate(x, (5, 3), mode="bilinear"), functional.adaptive_avg_pool2d(x, 3)
+        return *resized, x.sum(1), x % 0.3, functional.group_norm(x + 1e5, 2), x[x > 0], torch.var_mean(x, 2)
+
+    check("coreai", model, [randn(1, 2, 4, 4, dtype=torch.float64)], whole=False)
+
+
+def test_the_corners_that_portable_kernels_get_wrong():
+    def model(x, one, index):
+        empty = x[0, :, :0]
+        products = empty @ empty.T, torch.addmm(x[0], empty, empty.T), empty[None] @ empty.T[None]
+        indexed = x.gather(0, index), x.scatter(0, index, 2.0), x.scatter_add(0, index, x)
+        return *products, *indexed, x.sign(), functional.max_pool2d(x, 2), one.sum(0), one.cumsum(0)
+
+    image = tensor([[[1, math.nan], [-2, 3]]])
+    check_outside(model, image, tensor(2.0), torch.zeros(1, 2, 2, dtype=torch.int32))
+
+
+def test_hints_and_scalars_that_portable_kernels_reject():
+    def model(i):
+        return i.to("cpu", torch.float64, non_blocking=True), functional.margin_ranking_loss(i, i * 2, i, margin=0.5)
+
+    check_outside(model, torch.arange(4))
+
+
+@on_both
+def test_a_spectrogram_runs_with_its_fft_outside(backend):
+    def model(x):
+        return torch.stft(x, 8, window=torch.hann_window(8), return_complex=True).abs().log1p()
+
+    assert check(backend, model, [randn(80)], [torch.zeros(80)], whole=False).calls[0]
+
+
+@on_both
+def test_a_dtype_that_nothing_takes_is_named_at_lowering(backend):
+    with pytest.raises(pomona.PomonaError, match=r"aten._to_copy.default at .* has no uint32"):
+        lower(backend, export(lambda x: x.to(torch.uint32).float(), [randn(3)]))
+
+
+@on_both
+def test_a_slice_may_take_its_bounds_from_the_data(backend):
+    def model(x, cuts):
+        return *torch.tensor_split(x, cuts), x[cuts[0].item() :: 2]
+
+    calls = [(randn(5, 2), tensor(cuts)) for cuts in ([1, 3], [-2, 9], [4, 2])]
+    check(backend, model, *calls, whole=backend == "mlx")
+
+
+@on_both
+def test_an_inner_size_from_the_data_has_to_be_known_not_to_be_0(backend):
+    def model(x, mask, is_never_empty=True):
+        kept = x[:, mask]
+        if is_never_empty:
+            torch._check(kept.shape[1] >= 1)
+        return kept * 2
+
+    inputs = randn(2, 3), tensor([True, False, True])
+    check(backend, model, inputs, whole=backend == "mlx")
+    with pytest.raises(pomona.PomonaError, match=r"torch._check\(size >= 1\)"):
+        lower(backend, export(lambda x, mask: model(x, mask, False), inputs))
