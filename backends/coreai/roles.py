@@ -44,7 +44,7 @@ def serving(graph: Graph, proven: Mapping[Node, Any]) -> set[Node]:
 
     def toward_mask(node: Node) -> list[Node]:
         name, numbers = name_of(node), [each for each in node.args[:2] if not isinstance(each, Node)]
-        if name in _LOGIC or (name in ("eq", "ne", "gt", "add", "sub", "mul") and numbers):
+        if name in (("eq", "ne", "gt", "add", "sub", "mul") if numbers else _LOGIC) or name in ("any", "all"):
             return node.all_input_nodes
         return node.all_input_nodes if name == "mul" and _is_integral(node) else _carried(node)
 
@@ -70,10 +70,15 @@ def serving(graph: Graph, proven: Mapping[Node, Any]) -> set[Node]:
             positions += _serving_inside(node, proven)
     # A tensor whose own values are returned is data, even if it also decides a `where`.
     returned = _upstream(graph.output_node().all_input_nodes, _int64_operands)
+    # So is what other arithmetic has made, such as a hash that is compared with 0.
+    computed: set[Node] = set()
+    for node in filter(_int64_operands, graph.nodes):
+        if not is_small(node) and not (toward_mask(node) and computed.isdisjoint(toward_mask(node))):
+            computed.add(node)
     return (
         _upstream(positions, toward_position)
         | _upstream(angles, toward_angle)
-        | (_upstream(masks, toward_mask) - returned)
+        | (_upstream(masks, toward_mask) - returned - computed)
     )
 
 

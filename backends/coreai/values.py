@@ -56,7 +56,7 @@ class Value:
         return self.g.elementwise(op, pair[::-1] if swap else pair, dtype or self.dtype)
 
     def __add__(self, other: Any) -> "Value":
-        return self._with(ops.broadcasting_add, other)
+        return self | other if self.dtype == torch.bool else self._with(ops.broadcasting_add, other)
 
     def __sub__(self, other: Any) -> "Value":
         return self._with(ops.broadcasting_sub, other)
@@ -65,7 +65,7 @@ class Value:
         return self._with(ops.broadcasting_sub, other, swap=True)
 
     def __mul__(self, other: Any) -> "Value":
-        return self._with(ops.broadcasting_mul, other)
+        return self & other if self.dtype == torch.bool else self._with(ops.broadcasting_mul, other)
 
     def __truediv__(self, other: Any) -> "Value":
         """On integers this rounds toward zero."""

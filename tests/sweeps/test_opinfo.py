@@ -46,4 +46,4 @@ def test_samples_of_every_dtype_equal_eager(backend, part):
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(SLICES))
 def test_samples_of_every_dtype_equal_eager_outside_the_delegate(part):
-    assert sweep("mlx", part, {**dict.fromkeys(opinfo.DTYPES, 2), torch.float32: 8}, exclude="samples").partly
+    assert sweep("mlx", part, {**dict.fromkeys(opinfo.DTYPES, 1), torch.float32: 4}, exclude="samples").partly

@@ -61,9 +61,9 @@ def _is_one(number: Any) -> bool:
 def add(g: Graph, a: Any, b: Any, alpha: Any = 1) -> Value:
     if not _is_one(alpha):
         a, b, alpha = (g.operand(each, wide(g.dtype)) for each in (a, b, alpha))
-        return a | (b & alpha) if g.dtype == torch.bool else a + b * alpha
+        return a + b * alpha
     a, b = operands(g, a, b)
-    return a | b if g.dtype == torch.bool else a + b
+    return a + b
 
 
 @lowering(aten.sub.Tensor, aten.sub.Scalar)
@@ -77,7 +77,7 @@ def sub(g: Graph, a: Any, b: Any, alpha: Any = 1) -> Value:
 @lowering(aten.mul.Tensor, aten.mul.Scalar)
 def mul(g: Graph, a: Any, b: Any) -> Value:
     a, b = operands(g, a, b)
-    return a & b if g.dtype == torch.bool else a * b
+    return a * b
 
 
 def _integer_operands(g: Graph, a: Any, b: Any) -> tuple[Value, Value, Value | None]:

@@ -33,6 +33,10 @@ def test_other_int64_work_stays_exact_outside():
     assert check("coreai", Function(model, embed=nn.Embedding(7, 2)), [HUGE, HUGE - 2], whole=False).calls[0] >= 1
 
 
+def test_a_computed_value_that_decides_a_where_is_no_mask():
+    check("coreai", lambda i, x: torch.where((i * i).abs().flip(0) != 25, x, -x), (HUGE, torch.randn(4)), whole=False)
+
+
 def test_results_that_may_outgrow_32_bits_stay_exact():
     def model(x, i):
         top = x.argmax(-1)
