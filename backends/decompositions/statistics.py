@@ -96,7 +96,7 @@ def batch_norm_with_update(
 
 
 def _length(differences: Tensor, p: float) -> Tensor:
-    if isinstance(differences.shape[-1], int) and not differences.shape[-1]:
+    if statically_known_true(differences.numel() == 0):
         return differences.sum(-1)
     return torch.linalg.vector_norm(differences, p, -1)
 
