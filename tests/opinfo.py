@@ -65,6 +65,12 @@ def operators():
     return {info.full_name: info for info in op_db if info.full_name not in UNSPECIFIED}
 
 
+@functools.cache
+def _known_names(table):
+    known = (*table.lowerings, *table.decompositions, *standard_decompositions())
+    return {op.__name__.split(".")[0] for op in known} | _EAGER_KERNELS
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -104,9 +110,6 @@ class Sample:
         """Whether eager computes it, the same way each time, from operators that the table or a decomposition has."""
         with _Recorder() as recorder:
             results = self.eager()
-        known = {
-            op.__name__.split(".")[0] for op in (*table.lowerings, *table.decompositions, *standard_decompositions())
-        }
         used = {op._opname.rstrip("_") for op in recorder.seen if not op.is_view}
         is_random = any(
             torch.Tag.nondeterministic_seeded in op.tags and "attention" not in str(op) for op in recorder.seen
@@ -118,7 +121,7 @@ class Sample:
             return False  # ExecuTorch cannot plan a result of shape [n, 0].
         if self.info.name == "masked_select" and self.tensors[0].numel() < self.tensors[1].numel():
             return False  # torch.export bounds the result by the input's size before broadcasting, and asserts that.
-        return bool(results) and is_real and not is_random and used <= known | _EAGER_KERNELS
+        return bool(results) and is_real and not is_random and used <= _known_names(table)
 
 
 def samples(backend, name, dtype, count):
@@ -127,8 +130,10 @@ def samples(backend, name, dtype, count):
     if dtype not in info.supported_dtypes("cpu"):
         return []
     torch.manual_seed(0)
-    found = [Sample(info, sample) for sample in info.sample_inputs("cpu", dtype) if _is_dense(sample)]
-    random.Random(0).shuffle(found)
+    # Not sample_inputs(), which reads the source of every frame on the stack, twice.
+    given = list(filter(_is_dense, info.sample_inputs_func(info, "cpu", dtype, False)))
+    random.Random(0).shuffle(given)
+    found = [Sample(info, sample) for sample in given[: max(count, 50)]]
     table = partitioner(backend).table
     if not any(sample.is_for(table) for sample in found[: max(count, 1)]):
         return []

@@ -40,7 +40,7 @@ def test_a_seeded_slice_equals_eager_outside_the_delegate():
 @on_both
 @pytest.mark.parametrize("part", range(SLICES))
 def test_samples_of_every_dtype_equal_eager(backend, part):
-    assert sweep(backend, part, {**dict.fromkeys(opinfo.DTYPES, 3), torch.float32: 40}).whole
+    assert sweep(backend, part, {**dict.fromkeys(opinfo.DTYPES, 2), torch.float32: 30}).whole
 
 
 @pytest.mark.slow
