@@ -1,6 +1,6 @@
 """Run every benchmark, each in its own process, and write one report.
 
-With --device it also runs all the tests, and times a model on every backend that runs here.
+With --device it also runs the quick tests and those for Apple's tools, and times a model on every backend that runs here.
 """
 
 import argparse
@@ -32,7 +32,7 @@ def device_jobs(scratch: Path) -> dict[str, list[str | Path] | str]:
         "Core ML": [*POMONA, "verify", ENCODER, "--backend", "coreml"],
     }
     return {
-        "Tests": [sys.executable, "-m", "pytest", "-q", "-rs", "--disable-warnings"],
+        "Tests": [sys.executable, "-m", "pytest", "-m", "not slow or apple", "-q", "-rfEs", "--disable-warnings"],
         "Every backend on MiniLM": [*POMONA, "bench", ENCODER],
         **(on_a_mac if sys.platform == "darwin" else dict.fromkeys(on_a_mac, needs_a_mac)),
     }

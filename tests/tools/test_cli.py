@@ -78,6 +78,7 @@ def test_hlo_is_a_model(cli):
 
 
 @pytest.mark.slow
+@pytest.mark.apple
 def test_core_ml_lowers_and_says_whether_it_checked(cli, stack):
     report = cli("export", stack[1], "-b", "coreml", "-o", "m.pte", "--json", status=0).data
     assert report["partitions"] == 1 and bool(report["check"]) != bool(report["not_checked"])

@@ -42,6 +42,7 @@ def test_it_says_when_nothing_can_run_a_node():
 
 
 @pytest.mark.slow
+@pytest.mark.apple
 def test_core_ml_is_explained_too(cli, stack):
     data = cli("explain", stack[1], "-b", "coreml", "--exclude", "aten.tanh.default", "--json", status=0).data
     assert len(data["partitions"]) == 3 and [group["count"] for group in data["refusals"]] == [2]

@@ -96,6 +96,7 @@ def test_a_compressed_model_is_smaller_and_reports_its_loss(cli, tmp_path, flags
 
 
 @pytest.mark.slow
+@pytest.mark.apple
 def test_a_language_model_lowers_to_core_ml(cli, tmp_path):
     model = tiny_models.language_model(tmp_path / "model", num_hidden_layers=1)
     assert cli("export", "model", "-b", "coreml", "-o", "m.pte", "--json", status=0).data["partitions"] == 1

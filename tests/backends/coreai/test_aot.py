@@ -160,6 +160,7 @@ def has_real_compiler():
 
 
 @pytest.mark.slow
+@pytest.mark.apple
 @pytest.mark.skipif(not has_real_compiler(), reason="needs Xcode with coreai-build")
 def test_a_bundle_of_the_real_compiler_runs(saved):
     compile_pte(saved, AOTCompileConfig(keep_portable=False))
