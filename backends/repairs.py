@@ -20,17 +20,23 @@ def _operands(*pair: Any) -> list[Tensor]:
     return [each.to(dtype) if isinstance(each, Tensor) else torch.full((), each, dtype=dtype) for each in pair]
 
 
+def _floored_quotient(x: Tensor, divisor: Tensor) -> Tensor:
+    """The kernel is exact, but ends the process for the lowest integer over -1."""
+    negates = (divisor < 0) & (divisor + 1 == 0)
+    return torch.where(negates, -x, x // torch.where(negates, 1, divisor))
+
+
 def _remainder(x: Tensor, divisor: Any) -> Tensor:
     x, divisor = _operands(x, divisor)
     if not x.dtype.is_floating_point:
-        return x - x // divisor * divisor
+        return x - _floored_quotient(x, divisor) * divisor
     rest = torch.fmod(x, divisor)
     return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
 
 
 def _truncated_quotient(x: Tensor, divisor: Any, *, rounding_mode: str = "trunc") -> Tensor:
     x, divisor = _operands(x, divisor)
-    floor = x // divisor
+    floor = _floored_quotient(x, divisor)
     return torch.where((floor < 0) & (floor * divisor != x), floor + 1, floor)
 
 

@@ -59,6 +59,10 @@ def test_int64_arithmetic_that_core_ai_refuses_is_exact():
     check("coreai", model, (HUGE, tensor([3, -2, 41])), whole=False)
 
 
+def test_the_lowest_int64_over_minus_one_does_not_end_the_process():
+    check("coreai", lambda i, n: (i % n, i.fmod(n)), (tensor([-(2**63), 7]), tensor([-1, -1])), whole=False)
+
+
 def test_float64_that_core_ai_refuses_keeps_its_digits():
     def model(x):
         resized = functional.interpolate(x, (5, 3), mode="bilinear"), functional.adaptive_avg_pool2d(x, 3)

@@ -186,6 +186,17 @@ def test_a_split_leaves_the_batch_dynamic(backend):
 
 
 @on_both
+def test_gathering_operators_take_any_size(backend):
+    def model(x, grid):
+        sampled = F.grid_sample(x, grid, padding_mode="reflection", align_corners=False)
+        pooled = F.avg_pool2d(x, 3, 2, 1), F.max_pool2d(x, 3, 1, 1)
+        return sampled, *pooled, x.diagonal(1, 2, 3), x.unfold(3, 3, 2), x.repeat(1, 2, 1, 3), x.roll(2, 3)
+
+    calls = [(randn(1, 2, 4, n), randn(1, 2, 3, 2)) for n in (9, 6, 16)]
+    check(backend, model, *calls, dynamic=[{3: Dim("n", min=6, max=16)}])
+
+
+@on_both
 def test_images_of_any_size(backend):
     def model(m, x):
         y = F.max_pool2d(m.norm(m.conv(x)), 2)

@@ -93,6 +93,11 @@ def test_a_cache_is_read_only_as_far_as_it_is_filled():
     assert kernels(lowered)["check"] == 0
 
 
+def test_the_cpu_convolution_joins_its_tiles():
+    layers = nn.Sequential(nn.Conv2d(3, 4, 5, padding=2), nn.Conv2d(4, 2, (2, 3), (1, 2), (3, 4), dilation=(3, 2)))
+    check("mlx", layers, [randn(3, 3, 29, 31)])
+
+
 def test_the_cpu_kernels_take_any_strides_and_any_value():
     def model(x, weight, at):
         rotated = torch.ops.pomona.rope_at(x.mT[None], at[None], weight[:2], 0.5)
