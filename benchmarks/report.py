@@ -1,6 +1,6 @@
 """Run every benchmark, each in its own process, and write one report.
 
-With --device it also runs the quick tests and those for Apple's tools, and times a model on every backend that runs here.
+With --device it also runs the quick tests and those of Apple's tools, and times a model on every backend.
 """
 
 import argparse

@@ -44,7 +44,12 @@ DIVISIONS = {"div", "floor_divide", "remainder", "fmod", "__rmod__"}  # Of integ
 TO_INTEGER = {"byte", "char", "short", "int", "long"}  # What an infinity becomes depends on the processor.
 
 # The limits in the docs, for which a call raises where eager does not.
-SAYS_WHY_NOT = ["A running sum or product of integers may outgrow 32 bits"]
+SAYS_WHY_NOT = {
+    **dict.fromkeys(
+        ["scatter_add", "scatter_reduce", "index_add", "index_put", "cumsum", "cumprod"], "outgrow 32 bits"
+    ),
+    "heaviside": "Core AI has no int64, and takes an index, a position or a mask",  # Its input decides a `where`.
+}
 
 # Operators that also get extreme values, beside the elementwise ones.
 ROWWISE = {
@@ -270,7 +275,7 @@ def _run_halves(backend, batch, error, **options):
         middle = len(batch) // 2
         found = run(backend, batch[:middle], **options) + run(backend, batch[middle:], **options)
         return found if found.faults or found.refused else found + Outcome(faults=[f"Together, {batch}: {error!r}"])
-    if any(message in str(error) for message in SAYS_WHY_NOT):
+    if (reason := SAYS_WHY_NOT.get(batch[0].info.name)) and reason in str(error):
         return Outcome(refused=1)
     try:
         pomona.explain(_exported(batch), partitioner(backend, **options))
