@@ -124,7 +124,10 @@ class Sample:
         )
         if self.info.name in ("argwhere", "nonzero") and not self.tensors[0].dim():
             return False  # ExecuTorch cannot plan a result of shape [n, 0].
-        if self.info.name == "masked_select" and self.tensors[0].numel() < self.tensors[1].numel():
+        if (
+            self.info.name == "masked_select"
+            and self.tensors[0].numel() < torch.broadcast_tensors(*self.tensors)[0].numel()
+        ):
             return False  # torch.export bounds the result by the input's size before broadcasting, and asserts that.
         return bool(results) and is_real and not is_random and used <= _known_names(table)
 
