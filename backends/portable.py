@@ -139,6 +139,7 @@ FAULTS = by_operator(
     # These raise.
     (aten.hardtanh.default, lambda x, low=-1, high=1: x.dtype == torch.uint8 and low < 0),
     (*ALONG_AN_AXIS, lambda x, dim, index, *args, **kwargs: index.dtype != torch.int64),
+    (aten.nonzero.default, lambda x: x.dim() > 0),  # Not itself, but what reads its result.
     (aten.cumsum.default, lambda x, *args, **kwargs: not x.dim()),
     (aten.abs.default, _of(torch.complex64, torch.complex128)),
 )

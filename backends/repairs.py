@@ -55,6 +55,7 @@ def _power(x: Any, exponent: Any) -> Tensor:
 
 
 def _power_by_number(x: Tensor, exponent: int) -> Tensor:
+    x = x.to(torch.result_type(x, exponent))
     if exponent < 2:
         return x.clone() if exponent else torch.ones_like(x)
     half = _power_by_number(x * x, exponent // 2)
@@ -125,10 +126,8 @@ def _where(test: Tensor, x: Tensor, y: Tensor) -> Any:
     return NotImplemented if x.dtype == y.dtype else torch.where(test, x.to(dtype), y.to(dtype))
 
 
-def _nonzero(x: Tensor) -> Any:
+def _nonzero(x: Tensor) -> Tensor:
     """Its result is traced as transposed, which the portable kernels can neither write nor read."""
-    if x.dim() < 2:
-        return NotImplemented
     places = [torch.arange(size)[(..., *[None] * (x.dim() - 1 - axis))] for axis, size in enumerate(x.shape)]
     return torch.stack([each.expand(x.shape) for each in places], -1)[x != 0]
 
@@ -146,8 +145,9 @@ REPAIRS = portable.by_operator(
     (aten.mm.default, aten.bmm.default, _empty_product),
     (aten.addmm.default, lambda bias, x, y, beta=1, alpha=1: _empty_product(x, y) + (bias * beta if beta else 0)),
     (aten.sign.default, lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype)),
-    (aten.hardtanh.default, lambda x, low=-1, high=1: x.clamp(max(low, 0), high)),
+    (aten.hardtanh.default, lambda x, low=-1, high=1: x.clamp(0, int(high))),
     (aten.abs.default, _magnitude),
+    (aten.nonzero.default, _nonzero),
     (aten.sum.dim_IntList, _sum),
     (aten.cumsum.default, _cumsum),
     *((op, functools.partial(_with_int64_index, op)) for op in portable.ALONG_AN_AXIS),
@@ -157,5 +157,5 @@ ALWAYS: dict[Any, Callable[..., Any]] = {
     aten.split_with_sizes.default: _split,
     aten.slice.Tensor: _slice,
     aten.where.self: _where,
-    aten.nonzero.default: _nonzero,
+    aten.nonzero.default: lambda x: _nonzero(x) if x.dim() > 1 else NotImplemented,
 }

@@ -82,6 +82,13 @@ def test_the_corners_that_portable_kernels_get_wrong():
     check_outside(model, image, tensor(2.0), torch.zeros(1, 2, 2, dtype=torch.int32))
 
 
+def test_rewrites_keep_the_dtype_and_the_layout():
+    def model(i, flags):
+        return functional.hardtanh(i), flags.square(), flags.nonzero(as_tuple=True)
+
+    check_outside(model, tensor([0, 1, 200], dtype=torch.uint8), tensor([True, False, True]))
+
+
 def test_hints_and_scalars_that_portable_kernels_reject():
     def model(i):
         return i.to("cpu", torch.float64, non_blocking=True), functional.margin_ranking_loss(i, i * 2, i, margin=0.5)
