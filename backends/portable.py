@@ -60,10 +60,16 @@ def can_run(op: Any, args: Any, kwargs: Any, result: Any = None) -> bool:
     return result is None or not isinstance(op, OpOverload) or _has_edge_dtypes(op, args, kwargs, result)
 
 
-def can_hold(values: Any) -> bool:
-    """ExecuTorch sorts a tensor's strides, which it cannot do when the data may make an inner size 0."""
-    sizes = (size for each in tree_leaves(values) if isinstance(each, torch.Tensor) for size in each.shape[1:])
-    return all(not has_free_unbacked_symbols(size) or statically_known_true(size >= 1) for size in sizes)
+def why_not_held(values: Any) -> str | None:
+    """Why ExecuTorch cannot plan one of these tensors, whose sizes may depend on the data."""
+    shapes = (each.shape for each in tree_leaves(values) if isinstance(each, torch.Tensor))
+    for axis, size in (pair for shape in shapes for pair in enumerate(shape) if has_free_unbacked_symbols(pair[1])):
+        start = f"the data decides dimension {axis} of its result, and ExecuTorch"
+        if not statically_known_true(size < 2**62):
+            return f"{start} plans memory ahead. Give it a maximum with torch._check(size <= ...)"
+        if axis and not statically_known_true(size >= 1):  # It could not sort the strides.
+            return f"{start} lets only the first be 0. Move it there, or say torch._check(size >= 1)"
+    return None
 
 
 def _has_edge_dtypes(op: OpOverload, args: Any, kwargs: Any, result: Any) -> bool:

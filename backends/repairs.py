@@ -79,8 +79,19 @@ def _magnitude(x: Tensor) -> Tensor:
 
 def _sum(x: Tensor, dim: Sequence[int], keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
     """With a second axis to sum over, the kernel leaves its fast path."""
-    total = x[None].sum([0, dim[0] % max(x.dim(), 1) + 1][: x.dim() + 1], keepdim, dtype=dtype)
-    return total[0] if keepdim else total
+    total = x[..., None].sum(sorted({dim[0] % max(x.dim(), 1), x.dim()}), keepdim, dtype=dtype)
+    return total[..., 0] if keepdim else total
+
+
+def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Tensor, Tensor]:
+    """Only topk has a kernel, and it is not stable. A second one orders each run of equal values by position."""
+    rows = torch.atleast_1d(x).movedim(dim, -1)
+    count = rows.shape[-1]
+    values, order = (rows.to(torch.uint8) if x.dtype == torch.bool else rows).topk(count, largest=descending)
+    before = torch.cat([values[..., :1], values[..., :-1]], -1)
+    runs = ((values != before) & ~(values.isnan() & before.isnan())).cumsum(-1)
+    order = order.gather(-1, (runs * count + order).topk(count, largest=False).indices)
+    return rows.gather(-1, order).movedim(-1, dim).reshape(x.shape), order.movedim(-1, dim).reshape(x.shape)
 
 
 def _cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -149,6 +160,7 @@ REPAIRS = portable.by_operator(
     (aten.abs.default, _magnitude),
     (aten.nonzero.default, _nonzero),
     (aten.sum.dim_IntList, _sum),
+    (aten.sort.default, aten.sort.stable, _sort),
     (aten.cumsum.default, _cumsum),
     *((op, functools.partial(_with_int64_index, op)) for op in portable.ALONG_AN_AXIS),
 )

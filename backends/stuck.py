@@ -11,10 +11,6 @@ from pomona.backends.tags import lasting, set_lasting
 from pomona.errors import PomonaError
 
 _STUCK = "pomona_stuck"  # A Refusal, or False once a partitioner of ours has taken the node.
-_CANNOT_HOLD = (
-    "the data decides a size of its result after the first, and ExecuTorch holds such a tensor only if that size "
-    "is never 0. Say so with torch._check(size >= 1), or make that axis the first"
-)
 
 
 class StuckError(PomonaError):
@@ -42,15 +38,18 @@ def without_kernel(node: Node) -> Node | None:
 def mark(plan: Plan) -> None:
     """Mark the nodes that cannot run, unless another partitioner of ours has taken them or will."""
     for node, reason in plan.reasons.items():
-        if lasting(node, _STUCK) is None and (culprit := without_kernel(node)):
-            set_lasting(node, _STUCK, Refusal.of(culprit, reason))
-        elif lasting(node, _STUCK) is None and not portable.can_hold(node.meta.get("val")):
-            set_lasting(node, _STUCK, Refusal.of(node, _CANNOT_HOLD))
+        if lasting(node, _STUCK) is None:
+            culprit = without_kernel(node)
+            set_lasting(node, _STUCK, Refusal.of(culprit, reason) if culprit else _not_held(node))
     for nodes in plan.partitions:
         inside = set(nodes)
         for node in nodes:
-            is_held = inside.issuperset(node.users) or portable.can_hold(node.meta.get("val"))
-            set_lasting(node, _STUCK, not is_held and Refusal.of(node, _CANNOT_HOLD))
+            set_lasting(node, _STUCK, (not inside.issuperset(node.users) and _not_held(node)) or False)
+
+
+def _not_held(node: Node) -> Refusal | None:
+    reason = portable.why_not_held(node.meta.get("val"))
+    return Refusal.of(node, reason) if reason else None
 
 
 def require_none(program: ExportedProgram) -> None:

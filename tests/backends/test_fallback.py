@@ -63,6 +63,28 @@ def test_the_lowest_int64_over_minus_one_does_not_end_the_process():
     check("coreai", lambda i, n: (i % n, i.fmod(n)), (tensor([-(2**63), 7]), tensor([-1, -1])), whole=False)
 
 
+def test_a_sort_outside_is_stable():
+    def model(i, x):
+        return i.sort(dim=0, stable=True), x.sort(dim=1, descending=True, stable=True), x.argsort(stable=True)
+
+    x = torch.randint(3, (2, 40)).double().where(torch.rand(2, 40) < 0.8, math.nan)
+    check("coreai", model, (torch.randint(3, (40, 2)) + 2**60, x), whole=False)
+
+
+@on_both
+def test_a_size_from_the_data_needs_a_maximum(backend):
+    def model(x, repeats, most=8):
+        repeated = x.repeat_interleave(repeats, 0)
+        if most:
+            torch._check(repeated.shape[0] <= most)
+        return repeated, repeated.sum(0)
+
+    calls = [(randn(3, 2), tensor(repeats)) for repeats in ([1, 0, 3], [2, 2, 4], [0, 0, 0], [9, 0, 0])]
+    check(backend, model, *calls, whole=backend == "mlx")
+    with pytest.raises(pomona.PomonaError, match="Give it a maximum"):
+        lower(backend, export(lambda x, repeats: model(x, repeats, None), calls[0]))
+
+
 def test_float64_that_core_ai_refuses_keeps_its_digits():
     def model(x):
         resized = functional.interpolate(x, (5, 3), mode="bilinear"), functional.adaptive_avg_pool2d(x, 3)
