@@ -1,6 +1,7 @@
 """Compiling ahead of time, with a stand-in for xcrun, and with the real one where it exists."""
 
 import shutil
+import signal
 import subprocess
 import tempfile
 
@@ -16,6 +17,14 @@ from pomona.compile_specs.coreai_pte import extract_assets, read_manifests
 
 IDS = torch.tensor([4, 0])
 OTHER_MAC = AOTCompileConfig(architectures=["h16c"])
+
+
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A shell starts a background job with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 def kinds(manifest):
