@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,8 @@ def main() -> None:
         pomona.save(edge.to_executorch(), Path(folder, "model.pte"))
         model = pomona.load(Path(folder, "model.pte"))
 
-        convert_directly(exported, Path(folder, "model.aimodel"))
+        with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the row of the report.
+            convert_directly(exported, Path(folder, "model.aimodel"))
         scope = contextlib.AsyncExitStack()
         loaded = runner.run(scope.enter_async_context(AIModelAsset.load(Path(folder, "model.aimodel")).executable()))
         function, arrays = loaded.load_function("main"), {"ids": ids.int().numpy(), "mask": mask.int().numpy()}
