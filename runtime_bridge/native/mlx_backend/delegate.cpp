@@ -52,10 +52,14 @@ mx::array in_logical_order(const mx::array& stored, const Tensor& tensor) {
   return mx::transpose(stored, axes, host_stream());
 }
 
-mx::array laid_out(mx::array value, const std::vector<int>& order) {
-  mx::Stream stream = value.dtype() == mx::float64 ? host_stream() : device_stream();
-  return mx::contiguous(order.empty() ? value : mx::transpose(value, order, stream), false, stream);
+mx::Stream stream_for(const mx::array& value) { return value.dtype() == mx::float64 ? host_stream() : device_stream(); }
+
+mx::array in_memory_order(const mx::array& value, const Tensor& tensor) {
+  auto order = memory_order(tensor);
+  return order.empty() ? value : mx::transpose(value, order, stream_for(value));
 }
+
+mx::array dense(const mx::array& value) { return mx::contiguous(value, false, stream_for(value)); }
 
 Number number_in(const et::EValue& value, const std::string& name) {
   if (value.isInt()) return value.toInt();
@@ -75,6 +79,7 @@ Delegate::Delegate(Bytes payload, const et::NamedDataMap* store)
     reads_.push_back(weight.state.empty() ? nullptr : &state_->buffers[weight.state]);
   }
   for (const auto& update : program_.updates) writes_.push_back(&state_->buffers[update.state]);
+  was_strided_.resize(program_.outputs.size());
 }
 
 void Delegate::execute(et::Span<et::EValue*> arguments) {
@@ -88,9 +93,16 @@ void Delegate::execute(et::Span<et::EValue*> arguments) {
     et::EValue& output = *arguments[first_output + i];
     if (!output.isTensor() || dtype_of(output.toTensor()) != value.dtype()) fail("Output ", i, " has the wrong type.");
     resize_output(output.toTensor(), {value.shape().data(), value.ndim()});
-    outputs.push_back(laid_out(value, memory_order(output.toTensor())));
+    mx::array ordered = in_memory_order(value, output.toTensor());
+    outputs.push_back(was_strided_[i] ? dense(ordered) : ordered);
   }
   finish(frame, outputs, inputs);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i].flags().row_contiguous) continue;
+    was_strided_[i] = true;
+    outputs[i] = dense(outputs[i]);
+  }
+  mx::eval(outputs);
   for (size_t i = 0; i < outputs.size(); ++i) {
     void* target = arguments[first_output + i]->toTensor().mutable_data_ptr();
     if (outputs[i].size()) std::memcpy(target, outputs[i].data<uint8_t>(), outputs[i].nbytes());
@@ -128,7 +140,7 @@ Frame Delegate::begin(et::Span<et::EValue*> arguments, Arrays& inputs) {
 
 void Delegate::finish(Frame& frame, const Arrays& outputs, const Arrays& inputs) {
   Arrays updated;
-  for (const auto& update : program_.updates) updated.push_back(laid_out(frame.at(update.index), {}));
+  for (const auto& update : program_.updates) updated.push_back(dense(frame.at(update.index)));
   frame.arrays.clear();
   if (updated.empty()) return frame.settle(outputs);
 

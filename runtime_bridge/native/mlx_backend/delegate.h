@@ -28,6 +28,9 @@ class Delegate {
   std::vector<std::shared_ptr<mx::array>> weights_;
   std::shared_ptr<State> state_;
   std::vector<std::optional<mx::array>*> reads_, writes_;  // Into `state_`: for each weight, and for each update.
+  // Only evaluation tells whether an output is dense. Most are, and a step to make sure costs a small model a
+  // quarter of its time, so an output gets that step once it has needed it.
+  std::vector<bool> was_strided_;
 };
 
 }  // namespace pomona::mlx
