@@ -54,6 +54,7 @@ def build_asset(partitions: Sequence[Partition], version: str, path: Path) -> li
             with program._module, ir.Location.unknown():  # Leaving this runs Core AI's own optimizations.
                 variants = [_variants(shared, partition, taken) for partition in partitions]
                 _name_composites(shared.module, taken)
+            shared.weights.lay_out(shared.module)
             shared.weights.rename_folded(shared.module)
         if any(variant.function for each in variants for variant in each):
             _save(program, version, path)

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -49,19 +50,32 @@ class Weights:
                 data |= rows[:, column] << (column * bits)
         return self._resource(data, tensor_type(tensor.shape, dtype))
 
+    def lay_out(self, module: Any) -> None:
+        """Store a weight transposed if that is the only way it is read. Or Core AI transposes it in every call."""
+        tensors = dict(self._by_place.values())
+        constants = defaultdict(list)
+        for constant in _constants(module):
+            if constant.attributes["value"] in tensors:
+                constants[constant.attributes["value"]].append(constant.result)
+        for attribute, results in constants.items():
+            readers = [use.owner.operation for result in results for use in result.uses]
+            if len(orders := set(map(_permutation, readers))) != 1 or (order := orders.pop()) is None:
+                continue
+            stored = self.attribute(tensors[attribute].permute(order))
+            for reader in readers:
+                reader.result.replace_all_uses_with(ops.ConstantOp(value=stored, ip=ir.InsertionPoint(reader)).result)
+                reader.erase()
+            for result in results:
+                result.owner.erase()
+
     def rename_folded(self, module: Any) -> None:
         """The compiler names the constants that it makes by a hash that differs in every process."""
         renamed: dict[Any, Any] = {}
-
-        def rename(operation: Any) -> Any:
-            value = operation.attributes["value"] if operation.name == "coreai.constant" else None
-            if value is not None and str(value).startswith("dense_resource<resource_"):
+        for constant in _constants(module):
+            if str(value := constant.attributes["value"]).startswith("dense_resource<resource_"):
                 if value not in renamed:
-                    renamed[value] = self._resource(_contents(value), operation.result.type)
-                operation.attributes["value"] = renamed[value]
-            return ir.WalkResult.ADVANCE
-
-        module.operation.walk(rename)
+                    renamed[value] = self._resource(_contents(value), constant.result.type)
+                constant.attributes["value"] = renamed[value]
 
     def _resource(self, array: Any, kind: Any) -> Any:
         """An attribute that refers to the array's own memory, under a name that comes from its content."""
@@ -79,6 +93,25 @@ def should_fold(operation: Any) -> bool:
     """Left to itself, the compiler stores a converted weight in its wider type, beside the weight."""
     shapes = [getattr(result.type, "shape", ()) for result in operation.results]
     return operation.name in _SAME_BYTES or all(math.prod(shape) <= _MOST_FOLDED for shape in shapes)
+
+
+def _constants(module: Any) -> list[Any]:
+    found = []
+
+    def visit(operation: Any) -> Any:
+        if operation.name == "coreai.constant":
+            found.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return found
+
+
+def _permutation(operation: Any) -> tuple[int, ...] | None:
+    """The order of axes, if this is a transpose."""
+    if operation.name != "coreai.transpose":
+        return None
+    return tuple(np.array(operation.operands[1].owner.attributes["value"]).tolist())
 
 
 def _contents(resource: Any) -> Any:

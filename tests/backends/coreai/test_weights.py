@@ -72,6 +72,23 @@ def test_palettes_stay_packed_and_close_to_the_weights(bits, dtype):
     assert len(lowered.program.buffer) < 1.1 * dense.numel() * bits / 8
 
 
+@pytest.mark.parametrize(
+    ("model", "transposes"),
+    [
+        (lambda m, x: nn.functional.linear(nn.functional.linear(x, m.square), m.square), 0),
+        (lambda m, x: x[0, :32] * m.cube.permute(1, 2, 0), 0),
+        (lambda m, x: torch.cond(x.sum() > 0, lambda y: y @ m.square.T, lambda y: -y @ m.square.T, (x,)), 0),
+        (lambda m, x: nn.functional.linear(x, m.square) @ m.square, 1),
+        (lambda m, x: x[0, :32] * m.cube.permute(1, 2, 0) + m.cube.permute(2, 0, 1), 2),
+    ],
+)
+def test_a_weight_is_stored_once_and_transposed_if_nothing_reads_it_otherwise(model, transposes):
+    x = randn(2, 256)
+    lowered = check("coreai", Function(model, square=randn(256, 256) / 16, cube=randn(32, 32, 32)), [x], [-x])
+    text = program_text(lowered)
+    assert (text.count("coreai.transpose"), len(set(re.findall(r"dense_resource<\w+", text)))) == (transposes, 1)
+
+
 def test_a_weight_that_the_model_widens_is_stored_narrow():
     codes = torch.randint(-9, 9, (128, 1024), dtype=torch.int8)
     lowered = check("coreai", Function(lambda m, x: x @ (m.codes.float() * 0.01), codes=codes), [randn(2, 128)])
