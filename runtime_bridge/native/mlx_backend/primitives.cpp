@@ -1,17 +1,16 @@
 // The array operations that a payload may use. Each is one line: its name, its parameters, and the call to MLX.
 
-#include <mlx/fast.h>
 #include <mlx/ops.h>
 
-#include "mlx_backend/cpu_kernels.h"
+#include "mlx_backend/cpu/kernels.h"
 #include "mlx_backend/decoder.h"
+#include "mlx_backend/views.h"
 
 namespace pomona::mlx {
 namespace {
 
 using S = mx::Stream;
 using A = mx::array;
-using MaybeA = std::optional<mx::array>;
 using Ints = std::vector<int>;
 using mx::Dtype;
 using mx::Shape;
@@ -37,39 +36,13 @@ A scalar(S, Number value, Dtype dtype) {
   return mx::issubdtype(dtype, mx::integer) ? A(integer(value), dtype) : A(real(value), dtype);
 }
 
-// Each linear layer transposes its weight in every call. That view needs no evaluation, so make it at once.
-A transpose(S s, A x, Ints axes) {
-  if (axes != Ints{1, 0} || x.ndim() != 2 || !x.is_available() || !x.flags().row_contiguous)
-    return mx::transpose(x, axes, s);
-  A view({x.shape(1), x.shape(0)}, x.dtype(), nullptr, {});
-  view.copy_shared_buffer(x, {x.strides()[1], x.strides()[0]}, {true, x.flags().col_contiguous, true}, x.data_size());
-  view.set_status(A::Status::available);
-  return view;
-}
-
 // MLX would broadcast the indices on the calling thread's default stream.
 Arrays together(const Arrays& indices, S s) { return mx::broadcast_arrays(indices, s); }
-
-// Whether Metal runs this attention as one kernel, which accumulates in float32.
-bool has_attention_kernel(S s, const A& q, const A& v) {
-  int width = q.shape(-1);
-  bool is_taken =
-      width == 64 || width == 96 || width == 128 || (q.shape(-2) > 8 ? width == 72 || width == 80 : width == 256);
-  return s.device == mx::Device::gpu && width == v.shape(-1) && is_taken;
-}
-
-A attention(S s, A q, A k, A v, float scale, bool causal, MaybeA mask) {
-  static const std::string kCausal = "causal", kNone;
-  Dtype dtype = q.dtype();
-  // Without the kernel MLX would keep the scores in half precision, where they overflow. It widens k and v to match.
-  if (!has_attention_kernel(s, q, v)) q = mx::astype(q, mx::float32, s);
-  A result = mx::fast::scaled_dot_product_attention(q, k, v, scale, -1, causal ? kCausal : kNone, mask, {}, false, s);
-  return mx::astype(result, dtype, s);
-}
 
 }  // namespace
 
 #define PRIMITIVE(name, call, ...) {#name, builder(+[](S s, __VA_ARGS__) -> A { return call; })}
+#define KERNEL(name) {#name, builder(cpu::name)}
 #define UNARY(name) PRIMITIVE(name, mx::name(x, s), A x)
 #define BINARY(name) PRIMITIVE(name, mx::name(x, y, s), A x, A y)
 #define REDUCTION(name) PRIMITIVE(name, mx::name(x, axes, keep, s), A x, Ints axes, bool keep)
@@ -81,32 +54,29 @@ Builders primitives() {
   return {
       UNARY(abs), UNARY(negative), UNARY(sign), UNARY(square), UNARY(sqrt), UNARY(rsqrt), UNARY(reciprocal),
       UNARY(floor), UNARY(ceil), UNARY(round), UNARY(exp), UNARY(expm1), UNARY(log), UNARY(log2), UNARY(log10),
-      UNARY(log1p), UNARY(erf), UNARY(erfinv), UNARY(sin), UNARY(cos), UNARY(tan), UNARY(sinh),
+      UNARY(log1p), UNARY(erfinv), UNARY(sin), UNARY(cos), UNARY(tan), UNARY(sinh),
       UNARY(cosh), UNARY(tanh), UNARY(arcsin), UNARY(arccos), UNARY(arctan), UNARY(arcsinh), UNARY(arccosh),
       UNARY(arctanh), UNARY(isnan), UNARY(isinf), UNARY(logical_not), UNARY(bitwise_invert),
       BINARY(add), BINARY(subtract), BINARY(multiply), BINARY(divide), BINARY(floor_divide), BINARY(remainder),
       BINARY(power), BINARY(maximum), BINARY(minimum), BINARY(arctan2), BINARY(equal), BINARY(not_equal),
       BINARY(less), BINARY(less_equal), BINARY(greater), BINARY(greater_equal), BINARY(logical_and),
       BINARY(logical_or), BINARY(bitwise_and), BINARY(bitwise_or), BINARY(bitwise_xor), BINARY(left_shift),
-      BINARY(right_shift), BINARY(matmul),
+      BINARY(right_shift),
       REDUCTION(sum), REDUCTION(prod), REDUCTION(mean), REDUCTION(max), REDUCTION(min), REDUCTION(any),
       REDUCTION(all), REDUCTION(logsumexp),
       SCAN(cummax), SCAN(cummin), SCAN(logcumsumexp),
       SCATTER(scatter), SCATTER(scatter_add), SCATTER(scatter_prod), SCATTER(scatter_max), SCATTER(scatter_min),
       {"scalar", builder(scalar)},
-      {"sigmoid", builder(sigmoid)},
-      {"rms_norm", builder(rms_norm)},
-      {"convolution", builder(convolution)},
+      {"reshape", builder(reshape)},
       {"transpose", builder(transpose)},
-      {"rope", builder(rope)},
-      {"attention", builder(attention)},
+      KERNEL(sigmoid), KERNEL(erf), KERNEL(softmax), KERNEL(rms_norm), KERNEL(layer_norm), KERNEL(rope),
+      KERNEL(attention), KERNEL(matmul), KERNEL(addmm), KERNEL(quantized_matmul), KERNEL(convolution),
       PRIMITIVE(cumsum, mx::cumsum(x, axis, false, true, x.dtype(), s), A x, int axis),
       PRIMITIVE(cumprod, mx::cumprod(x, axis, false, true, x.dtype(), s), A x, int axis),
       PRIMITIVE(where, mx::where(test, x, y, s), A test, A x, A y),
       PRIMITIVE(astype, mx::astype(x, dtype, s), A x, Dtype dtype),
       PRIMITIVE(view, mx::view(x, dtype, s), A x, Dtype dtype),
       PRIMITIVE(arange, mx::arange(0, count, 1, dtype, s), int count, Dtype dtype),
-      PRIMITIVE(reshape, mx::reshape(x, shape, s), A x, Shape shape),
       PRIMITIVE(broadcast_to, mx::broadcast_to(x, shape, s), A x, Shape shape),
       PRIMITIVE(contiguous, mx::contiguous(x, false, s), A x),
       PRIMITIVE(concatenate, mx::concatenate(parts, axis, s), Arrays parts, int axis),
@@ -120,11 +90,6 @@ Builders primitives() {
       PRIMITIVE(argmax, mx::argmax(x, axis, true, s), A x, int axis),
       PRIMITIVE(argmin, mx::argmin(x, axis, true, s), A x, int axis),
       PRIMITIVE(argsort, mx::argsort(x, axis, s), A x, int axis),
-      PRIMITIVE(softmax, mx::softmax(x, Ints{axis}, true, s), A x, int axis),
-      PRIMITIVE(addmm, mx::addmm(bias, x, y, 1, 1, s), A bias, A x, A y),
-      PRIMITIVE(layer_norm, mx::fast::layer_norm(x, weight, bias, eps, s), A x, MaybeA weight, MaybeA bias, float eps),
-      PRIMITIVE(quantized_matmul, mx::quantized_matmul(x, packed, scales, biases, true, group, bits, "affine", s),
-                A x, A packed, A scales, A biases, int group, int bits),
       PRIMITIVE(dequantize, mx::dequantize(packed, scales, biases, group, bits, "affine", {}, {}, s),
                 A packed, A scales, A biases, int group, int bits),
   };

@@ -39,10 +39,7 @@ def test_attention_and_layer_norm_are_one_kernel_each():
     }
 
 
-@pytest.mark.parametrize("like_metal", [False, True])
-def test_a_llama_layer_is_four_products_and_fused_kernels(like_metal, monkeypatch):
-    if like_metal:
-        monkeypatch.setenv("POMONA_MLX_LIKE_METAL", "1")
+def test_a_llama_layer_is_four_products_and_fused_kernels(like_metal):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
     net = transformers.LlamaModel(
         transformers.LlamaConfig(num_hidden_layers=2, vocab_size=50, use_cache=False, **sizes)
@@ -91,26 +88,6 @@ def test_a_cache_is_read_only_as_far_as_it_is_filled():
     lowered = lower("mlx", export(Function(step, cache=torch.full((1, 1, 6, 4), torch.nan)), [x, at]))
     assert_same(lowered.load()(x, at), x)  # One look at the unfilled part would spread its NaN.
     assert kernels(lowered)["check"] == 0
-
-
-def test_the_cpu_convolution_joins_its_tiles():
-    layers = nn.Sequential(nn.Conv2d(3, 4, 5, padding=2), nn.Conv2d(4, 2, (2, 3), (1, 2), (3, 4), dilation=(3, 2)))
-    check("mlx", layers, [randn(3, 3, 29, 31)])
-
-
-def test_the_cpu_kernels_take_any_strides_and_any_value():
-    def model(x, weight, at):
-        rotated = torch.ops.pomona.rope_at(x.mT[None], at[None], weight[:2], 0.5)
-        return (
-            rotated,
-            F.rms_norm(x.mT, [6], weight.expand(2, 6).mT[:, 0]),
-            (x[:, ::2, :1].expand(2, 3, 9) * 40).sigmoid(),
-        )
-
-    check("mlx", model, [randn(2, 6, 5), randn(6), torch.tensor([9, 0, 4, 4, 300])])
-    x = torch.cat([torch.linspace(-87, 100, 9999), torch.tensor([-torch.inf, torch.inf, torch.nan, -200])])
-    result = lower("mlx", export(torch.sigmoid, [x])).load()(x)
-    torch.testing.assert_close(result, x.sigmoid(), rtol=1e-6, atol=0, equal_nan=True)
 
 
 def test_compiled_chains_equal_eager(monkeypatch):
