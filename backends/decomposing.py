@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from pomona.backends import portable, repairs
+from pomona.backends import faults, portable, repairs
 from pomona.backends.table import OperatorTable
 from pomona.backends.tags import reason_in
 
@@ -28,7 +28,7 @@ def standard_decompositions() -> dict[Any, Callable[..., Any]]:
 def decompose(program: ExportedProgram, table: OperatorTable) -> ExportedProgram:
     """A program in which each node is accepted by `table`, or cannot be decomposed any further."""
     standard = standard_decompositions()
-    special = {*(table.lowerings.keys() & standard.keys()), *table.decompositions, *repairs.REPAIRS, *repairs.ALWAYS}
+    special = {*(table.lowerings.keys() & standard.keys()), *table.decompositions, *faults.REPAIRS, *repairs.ALWAYS}
     routes = {op: functools.partial(_route, table, op) for op in special if isinstance(op, OpOverload)}
     return program.run_decompositions({**standard, **routes})
 
@@ -42,7 +42,7 @@ def _route(table: OperatorTable, op: OpOverload, /, *args: Any, **kwargs: Any) -
         return NotImplemented
     can_run = portable.can_run(op, args, kwargs)
     own = None if stays_outside and can_run else table.decompositions.get(op)
-    for expand in (own, standard_decompositions().get(op), None if can_run else repairs.REPAIRS.get(op)):
+    for expand in (own, standard_decompositions().get(op), None if can_run else faults.REPAIRS.get(op)):
         if expand is not None and (result := expand(*args, **kwargs)) is not NotImplemented:
             return result
     return NotImplemented

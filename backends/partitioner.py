@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
-from pomona.backends import planning, preparing, repairs, stuck
+from pomona.backends import faults, planning, preparing, stuck
 from pomona.backends.decomposing import decompose, standard_decompositions
 from pomona.backends.exclusions import Exclusions
 from pomona.backends.operators import functional
@@ -78,7 +78,8 @@ class DelegatePartitioner(Partitioner):
             # A node that was kept whole for our sake, and then refused, needs another round.
             again = [(n, why) for n, why in _with_bodies(plan.reasons) if self._needs_expanding(n) and not is_tagged(n)]
             if not again:
-                return program, plan
+                has_changed = preparing.guard_floor_divisions(_with_bodies(plan.reasons))
+                return program, self.plan(program) if has_changed else plan
             for node, reason in again:
                 do_not_delegate(node, reason)
 
@@ -145,7 +146,7 @@ class DelegatePartitioner(Partitioner):
         if planning.is_scalar(node):  # Each tracing makes these anew, without the tag.
             return False
         op = node.target
-        has_rewrite = op in self.table.decompositions or op in repairs.REPAIRS
+        has_rewrite = op in self.table.decompositions or op in faults.REPAIRS
         needs_rewrite = has_rewrite and stuck.without_kernel(node) is not None
         return op in self.table.lowerings and (needs_rewrite or op in standard_decompositions())
 

@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from pomona.backends.decomposing import standard_decompositions
@@ -18,6 +20,7 @@ from pomona.backends.operators import functional, graphs, shielded
 from pomona.backends.passes import AtenToDialectPass, DialectNodeSpec
 from pomona.backends.planning import calls, is_scalar, with_bodies
 from pomona.backends.programs import constants, placeholders
+from pomona.backends.tags import do_not_delegate
 
 aten = torch.ops.aten
 
@@ -93,15 +96,11 @@ def keep_scalars_exact(program: ExportedProgram) -> None:
 
     That rounds `float64 + 0.1` and makes `half * 1e5` infinite. It leaves the Scalar overloads alone.
     """
-
-    def is_tensor(argument: Any) -> bool:
-        return isinstance(argument, Node) and not is_scalar(argument)
-
     for node in every_call(program):
         if node.target in _SCALAR_FORMS:
-            if not is_tensor(node.args[0]):  # As in `1 - x`, which has no Scalar overload.
+            if not _is_tensor(node.args[0]):  # As in `1 - x`, which has no Scalar overload.
                 node.update_arg(0, _scalar_tensor(node, node.args[0], node.meta["val"].dtype))
-            if not is_tensor(node.args[1]):
+            if not _is_tensor(node.args[1]):
                 node.target = _SCALAR_FORMS[node.target]
         if node.target in _SCALAR_FORMS.values():  # Their portable kernels do not promote, as `int + 0.5` needs.
             _cast_operand(node)
@@ -111,17 +110,51 @@ def _cast_operand(node: Node) -> None:
     operand: Any = node.args[0]
     dtype = node.meta["val"].dtype
     if operand.meta["val"].dtype != dtype:
-        with node.graph.inserting_before(node):
-            cast = node.graph.call_function(aten._to_copy.default, (operand,), {"dtype": dtype})
-        cast.meta = {**node.meta, "val": operand.meta["val"].to(dtype)}
-        node.update_arg(0, cast)
+        node.update_arg(0, _insert(node, aten._to_copy.default, operand, dtype=dtype))
 
 
 def _scalar_tensor(user: Node, number: Any, dtype: torch.dtype) -> Node:
+    return _insert(user, aten.scalar_tensor.default, number, dtype=dtype)
+
+
+def _insert(user: Node, op: OpOverload, *args: Any, **kwargs: Any) -> Node:
+    """A new call just before `user`, with its source line and its tags."""
     with user.graph.inserting_before(user):
-        tensor = user.graph.call_function(aten.scalar_tensor.default, (number,), {"dtype": dtype})
-    tensor.meta = {**user.meta, "val": user.meta["val"].new_empty((), dtype=dtype), "unbacked_bindings": {}}
-    return tensor
+        node = user.graph.call_function(op, args, kwargs)
+    with user.meta["val"].fake_mode, enable_python_dispatcher():
+        value = op(*map_arg(args, lambda source: source.meta["val"]), **kwargs)
+    node.meta = {**user.meta, "val": value, "unbacked_bindings": {}}
+    return node
+
+
+def guard_floor_divisions(outside: Iterable[tuple[Node, str]]) -> bool:
+    """The portable kernel ends the process for the lowest integer over -1, where eager wraps around.
+
+    Negating both operands there gives eager's result. `outside` has each node with its reason. True if any changed.
+    """
+    risky = [(node, reason) for node, reason in outside if _may_divide_by_minus_one(node)]
+    for node, reason in risky:
+        do_not_delegate(node, reason)
+        dtype = node.meta["val"].dtype
+        x, given = node.args
+        convert = aten._to_copy.default if _is_tensor(given) else aten.scalar_tensor.default
+        divisor = _insert(node, convert, given, dtype=dtype)
+        negates = _insert(node, aten.eq.Scalar, divisor, -1)
+        sign = _insert(node, aten.where.self, negates, divisor, _scalar_tensor(node, 1, dtype))
+        node.target = aten.div.Tensor_mode
+        node.args = tuple(_insert(node, aten.mul.Tensor, each, sign) for each in (x, divisor))
+    return bool(risky)
+
+
+def _may_divide_by_minus_one(node: Node) -> bool:
+    if node.kwargs.get("rounding_mode") != "floor" or node.meta["val"].dtype not in (torch.int32, torch.int64):
+        return False
+    divisor: Any = node.args[1]
+    return _is_tensor(divisor) or not statically_known_true(map_arg(divisor, lambda n: n.meta["val"]) != -1)
+
+
+def _is_tensor(argument: Any) -> bool:
+    return isinstance(argument, Node) and not is_scalar(argument)
 
 
 def separate_written_values(program: ExportedProgram) -> None:

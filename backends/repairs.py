@@ -1,6 +1,5 @@
 """Rewrites for what ExecuTorch's own kernels or its verifier would get wrong."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,9 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
-
-from pomona.backends import portable
-from pomona.backends.table import overloads
 
 aten = torch.ops.aten
 
@@ -20,32 +16,26 @@ def _operands(*pair: Any) -> list[Tensor]:
     return [each.to(dtype) if isinstance(each, Tensor) else torch.full((), each, dtype=dtype) for each in pair]
 
 
-def _floored_quotient(x: Tensor, divisor: Tensor) -> Tensor:
-    """The kernel is exact, but ends the process for the lowest integer over -1."""
-    negates = (divisor < 0) & (divisor + 1 == 0)
-    return torch.where(negates, -x, x // torch.where(negates, 1, divisor))
-
-
-def _remainder(x: Tensor, divisor: Any) -> Tensor:
+def remainder(x: Tensor, divisor: Any) -> Tensor:
     x, divisor = _operands(x, divisor)
     if not x.dtype.is_floating_point:
-        return x - _floored_quotient(x, divisor) * divisor
+        return x - x // divisor * divisor
     rest = torch.fmod(x, divisor)
     return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
 
 
-def _truncated_quotient(x: Tensor, divisor: Any, *, rounding_mode: str = "trunc") -> Tensor:
+def truncated_quotient(x: Tensor, divisor: Any, *, rounding_mode: str = "trunc") -> Tensor:
     x, divisor = _operands(x, divisor)
-    floor = _floored_quotient(x, divisor)
+    floor = x // divisor
     return torch.where((floor < 0) & (floor * divisor != x), floor + 1, floor)
 
 
-def _fmod(x: Tensor, divisor: Any) -> Tensor:
+def fmod(x: Tensor, divisor: Any) -> Tensor:
     x, divisor = _operands(x, divisor)
-    return x - _truncated_quotient(x, divisor) * divisor
+    return x - truncated_quotient(x, divisor) * divisor
 
 
-def _power(x: Any, exponent: Any) -> Tensor:
+def power(x: Any, exponent: Any) -> Tensor:
     """Of integers, by squaring, so that it wraps around as eager's does."""
     x, exponent = _operands(x, exponent)
     result, square, rest = torch.ones_like(x), x, exponent
@@ -54,36 +44,40 @@ def _power(x: Any, exponent: Any) -> Tensor:
     return torch.where((exponent < 0) & (x.abs() != 1), 0, result)
 
 
-def _power_by_number(x: Tensor, exponent: int) -> Tensor:
+def power_by_number(x: Tensor, exponent: int) -> Tensor:
     x = x.to(torch.result_type(x, exponent))
     if exponent < 2:
         return x.clone() if exponent else torch.ones_like(x)
-    half = _power_by_number(x * x, exponent // 2)
+    half = power_by_number(x * x, exponent // 2)
     return half * x if exponent % 2 else half
 
 
-def _empty_product(x: Tensor, y: Tensor) -> Tensor:
+def empty_product(x: Tensor, y: Tensor) -> Tensor:
     return x.new_zeros(*x.shape[:-1], y.shape[-1])
 
 
-def _with_int64_index(op: Any, x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def bias_alone(bias: Tensor, x: Tensor, y: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return empty_product(x, y) + (bias * beta if beta else 0)
+
+
+def with_int64_index(op: Any, x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return op(x, dim, index.long(), *args, **kwargs)
 
 
-def _magnitude(x: Tensor) -> Tensor:
+def magnitude(x: Tensor) -> Tensor:
     parts = torch.view_as_real(x).abs()
     largest = parts.amax(-1)  # Dividing by it keeps the squares in range.
     length = largest * (parts / largest[..., None]).square().sum(-1).sqrt()
     return torch.where((largest == 0) | largest.isinf(), largest, length)
 
 
-def _sum(x: Tensor, dim: Sequence[int], keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+def exact_sum(x: Tensor, dim: Sequence[int], keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
     """With a second axis to sum over, the kernel leaves its fast path."""
     total = x[..., None].sum(sorted({dim[0] % max(x.dim(), 1), x.dim()}), keepdim, dtype=dtype)
     return total[..., 0] if keepdim else total
 
 
-def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Tensor, Tensor]:
+def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Tensor, Tensor]:
     """Only topk has a kernel, and it is not stable. A second one orders each run of equal values by position."""
     rows = torch.atleast_1d(x).movedim(dim, -1)
     count = rows.shape[-1]
@@ -94,11 +88,11 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | 
     return rows.gather(-1, order).movedim(-1, dim).reshape(x.shape), order.movedim(-1, dim).reshape(x.shape)
 
 
-def _cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+def cumsum_of_one(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     return x[None].cumsum(0, dtype=dtype)[0]
 
 
-def _shift(x: Any, count: Any, *, left: bool) -> Tensor:
+def shift(x: Any, count: Any, *, left: bool) -> Tensor:
     """By each bit of the count in turn, so that every factor fits the dtype."""
     x, count = _operands(x, count)
     width = torch.iinfo(x.dtype).bits
@@ -120,8 +114,9 @@ def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: An
     """ExecuTorch can retrace a slice only if it knows where the bounds lie. Those from the data may lie anywhere."""
     size = x.shape[dim]
     start, end = 0 if start is None else start, size if end is None else end
-    is_inside = statically_known_true(start >= 0) and statically_known_true(end >= start)
-    if not has_free_unbacked_symbols((start, end)) or (is_inside and statically_known_true(end <= size)):
+    if not has_free_unbacked_symbols((start, end)):
+        return NotImplemented
+    if all(statically_known_true(low <= high) for low, high in itertools.pairwise((0, start, end, size))):
         return NotImplemented
     bounds = (torch.scalar_tensor(bound, dtype=torch.int64) for bound in (start, end))
     first, last = (torch.where(bound < 0, bound + size, bound).clamp(0, size) for bound in bounds)
@@ -137,37 +132,24 @@ def _where(test: Tensor, x: Tensor, y: Tensor) -> Any:
     return NotImplemented if x.dtype == y.dtype else torch.where(test, x.to(dtype), y.to(dtype))
 
 
-def _nonzero(x: Tensor) -> Tensor:
+def nonzero(x: Tensor) -> Tensor:
     """Its result is traced as transposed, which the portable kernels can neither write nor read."""
     places = [torch.arange(size)[(..., *[None] * (x.dim() - 1 - axis))] for axis, size in enumerate(x.shape)]
     return torch.stack([each.expand(x.shape) for each in places], -1)[x != 0]
 
 
-# For a node that stays outside, and that portable.py says ExecuTorch cannot run.
-REPAIRS = portable.by_operator(
-    (*portable.ROUNDINGS, torch.clone),
-    (aten.remainder.Tensor, aten.remainder.Scalar, _remainder),
-    (aten.fmod.Tensor, aten.fmod.Scalar, _fmod),
-    (aten.div.Tensor_mode, aten.div.Scalar_mode, _truncated_quotient),
-    (aten.pow.Tensor_Tensor, aten.pow.Scalar, _power),
-    (aten.pow.Tensor_Scalar, _power_by_number),
-    (*overloads(aten.bitwise_left_shift, aten.__lshift__), functools.partial(_shift, left=True)),
-    (*overloads(aten.bitwise_right_shift, aten.__rshift__), functools.partial(_shift, left=False)),
-    (aten.mm.default, aten.bmm.default, _empty_product),
-    (aten.addmm.default, lambda bias, x, y, beta=1, alpha=1: _empty_product(x, y) + (bias * beta if beta else 0)),
-    (aten.sign.default, lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype)),
-    (aten.hardtanh.default, lambda x, low=-1, high=1: x.clamp(0, int(high))),
-    (aten.abs.default, _magnitude),
-    (aten.nonzero.default, _nonzero),
-    (aten.sum.dim_IntList, _sum),
-    (aten.sort.default, aten.sort.stable, _sort),
-    (aten.cumsum.default, _cumsum),
-    *((op, functools.partial(_with_int64_index, op)) for op in portable.ALONG_AN_AXIS),
-)
-# For any node.
+def sign(x: Tensor) -> Tensor:
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+def unsigned_hardtanh(x: Tensor, low: Any = -1, high: Any = 1) -> Tensor:
+    return x.clamp(0, int(high))
+
+
+# For any node. faults.py says where the others apply.
 ALWAYS: dict[Any, Callable[..., Any]] = {
     aten.split_with_sizes.default: _split,
     aten.slice.Tensor: _slice,
     aten.where.self: _where,
-    aten.nonzero.default: lambda x: _nonzero(x) if x.dim() > 1 else NotImplemented,
+    aten.nonzero.default: lambda x: nonzero(x) if x.dim() > 1 else NotImplemented,
 }

@@ -283,8 +283,7 @@ def _run_halves(backend, batch, error, **options):
     try:
         pomona.explain(_exported(batch), partitioner(backend, **options))
     except pomona.PomonaError as refusal:
-        if type(error) is pomona.PomonaError and str(error) in str(
-            refusal
-        ):  # Raised on purpose, before any conversion.
+        # Raised on purpose, before any conversion.
+        if type(error) is pomona.PomonaError and str(error) in str(refusal):
             return Outcome(refused=1)
     return Outcome(faults=[f"{batch[0]}: {error!r}"])

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from pomona.backends.coreai.intervals import ANY, Interval, hull, symmetric
 from pomona.backends.operators import functional
+from pomona.backends.passes.nodes import by_name
 from pomona.backends.sizes import SYMBOLIC, to_expression, to_sympy
 from pomona.backends.table import Unsupported
 from pomona.compile_specs.expressions import Expression
@@ -50,9 +51,7 @@ def name_of(node: Node) -> str:
 
 def named_arguments(node: Node) -> dict[str, Any]:
     """The node's arguments by their names in the schema, with the defaults filled in."""
-    schema = functional(node.target)._schema.arguments
-    defaults = {each.name: each.default_value for each in schema}
-    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
+    return by_name(functional(node.target), node.args, node.kwargs)
 
 
 def sources_read(node: Node) -> list[Node]:

@@ -13,7 +13,7 @@ from pomona.backends.coreai.intervals import INT32
 from pomona.backends.operators import bodies
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
-_LOGIC = {f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "not")} | {"any", "all"}
+_LOGIC = {f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "not")}
 
 
 def index_operands(node: Node) -> list[Node]:
@@ -73,7 +73,7 @@ def serving(graph: Graph, proven: Mapping[Node, Any]) -> set[Node]:
     # So is what other arithmetic has made, such as a hash that is compared with 0.
     computed: set[Node] = set()
     for node in filter(_int64_operands, graph.nodes):
-        if not is_small(node) and not (toward_mask(node) and computed.isdisjoint(toward_mask(node))):
+        if not is_small(node) and not ((sources := toward_mask(node)) and computed.isdisjoint(sources)):
             computed.add(node)
     return (
         _upstream(positions, toward_position)

@@ -59,13 +59,17 @@ def _defaults(op: OpOverload) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
+def by_name(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Every argument of a call by its name in the schema, in order, with defaults filled in."""
+    defaults = _defaults(op)
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+
+
 def arguments(node: Node) -> dict[str, Any]:
-    """Every argument of an operator call by its name in the schema, in order, with defaults filled in."""
     op = op_of(node)
     if not isinstance(op, OpOverload):  # A Python function has no schema, so its arguments are numbered.
         return {**{str(index): value for index, value in enumerate(node.args)}, **node.kwargs}
-    defaults = _defaults(op)
-    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
+    return by_name(op, node.args, node.kwargs)
 
 
 def operand(node: Node) -> Node:

@@ -59,8 +59,14 @@ def test_int64_arithmetic_that_core_ai_refuses_is_exact():
     check("coreai", model, (HUGE, tensor([3, -2, 41])), whole=False)
 
 
-def test_the_lowest_int64_over_minus_one_does_not_end_the_process():
-    check("coreai", lambda i, n: (i % n, i.fmod(n)), (tensor([-(2**63), 7]), tensor([-1, -1])), whole=False)
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_the_lowest_integer_over_minus_one_does_not_end_the_process(dtype):
+    def model(i, n):
+        return i // n, i // -1, i // n[0], i // n[0].item(), i[0] // n, i % n, i % -1, i.fmod(n)
+
+    inputs = tensor([torch.iinfo(dtype).min, 7, -7], dtype=dtype), tensor([-1, -1, 2], dtype=dtype)
+    check_outside(model, *inputs)
+    check("coreai", model, inputs, whole=False)
 
 
 def test_a_sort_outside_is_stable():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pomona.backends import repairs
 from pomona.backends.coreai.dialect import HALVES, narrowed, ops
 from pomona.backends.coreai.graph import Graph
 from pomona.backends.coreai.resolvers import resolve, use_resolvers
@@ -157,12 +158,7 @@ def integer_power(a: Any, b: Tensor) -> Any:
     dtype = torch.result_type(a, b)
     if dtype.is_floating_point or dtype in (torch.bool, torch.int64):
         return NotImplemented
-    b = b.to(dtype)
-    base = a.to(dtype) if isinstance(a, Tensor) else torch.full_like(b, a)
-    square, result = base, torch.ones_like(base)
-    for bit in range(torch.iinfo(dtype).max.bit_length()):
-        result, square = torch.where((b & (1 << bit)) != 0, result * square, result), square * square
-    return torch.where((b < 0) & (base.abs() != 1), torch.zeros_like(result), result)
+    return repairs.power(a, b)
 
 
 def _compare(test: Callable[[Value, Value], Value]) -> Callable[..., Value]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pomona.backends import repairs
 from pomona.backends.coreai.dialect import ir, ops, tensor_type
 from pomona.backends.coreai.graph import Graph
 from pomona.backends.coreai.ops.reductions import numeric
@@ -223,8 +224,7 @@ def put_under_mask(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate
 
 @decomposition(aten.nonzero.default)
 def nonzero(x: Tensor) -> Any:
-    """Of a vector. Higher ranks are rewritten for every backend."""
-    return torch.arange(x.shape[0])[:, None][x != 0] if x.ndim == 1 else NotImplemented
+    return repairs.nonzero(x) if x.ndim else NotImplemented
 
 
 TABLE.sized_by_data.add(aten.index.Tensor)
