@@ -1,6 +1,7 @@
 """The Core AI payload: what a partition takes, which functions compute it, and the assets that hold them."""
 
 import hashlib
+import math
 import re
 import types
 import typing
@@ -25,6 +26,10 @@ def input_name(index: int) -> str:
 
 def output_name(index: int) -> str:
     return f"output_{index}"
+
+
+def extent_name(index: int) -> str:
+    return f"extent_{index}"
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,19 @@ class SizeCheck:
 
 
 @dataclass(frozen=True)
+class Extent:
+    """An int32 vector whose length is how much of a KV cache to attend over. Its elements are not read.
+
+    That is at least 1 and at most `most`. It may be less than `most` only if the integer input at the place `source`
+    has no negative element, and then it is at least the largest element plus `offset`.
+    """
+
+    source: int
+    offset: int
+    most: int
+
+
+@dataclass(frozen=True)
 class Variant:
     """One function. The first variant whose `dims` all match serves a call."""
 
@@ -105,6 +123,7 @@ class Variant:
     sizes: list[SizeCheck]
     failures: list[str]  # What the output FAILED means, from 1.
     empty_outputs: dict[str, list[Any]]  # The shapes, as expressions, of the outputs that the function leaves out.
+    extents: list[Extent]
 
 
 @dataclass(frozen=True)
@@ -120,11 +139,16 @@ class Manifest:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Manifest":
-        manifest = _read(cls, COREAI_PAYLOAD.open(data), "manifest")
+        manifest = _read(cls, COREAI_PAYLOAD.open(data, [_add_extents]), "manifest")
         _check_signature(manifest)
         for asset in manifest.assets:
             _check_names(asset)
         return manifest
+
+
+def _add_extents(body: Any) -> None:
+    for variant in body["variants"]:
+        variant["extents"] = []
 
 
 def _damaged(what: str) -> PomonaError:
@@ -179,6 +203,8 @@ def _check_signature(manifest: Manifest) -> None:
     tensors: list[Slot | State] = [*(slot for slot in inputs if slot.dtype), *signature.outputs, *manifest.state]
     sources = {index for index, slot in enumerate(inputs) if slot.dtype} | {each.argument for each in manifest.state}
     expressions = [size for each in tensors for size in each.shape] + [slot.value for slot in inputs if slot.symbolic]
+    positions = {index for index, slot in enumerate(inputs) if slot.dtype in ("int32", "int64")}
+    longest = max((math.prod(each.shape) for each in manifest.state), default=0)
     for variant in manifest.variants:
         expressions += [end for check in variant.ranges for end in (check.start, check.stop)]
         expressions += [check.holds for check in variant.sizes]
@@ -187,6 +213,8 @@ def _check_signature(manifest: Manifest) -> None:
             raise _damaged("a variant names a dimension that no input has")
         if not all(check.source in sources for check in variant.ranges):
             raise _damaged("a check names an input that does not exist")
+        if not all(each.source in positions and 0 < each.most <= longest for each in variant.extents):
+            raise _damaged("an extent names no integer input, or is longer than any state")
     if not all(each.dtype in DTYPES for each in tensors):
         raise _damaged("it names an unknown dtype")
     if not all(symbol.scale and has_axis(symbol.input, symbol.axis) for symbol in signature.symbols):

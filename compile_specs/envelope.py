@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,8 @@ class Format:
         packed = msgpack.packb(body)
         return _HEADER.pack(self.magic, self.version, len(packed), zlib.crc32(packed)) + packed
 
-    def open(self, data: bytes) -> Any:
+    def open(self, data: bytes, upgrades: Sequence[Callable[[Any], None]] = ()) -> Any:
+        """The body, in the newest version. `upgrades` edit one in place, from version 1 to 2 and so on."""
         if len(data) < _HEADER.size:
             raise PomonaError(f"The {self.name} is truncated: it has {len(data)} bytes.")
         magic, version, length, checksum = _HEADER.unpack_from(data)
@@ -40,11 +42,14 @@ class Format:
         if version == 0 or len(body) != length or zlib.crc32(body) != checksum:
             raise PomonaError(f"The {self.name} is damaged: its header or checksum does not match.")
         try:
-            return msgpack.unpackb(body)
-        except (ValueError, TypeError, msgpack.UnpackException) as error:
+            opened = msgpack.unpackb(body)
+            for upgrade in upgrades[version - 1 :]:
+                upgrade(opened)
+            return opened
+        except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
             raise PomonaError(f"The {self.name} is damaged: {error}.") from error
 
 
 MLX_PAYLOAD = Format("MLX payload", b"PMLX", 1)
-COREAI_PAYLOAD = Format("Core AI payload", b"PCAI", 1)
+COREAI_PAYLOAD = Format("Core AI payload", b"PCAI", 2)
 SIGNATURE = Format("method signature", b"PSIG", 1)

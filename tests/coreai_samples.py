@@ -49,8 +49,32 @@ def lower_sample(**options):
     return lower("coreai", exported, **options)
 
 
+CACHE_LENGTH = 100
+
+
+def attend(m, x, at):
+    m.cache.index_copy_(2, at, x[:, ::2])
+    mask = torch.arange(CACHE_LENGTH) <= at[:, None]
+    return torch.nn.functional.scaled_dot_product_attention(x, m.cache, m.cache, mask, enable_gqa=True)
+
+
+def cache_model():
+    """Has an extent."""
+    return Function(attend, cache=torch.zeros(1, 2, CACHE_LENGTH, 8))
+
+
+def cache_calls(*positions):
+    return [(torch.randn(1, 4, len(at), 8), torch.tensor(at)) for at in positions]
+
+
+def lower_cache_model(model, **options):
+    length = Dim("n", min=1, max=8)
+    return lower("coreai", export(model, cache_calls([0, 1, 2])[0], [{2: length}, {0: length}]), **options)
+
+
 if __name__ == "__main__":
     stem = FORMATS / f"coreai_v{COREAI_PAYLOAD.version}"
     pomona.save(lower_sample().program, f"{stem}.pte")
+    pomona.save(lower_cache_model(cache_model()).program, f"{stem}_cache.pte")
     with pomona.coreai_sidecar_dir(FORMATS):
         pomona.save(lower_sample(uses_sidecar=True, input_enumerations=[{0: [2, 3]}]).program, f"{stem}_sidecar.pte")

@@ -85,7 +85,8 @@ def _variant(shared: Shared, partition: Partition, shapes: Shapes, name: str) ->
         _erase(shared.module, name)
     outputs = [g.scalars.shape(node.meta["val"]) for node in user_outputs(partition.program)]
     empty = {output_name(i): list(map(g.checks.on_host, shape)) for i, shape in enumerate(outputs) if 0 in shape}
-    return Variant(name if computes else None, shapes.dims, g.checks.ranges, g.checks.sizes, g.checks.failures, empty)
+    checks = g.checks.ranges, g.checks.sizes, g.checks.failures
+    return Variant(name if computes else None, shapes.dims, *checks, empty, g.extents)
 
 
 def _erase(module: Any, name: str) -> None:

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pomona.backends.coreai.bounds import REARRANGING, name_of, sources_read
 from pomona.backends.coreai.dialect import ir, narrowed, ops, tensor_type
+from pomona.backends.coreai.extents import find_extents
 from pomona.backends.coreai.graph import Graph
 from pomona.backends.coreai.intervals import INT32, Interval
 from pomona.backends.coreai.narrowing import BOUNDS
@@ -25,7 +26,7 @@ from pomona.backends.planning import is_scalar
 from pomona.backends.programs import constants, placeholders, tensor_named, user_inputs, user_outputs, writers
 from pomona.backends.sizes import SYMBOLIC
 from pomona.backends.table import Unsupported
-from pomona.compile_specs.coreai_manifest import FAILED, RangeCheck, input_name, output_name
+from pomona.compile_specs.coreai_manifest import FAILED, RangeCheck, extent_name, input_name, output_name
 
 aten = torch.ops.aten
 
@@ -38,14 +39,20 @@ def emit_function(g: Graph, name: str, program: ExportedProgram, state: Mapping[
     shapes = {node: g.scalars.shape(node.meta["val"]) for node in sources if not is_scalar(node)}
     names = {node: state.get(node) or input_name(sources[node]) for node, shape in shapes.items() if 0 not in shape}
     types = [tensor_type(shapes[node], node.meta["val"].dtype) for node in names]
-    function = ops.GraphOp(name, types, [], list(names.values()))
-    arguments = dict(zip(names, function.arguments, strict=True))
+    is_static = all(None not in _static(shape) for shape in shapes.values())  # As the Neural Engine needs it to stay.
+    masks = {} if is_static else find_extents(program, state)
+    g.extents = list(dict.fromkeys(masks.values()))
+    labels: dict[Any, str] = names | {extent: extent_name(index) for index, extent in enumerate(g.extents)}
+    function = ops.GraphOp(name, types + [tensor_type([None], torch.int32)] * len(g.extents), [], [*labels.values()])
+    arguments = dict(zip(labels, function.arguments, strict=True))
     with function.block:
         env = {node: _input(g, node, arguments.get(node), shapes[node], sources[node]) for node in shapes}
         g.arguments = [env[node] for node in names]
         for node, target in constants(program).items():
             if node not in state and node.users:
                 env[node] = _describe(g, g.constant(tensor_named(program, target)), node)
+        lengths = {extent: g.size(g.wrap(arguments[extent], torch.int32), 0) for extent in g.extents}
+        g.filled = {mask: lengths[extent] for mask, extent in masks.items()}
         run(g, program.graph_module, env)
         outputs = {output_name(index): env[node] for index, node in enumerate(user_outputs(program))}
         failed = g.checks.failed
@@ -56,7 +63,7 @@ def emit_function(g: Graph, name: str, program: ExportedProgram, state: Mapping[
             outputs[FAILED] = failed
         function.outputs_spec = [(key, value.ir) for key, value in outputs.items() if not value.is_empty]
     function.operation.verify()
-    function.arg_attrs = [_argument_attributes(text, node in written) for node, text in names.items()]
+    function.arg_attrs = [_argument_attributes(text, node in written) for node, text in labels.items()]
     return bool(function.outputs)
 
 
@@ -92,6 +99,7 @@ def _describe(g: Graph, value: Value, node: Node, fake: Any = None) -> Value:
     span = node.meta.get(BOUNDS)
     described.sizes, described.bounds = sizes, span if isinstance(span, Interval) else None
     described.stored, described.exported = value.stored, list(fake.shape)
+    described.filled = g.filled.get(node)
     return described
 
 

@@ -24,6 +24,7 @@ from pomona.backends.coreai.dialect import (
 from pomona.backends.coreai.scalars import Scalars
 from pomona.backends.coreai.values import Size, Value
 from pomona.backends.coreai.weights import Weights
+from pomona.compile_specs.coreai_manifest import Extent
 
 
 @dataclass
@@ -45,6 +46,8 @@ class Graph:
         self.scalars = Scalars(self, fixed)
         self.checks = Checks(self, on_host)
         self.arguments: list[Value] = []  # Those of the function.
+        self.extents: list[Extent] = []  # Those that it takes after them.
+        self.filled: dict[Any, Size] = {}  # Their lengths, by the nodes of the masks that they are for.
         self.serials = itertools.count(1)
         self.result: Any = None  # The fake value of the node that is being lowered.
         self.memo: dict[Any, Any] = {}  # For values that later nodes of the same region can use again.

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
-from pomona.compile_specs.coreai_manifest import Manifest, RangeCheck, Variant
+from pomona.compile_specs.coreai_manifest import Extent, Manifest, RangeCheck, Variant
 from pomona.compile_specs.expressions import evaluate
 from pomona.errors import PomonaError
+
+_EXTENT_STEP = 32  # Core AI specializes a function for each new shape.
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,14 @@ def _choose(manifest: Manifest, inputs: Sequence[Any]) -> Variant:
         f"the model was lowered for the sizes {', '.join(map(str, sorted(listed[index, axis])))}. Pad the input to "
         "one of them, or add it to input_enumerations."
     )
+
+
+def extent_length(extent: Extent, positions: Any) -> int:
+    """`positions` is a NumPy array."""
+    if not positions.size or positions.min() < 0:
+        return extent.most
+    needed = max(positions.max().item() + extent.offset, 1)
+    return min(needed + -needed % _EXTENT_STEP, extent.most)
 
 
 def check_ranges(values: Any, checks: Sequence[RangeCheck], what: str) -> None:

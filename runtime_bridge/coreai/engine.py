@@ -5,15 +5,17 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from coreai.runtime import NDArray
 
 from pomona.compile_specs.coreai_assets import Fetch, fetch_checked
-from pomona.compile_specs.coreai_manifest import FAILED, Manifest, State, input_name, output_name
+from pomona.compile_specs.coreai_manifest import FAILED, Manifest, State, Variant, extent_name, input_name, output_name
+from pomona.compile_specs.signature import Slot
 from pomona.errors import PomonaError
 from pomona.runtime_bridge.context import LoadContext
 from pomona.runtime_bridge.coreai import loop
-from pomona.runtime_bridge.coreai.calls import Call, check_ranges, plan_call
+from pomona.runtime_bridge.coreai.calls import Call, check_ranges, extent_length, plan_call
 from pomona.runtime_bridge.coreai.loading import LoadedAsset, load_best
 
 _REMEMBERED_CALLS = 256
@@ -60,7 +62,7 @@ class Engine:
         self.manifest, self.input_count = manifest, len(manifest.signature.inputs)
         self._asset, self._initial, self._context = asset, initial, context
         self._state = context.state if context else {}
-        self._functions = {each.function: self._load(each.function) for each in manifest.variants if each.function}
+        self._functions = {each.function: self._load(each) for each in manifest.variants if each.function}
         self._outputs = [
             (output_name(i), getattr(torch, s.dtype or "")) for i, s in enumerate(manifest.signature.outputs)
         ]
@@ -68,9 +70,10 @@ class Engine:
         self._lock = threading.Lock()
         self._is_broken = False
 
-    def _load(self, name: str) -> tuple[Any, list[str]]:
+    def _load(self, variant: Variant) -> tuple[Any, list[str]]:
         """A function and its inputs' names, checked against the manifest: Core AI may abort on a wrong argument."""
         assert self._asset is not None
+        name = variant.function
         try:
             function = self._asset.model.load_function(name)
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
@@ -78,6 +81,7 @@ class Engine:
         description, slots = function.desc, self.manifest.signature.inputs
         declared: dict[str, Any] = {input_name(index): slot for index, slot in enumerate(slots) if slot.dtype}
         declared |= {state.argument: state for state in self.manifest.state}
+        declared |= {extent_name(index): Slot("", "int32", ["length"]) for index in range(len(variant.extents))}
         found = {each: description.input_descriptor(each) for each in description.input_names}
         found |= {each: description.state_descriptor(each) for each in description.state_names}
         written = {state.argument for state in self.manifest.state if state.written and 0 not in state.shape}
@@ -112,6 +116,10 @@ class Engine:
                 check_ranges(value.numpy(), call.ranges[index], f"Input {slot.name!r}")
             if input_name(index) in names:
                 arguments[input_name(index)] = NDArray(value.detach().to(_held_as(slot.dtype or "")).contiguous())
+        for index, extent in enumerate(call.variant.extents):
+            if extent_name(index) in names:
+                length = extent_length(extent, inputs[extent.source].numpy())
+                arguments[extent_name(index)] = NDArray(np.zeros(length, np.int32))
         for state in self.manifest.state:
             if state.argument in names or (state.written and 0 not in state.shape):
                 held = (written if state.written else arguments)[state.argument] = self._held(state)

@@ -78,9 +78,12 @@ def attention(
             else g.where(visible, mask, -math.inf)
         )
     if mask is not None:
-        key = "mask", mask.ir, q.dtype, q.ndim  # Every layer has the same one.
+        key = "mask", mask.ir, q.dtype, q.ndim, mask.filled is None  # Every layer has the same one.
         if key not in g.memo:
-            g.memo[key] = _without_dead_rows(g, g.with_rank(mask, q.ndim), q.dtype)
+            shown = mask if mask.filled is None else g.slice(mask, -1, 0, mask.filled)
+            g.memo[key] = _without_dead_rows(g, g.with_rank(shown, q.ndim), q.dtype)
+        if mask.filled is not None:
+            inputs |= {name: g.slice(inputs[name], -2, 0, mask.filled) for name in ("key", "value")}
         inputs["attn_mask"], dead = g.memo[key]
     if q.ndim == 3:
         inputs = {name: g.unsqueeze(value, 1) for name, value in inputs.items()}
@@ -88,12 +91,11 @@ def attention(
     def body(query: Value, key: Value, value: Value, additive: Value | None = None) -> Value:
         dtype = query.dtype
         query, key, value = (each.to(torch.float32) for each in (query, key, value))
-        key, value = (_repeat_heads(g, each, query.shape[1]) for each in (key, value))
-        scores = (query * factor).map(ops.broadcasting_batch_matmul, g.transpose(key))
+        scores = _grouped_product(g, query * factor, g.transpose(key))
         if square:
             scores = g.where(_causal(g, query, key), scores, -math.inf)
         scores = scores if additive is None else scores + additive
-        result = scores.map(ops.softmax, 3).map(ops.broadcasting_batch_matmul, value)
+        result = _grouped_product(g, scores.map(ops.softmax, 3), value)
         return g.retype(result, [*query.shape[:3], value.shape[3]]).to(dtype)
 
     attributes = {"is_causal": square, "window_size": 0, "scale": factor}
@@ -102,12 +104,13 @@ def attention(
     return result if dead is None else g.where(dead, 0, result)
 
 
-def _repeat_heads(g: Graph, x: Value, heads: int) -> Value:
-    if x.shape[1] == heads:
-        return x
-    batch, own, length, width = g.sizes(x)
-    repeated = g.broadcast(g.unsqueeze(x, 2), [batch, own, heads // x.shape[1], length, width])
-    return g.reshape(repeated, [batch, heads, length, width])
+def _grouped_product(g: Graph, x: Value, y: Value) -> Value:
+    """x @ y, where several heads of `x` may share one of `y`. Those are stacked, so that `y` is not repeated."""
+    if x.shape[1] == y.shape[1]:
+        return x.map(ops.broadcasting_batch_matmul, y)
+    batch, heads, length, width = g.sizes(x)
+    stacked = g.reshape(x, [batch, y.shape[1], length * (x.shape[1] // y.shape[1]), width])
+    return g.reshape(stacked.map(ops.broadcasting_batch_matmul, y), [batch, heads, length, g.size(y, 3)])
 
 
 def _static_width(x: Tensor, positions: Tensor, inv_freq: Tensor, scale: float) -> str | None:

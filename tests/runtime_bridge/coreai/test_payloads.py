@@ -6,7 +6,7 @@ import struct
 
 import pytest
 import torch
-from coreai_samples import FORMATS, fetcher, lower_sample, sample_model
+from coreai_samples import FORMATS, cache_calls, cache_model, fetcher, lower_sample, sample_model
 from harness import assert_same
 
 import pomona
@@ -31,13 +31,19 @@ def edited(lowered, edit):
     return COREAI_PAYLOAD.seal(body)
 
 
-@pytest.mark.parametrize("name", ["coreai_v1.pte", "coreai_v1_sidecar.pte"])
+@pytest.mark.parametrize("name", ["coreai_v1.pte", "coreai_v1_sidecar.pte", "coreai_v2.pte", "coreai_v2_sidecar.pte"])
 def test_a_stored_file_of_each_version_runs(name):
     loaded, model = pomona.load(FORMATS / name), sample_model()
     for ids in (IDS, torch.tensor([1, 6, -2])):
         assert_same(loaded(ids), model(ids))
     with pytest.raises(PomonaError, match="out of range"):
         loaded(torch.tensor([0, 7]))
+
+
+def test_a_stored_file_with_an_extent_runs():
+    loaded, model = pomona.load(FORMATS / "coreai_v2_cache.pte"), cache_model()
+    for inputs in cache_calls([0, 1], [40], [2]):
+        assert_same(loaded(*inputs), model(*inputs))
 
 
 def test_the_current_version_has_a_stored_file():
@@ -49,7 +55,7 @@ def test_the_current_version_has_a_stored_file():
     [
         (lambda data: data[:-5], "truncated"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
-        (lambda data: data[:4] + struct.pack("<I", 2) + data[8:], "version 2, newer than 1"),
+        (lambda data: data[:4] + struct.pack("<I", 3) + data[8:], "version 3, newer than 2"),
     ],
 )
 def test_a_damaged_frame_names_the_cause(lowered, damage, message):
@@ -69,6 +75,8 @@ def test_a_damaged_frame_names_the_cause(lowered, damage, message):
         (lambda body: body["assets"][0]["files"].pop("main.hash"), "does not come from its files"),
         (lambda body: body["variants"][0].update(function="other"), "'other' .* does not load"),
         (lambda body: body["state"][0].update(dtype="int32"), "does not describe the function"),
+        (lambda body: body["variants"][0]["extents"].append({"source": 1, "offset": 1, "most": 2}), "an extent"),
+        (lambda body: body["variants"][0]["extents"].append({"source": 0, "offset": 1, "most": 2**40}), "an extent"),
         (lambda body: body.pop("state"), "wrong form"),
     ],
 )
