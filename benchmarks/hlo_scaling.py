@@ -1,6 +1,8 @@
 """Times the import of a transformer and of one ten times as long, in each form, with the memory that it takes."""
 
 import argparse
+import ctypes
+import gc
 import io
 import multiprocessing
 import resource
@@ -10,6 +12,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 import pomona
 
@@ -45,13 +49,16 @@ def peak_megabytes() -> float:
 
 
 def measure(warm_up: Path, path: Path) -> tuple[float, float]:
-    """CPU seconds, with the parser's child process, and the growth of this process's peak memory."""
+    """CPU seconds, with the parser's child process, and how far this process's memory rises."""
 
     def seconds() -> float:
         return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
     pomona.import_hlo(warm_up)
-    start, memory = seconds(), peak_megabytes()
+    gc.collect()
+    if sys.platform == "linux":  # Or the shorter model would fit, half unseen, into what the warm-up has freed.
+        ctypes.CDLL(None).malloc_trim(0)
+    start, memory = seconds(), psutil.Process().memory_info().rss / 2**20
     pomona.import_hlo(path)
     return seconds() - start, peak_megabytes() - memory
 

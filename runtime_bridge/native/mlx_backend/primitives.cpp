@@ -1,5 +1,6 @@
 // The array operations that a payload may use. Each is one line: its name, its parameters, and the call to MLX.
 
+#include <mlx/fast.h>
 #include <mlx/ops.h>
 
 #include "mlx_backend/cpu/kernels.h"
@@ -11,6 +12,7 @@ namespace {
 
 using S = mx::Stream;
 using A = mx::array;
+using MaybeA = std::optional<mx::array>;
 using Ints = std::vector<int>;
 using mx::Dtype;
 using mx::Shape;
@@ -38,6 +40,24 @@ A scalar(S, Number value, Dtype dtype) {
 
 // MLX would broadcast the indices on the calling thread's default stream.
 Arrays together(const Arrays& indices, S s) { return mx::broadcast_arrays(indices, s); }
+
+// Whether Metal runs this attention as one kernel, which accumulates in float32.
+bool has_attention_kernel(S s, const A& q, const A& v) {
+  int width = q.shape(-1);
+  bool is_taken =
+      width == 64 || width == 96 || width == 128 || (q.shape(-2) > 8 ? width == 72 || width == 80 : width == 256);
+  return s.device == mx::Device::gpu && width == v.shape(-1) && is_taken;
+}
+
+A attention(S s, A q, A k, A v, float scale, bool causal, MaybeA mask) {
+  if (MaybeA result = cpu::attention(s, q, k, v, scale, causal, mask)) return *result;
+  static const std::string kCausal = "causal", kNone;
+  Dtype dtype = q.dtype();
+  // Without the kernel MLX would keep the scores in half precision, where they overflow. It widens k and v to match.
+  if (!has_attention_kernel(s, q, v)) q = mx::astype(q, mx::float32, s);
+  A result = mx::fast::scaled_dot_product_attention(q, k, v, scale, -1, causal ? kCausal : kNone, mask, {}, false, s);
+  return mx::astype(result, dtype, s);
+}
 
 }  // namespace
 
@@ -69,8 +89,9 @@ Builders primitives() {
       {"scalar", builder(scalar)},
       {"reshape", builder(reshape)},
       {"transpose", builder(transpose)},
+      {"attention", builder(attention)},
       KERNEL(sigmoid), KERNEL(erf), KERNEL(softmax), KERNEL(rms_norm), KERNEL(layer_norm), KERNEL(rope),
-      KERNEL(attention), KERNEL(matmul), KERNEL(addmm), KERNEL(quantized_matmul), KERNEL(convolution),
+      KERNEL(matmul), KERNEL(addmm), KERNEL(quantized_matmul), KERNEL(convolution),
       PRIMITIVE(cumsum, mx::cumsum(x, axis, false, true, x.dtype(), s), A x, int axis),
       PRIMITIVE(cumprod, mx::cumprod(x, axis, false, true, x.dtype(), s), A x, int axis),
       PRIMITIVE(where, mx::where(test, x, y, s), A test, A x, A y),

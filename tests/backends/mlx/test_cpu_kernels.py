@@ -27,7 +27,7 @@ def test_the_convolution_joins_its_tiles(dtype):
 
 
 @in_each_float
-def test_the_row_kernels_take_any_strides(dtype):
+def test_the_row_kernels_take_any_strides(dtype, like_metal):
     def model(x, weight, at, frequencies):
         spread = weight.expand(2, 6).mT[:, 0]
         return (

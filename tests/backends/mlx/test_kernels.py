@@ -108,7 +108,7 @@ def test_compiled_chains_equal_eager(monkeypatch):
         (torch.int4, PerGroup(16), None),
     ],
 )
-def test_torchao_weights_stay_packed(dtype, granularity, bits):
+def test_torchao_weights_stay_packed(dtype, granularity, bits, like_metal):
     model = nn.Sequential(nn.Embedding(128, 256), nn.Linear(256, 128))
     quantize_(model, IntxWeightOnlyConfig(dtype, granularity), lambda module, _: hasattr(module, "weight"))
     lowered = check("mlx", model, [torch.tensor([[3, 127, 0]])])

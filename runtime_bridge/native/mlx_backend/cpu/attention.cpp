@@ -1,6 +1,5 @@
-// Attention, which holds the scores of only a few queries at a time on the CPU.
+// Attention that holds the scores of only a few queries at a time.
 
-#include <mlx/fast.h>
 #include <mlx/ops.h>
 
 #include <algorithm>
@@ -12,25 +11,6 @@
 
 namespace pomona::mlx::cpu {
 namespace {
-
-// Whether Metal runs this attention as one kernel, which accumulates in float32.
-bool has_metal_kernel(mx::Stream stream, const mx::array& q, const mx::array& v) {
-  int width = q.shape(-1);
-  bool is_taken =
-      width == 64 || width == 96 || width == 128 || (q.shape(-2) > 8 ? width == 72 || width == 80 : width == 256);
-  return stream.device == mx::Device::gpu && width == v.shape(-1) && is_taken;
-}
-
-mx::array mlx_attention(mx::Stream stream, mx::array q, const mx::array& k, const mx::array& v, float scale,
-                        bool causal, const MaybeArray& mask) {
-  static const std::string kCausal = "causal", kNone;
-  mx::Dtype dtype = q.dtype();
-  // Without the kernel MLX would keep the scores in half precision, where they overflow. It widens k and v to match.
-  if (!has_metal_kernel(stream, q, v)) q = mx::astype(q, mx::float32, stream);
-  mx::array result =
-      mx::fast::scaled_dot_product_attention(q, k, v, scale, -1, causal ? kCausal : kNone, mask, {}, false, stream);
-  return mx::astype(result, dtype, stream);
-}
 
 bool fit_together(const mx::array& q, const mx::array& k, const mx::array& v) {
   auto fits = [&](const mx::array& x) { return x.ndim() == 4 && x.size() && x.dtype() == q.dtype(); };
@@ -70,11 +50,11 @@ void attend(const Arrays& inputs, float* result, int width, float scale, bool ca
 
 }  // namespace
 
-mx::array attention(mx::Stream stream, mx::array q, mx::array k, mx::array v, float scale, bool causal,
-                    MaybeArray mask) {
+MaybeArray attention(mx::Stream stream, mx::array q, mx::array k, mx::array v, float scale, bool causal,
+                     MaybeArray mask) {
   if (!has_kernel(stream, q) || !can_multiply() || !fit_together(q, k, v) || (causal && q.shape(2) != k.shape(2)) ||
       (mask && mask->dtype() != mx::bool_ && mask->dtype() != q.dtype())) {
-    return mlx_attention(stream, q, k, v, scale, causal, mask);
+    return std::nullopt;
   }
   Arrays inputs = {q, k, v};
   if (mask) inputs.push_back(mx::broadcast_to(*mask, {q.shape(0), q.shape(1), q.shape(2), k.shape(2)}, stream));

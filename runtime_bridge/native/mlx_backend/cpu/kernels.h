@@ -15,13 +15,15 @@ mx::array rms_norm(mx::Stream stream, mx::array x, MaybeArray weight, float eps)
 mx::array layer_norm(mx::Stream stream, mx::array x, MaybeArray weight, MaybeArray bias, float eps);
 // `x` is [tokens, heads, 1, width], with one offset for each token.
 mx::array rope(mx::Stream stream, mx::array x, int dims, mx::array offsets, mx::array periods);
-mx::array attention(mx::Stream stream, mx::array q, mx::array k, mx::array v, float scale, bool causal,
-                    MaybeArray mask);
 mx::array matmul(mx::Stream stream, mx::array x, mx::array y);
 mx::array addmm(mx::Stream stream, mx::array bias, mx::array x, mx::array y);
 mx::array quantized_matmul(mx::Stream stream, mx::array x, mx::array packed, mx::array scales, mx::array biases,
                            int group, int bits);
 mx::array convolution(mx::Stream stream, mx::array x, mx::array weight, std::vector<int> stride, std::vector<int> low,
                       std::vector<int> high, std::vector<int> dilation, std::vector<int> spread, int groups);
+
+// Nothing where there is no such kernel.
+MaybeArray attention(mx::Stream stream, mx::array q, mx::array k, mx::array v, float scale, bool causal,
+                     MaybeArray mask);
 
 }  // namespace pomona::mlx::cpu

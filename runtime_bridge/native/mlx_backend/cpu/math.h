@@ -4,7 +4,8 @@
 #include <cstddef>  // Defines __GLIBC__.
 
 // MLX's Linux wheel and this module are built for any x86-64. This adds a version for AVX2, which is chosen at load.
-#if defined(__x86_64__) && defined(__GLIBC__)
+// Clang makes only one version of a function that a header has declared.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
 #define POMONA_VECTORIZED __attribute__((target_clones("avx2", "default")))
 #else
 #define POMONA_VECTORIZED
