@@ -13,6 +13,7 @@ from pomona.backends.coreai.intervals import INT32
 from pomona.backends.operators import bodies
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+_WITH_PLACES = {"max", "min", "sort", "topk", "cummax", "cummin"}  # Their second result is where the elements were.
 _LOGIC = {f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "not")}
 
 
@@ -106,7 +107,10 @@ def _carried(node: Node) -> list[Node]:
     name = name_of(node)
     if name in MIXING:
         return _nodes([named_arguments(node)[key] for key in MIXING[name]])
-    return _nodes(node.args[0]) if name in SELECTING or name == "_to_copy" or node.target is operator.getitem else []
+    if node.target is operator.getitem:
+        source: Any = node.args[0]
+        return [] if name_of(source) in _WITH_PLACES and node.args[1] == 1 else [source]
+    return _nodes(node.args[0]) if name in SELECTING or name == "_to_copy" else []
 
 
 def _int64_operands(node: Node) -> list[Node]:

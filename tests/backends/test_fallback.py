@@ -69,6 +69,19 @@ def test_the_lowest_integer_over_minus_one_does_not_end_the_process(dtype):
     check("coreai", model, inputs, whole=False)
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda i, x: (i.median(), i.median(0)),
+        lambda i, x: x.gather(1, i.argsort(1)),
+        lambda i, x: x.gather(1, i.topk(2).indices),
+        lambda i, x: x[i.max(0).indices],
+    ],
+)
+def test_an_int64_input_is_no_index_just_because_its_order_is_one(model):
+    check("coreai", model, (HUGE, randn(2, 3)), whole=False)
+
+
 def test_a_sort_outside_is_stable():
     def model(i, x):
         return i.sort(dim=0, stable=True), x.sort(dim=1, descending=True, stable=True), x.argsort(stable=True)
