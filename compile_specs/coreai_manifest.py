@@ -139,16 +139,11 @@ class Manifest:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Manifest":
-        manifest = _read(cls, COREAI_PAYLOAD.open(data, [_add_extents]), "manifest")
+        manifest = _read(cls, COREAI_PAYLOAD.open(data), "manifest")
         _check_signature(manifest)
         for asset in manifest.assets:
             _check_names(asset)
         return manifest
-
-
-def _add_extents(body: Any) -> None:
-    for variant in body["variants"]:
-        variant["extents"] = []
 
 
 def _damaged(what: str) -> PomonaError:

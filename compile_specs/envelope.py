@@ -20,13 +20,14 @@ class Format:
     name: str
     magic: bytes
     version: int
+    upgrades: Sequence[Callable[[Any], None]] = ()  # Each edits a body in place: from version 1 to 2, and so on.
 
     def seal(self, body: Any) -> bytes:
         packed = msgpack.packb(body)
         return _HEADER.pack(self.magic, self.version, len(packed), zlib.crc32(packed)) + packed
 
-    def open(self, data: bytes, upgrades: Sequence[Callable[[Any], None]] = ()) -> Any:
-        """The body, in the newest version. `upgrades` edit one in place, from version 1 to 2 and so on."""
+    def open(self, data: bytes) -> Any:
+        """The body, in the newest version."""
         if len(data) < _HEADER.size:
             raise PomonaError(f"The {self.name} is truncated: it has {len(data)} bytes.")
         magic, version, length, checksum = _HEADER.unpack_from(data)
@@ -43,13 +44,18 @@ class Format:
             raise PomonaError(f"The {self.name} is damaged: its header or checksum does not match.")
         try:
             opened = msgpack.unpackb(body)
-            for upgrade in upgrades[version - 1 :]:
+            for upgrade in self.upgrades[version - 1 :]:
                 upgrade(opened)
             return opened
         except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
             raise PomonaError(f"The {self.name} is damaged: {error}.") from error
 
 
+def _add_extents(body: Any) -> None:
+    for variant in body["variants"]:
+        variant["extents"] = []
+
+
 MLX_PAYLOAD = Format("MLX payload", b"PMLX", 1)
-COREAI_PAYLOAD = Format("Core AI payload", b"PCAI", 2)
+COREAI_PAYLOAD = Format("Core AI payload", b"PCAI", 2, (_add_extents,))
 SIGNATURE = Format("method signature", b"PSIG", 1)

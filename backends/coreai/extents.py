@@ -31,7 +31,7 @@ def find_extents(program: ExportedProgram, state: Collection[Node]) -> dict[Node
             length = keys.meta["val"].shape[-2]
             cache = _origin(keys)
             fits = cache in state and isinstance(length, int) and 1 < length <= cache.meta["val"].numel()
-            if fits and _width(mask) == length and (reach := finder.shown(mask)):
+            if fits and mask not in found and _width(mask) == length and (reach := finder.shown(mask)):
                 found[mask] = Extent(finder.inputs.index(reach[0]), reach[1], length)
     return found
 
