@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
-POMONA = [sys.executable, "-m", "pomona.tools.cli"]
+POMONA = [sys.executable, "-m", "pomona.tools.cli.app"]
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 TABLE_HEAD = "| Work | Ratio | Target | Result | Measured |\n| --- | --- | --- | --- | --- |\n"
 

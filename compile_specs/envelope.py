@@ -15,7 +15,7 @@ _HEADER = struct.Struct("<4sIII")  # Magic, version, length of the body, CRC-32 
 
 @dataclass(frozen=True)
 class Format:
-    """One kind of payload. runtime_bridge/native/envelope.cpp reads the same frame."""
+    """One kind of payload. runtime_bridge/native/core/envelope.cpp reads the same frame."""
 
     name: str
     magic: bytes

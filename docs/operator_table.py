@@ -6,7 +6,7 @@ from pathlib import Path
 from torch._ops import HigherOrderOperator, OpOverload
 
 from pomona.backends import coreai, mlx
-from pomona.backends.decomposing import standard_decompositions
+from pomona.backends.partition.decompose import standard_decompositions
 from pomona.backends.table import OperatorTable
 
 PAGE = Path(__file__).with_name("operators.md")

@@ -12,10 +12,11 @@ from torch.export.pt2_archive._package import load_pt2
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pomona.errors import PomonaError
-from pomona.frontends import hlo, quantizing
+from pomona.frontends import hlo
 from pomona.frontends.failures import reported_as, require_file
 from pomona.frontends.hub import Imported, import_pretrained
-from pomona.frontends.loss import Loss
+from pomona.frontends.quantization import affine
+from pomona.frontends.quantization.loss import Loss
 
 _FILE_SUFFIXES = (".pt2", ".pte", ".pt", ".pth", ".onnx", ".safetensors", *hlo.SUFFIXES)
 
@@ -59,7 +60,7 @@ def open_model(name: str, request: Request) -> Imported:
     if not request.quantize:
         return Imported(program)
     before = _example_outputs(program)
-    quantizing.quantize_weights(program, request.quantize, request.group_size)
+    affine.quantize_weights(program, request.quantize, request.group_size)
     return Imported(program, loss=Loss.between(before, _example_outputs(program)) if before else None)
 
 

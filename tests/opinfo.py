@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import pomona
-from pomona.backends.decomposing import standard_decompositions
-from pomona.backends.stuck import StuckError
+from pomona.backends.partition.decompose import standard_decompositions
+from pomona.backends.partition.unrunnable import StuckError
 
 DTYPES = [
     torch.float32,

@@ -19,7 +19,7 @@ def signature_of(model: Model, method: str = "forward") -> Signature:
     """Ours if the method has one, or else what ExecuTorch records."""
     if signature := model.signature(method):
         return signature
-    from pomona.tools.inspecting import inspect_file
+    from pomona.tools.contents import inspect_file
 
     return next(each.signature for each in inspect_file(model.path).methods if each.name == method)
 

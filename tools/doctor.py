@@ -15,11 +15,11 @@ from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
 from pomona.runtime_bridge.model import load
 from pomona.tools.flags import Backend, LoweringFlags
+from pomona.tools.flags.partitioners import NAMES, make_partitioner
 from pomona.tools.lowering import lower_to_file, why_not_here
 from pomona.tools.machine import Machine
-from pomona.tools.partitioners import NAMES, make_partitioner
 from pomona.tools.reports import Report, facts, table, text
-from pomona.tools.verify import check_model
+from pomona.tools.verify.check import check_model
 
 _EXTRAS = (
     ("Load Hugging Face models", "transformers", "hub"),

@@ -11,12 +11,12 @@ from rich.console import Group, RenderableType
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
 from pomona.frontends.hub import Imported
-from pomona.frontends.loss import Loss
+from pomona.frontends.quantization.loss import Loss
 from pomona.runtime_bridge.model import load
-from pomona.tools.inspecting import inspect_file
+from pomona.tools.contents import inspect_file
 from pomona.tools.lowering import backend_name, lower_to_file, why_not_here
 from pomona.tools.reports import Report, counted, facts, in_bytes, text
-from pomona.tools.verify import Verification, check_model
+from pomona.tools.verify.check import Verification, check_model
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from tokenizers.decoders import DecodeStream
 
 from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
-from pomona.frontends import tokenizing
+from pomona.frontends.hub import tokenizing
 from pomona.runtime_bridge.model import Model
 from pomona.tools.calling import signature_of
 from pomona.tools.reports import Report

@@ -10,7 +10,7 @@ from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPas
 from torch.export import ExportedProgram
 
 import pomona
-from pomona.backends.partitioner import DelegatePartitioner
+from pomona.backends.partition.partitioner import DelegatePartitioner
 from pomona.compile_specs.coreai_pte import BACKEND_ID as COREAI
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as

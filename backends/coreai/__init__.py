@@ -1,16 +1,16 @@
 """Lowering to Core AI."""
 
 from pomona.backends.coreai import ops  # noqa: F401  Fills the table.
+from pomona.backends.coreai.assets.repack import compile_pte
+from pomona.backends.coreai.assets.storage import coreai_sidecar_dir
 from pomona.backends.coreai.defaults import get_default_compile_config, get_default_passes
-from pomona.backends.coreai.graph import Graph
-from pomona.backends.coreai.narrowing import NarrowToCoreAIDtypesPass
+from pomona.backends.coreai.int64.narrowing import NarrowToCoreAIDtypesPass
+from pomona.backends.coreai.ir.graph import Graph
+from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.palettes import palettize
 from pomona.backends.coreai.partitioner import CoreAIPartitioner
 from pomona.backends.coreai.preprocess import PomonaCoreAI
-from pomona.backends.coreai.repack import compile_pte
-from pomona.backends.coreai.storing import coreai_sidecar_dir
 from pomona.backends.coreai.table import TABLE, register_lowering
-from pomona.backends.coreai.values import Value
 
 __all__ = [
     "TABLE",

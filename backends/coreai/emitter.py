@@ -13,18 +13,18 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from pomona.backends.coreai.bounds import REARRANGING, name_of, sources_read
-from pomona.backends.coreai.dialect import ir, narrowed, ops, tensor_type
-from pomona.backends.coreai.extents import find_extents
-from pomona.backends.coreai.graph import Graph
-from pomona.backends.coreai.intervals import INT32, Interval
-from pomona.backends.coreai.narrowing import BOUNDS
+from pomona.backends.coreai.int64.bounds import REARRANGING, name_of, sources_read
+from pomona.backends.coreai.int64.intervals import INT32, Interval
+from pomona.backends.coreai.int64.narrowing import BOUNDS
+from pomona.backends.coreai.ir.bindings import ir, narrowed, ops, tensor_type
+from pomona.backends.coreai.ir.graph import Graph
+from pomona.backends.coreai.ir.values import Value
+from pomona.backends.coreai.shapes.extents import find_extents
 from pomona.backends.coreai.table import TABLE
-from pomona.backends.coreai.values import Value
-from pomona.backends.operators import operator_name
-from pomona.backends.planning import is_scalar
-from pomona.backends.programs import constants, placeholders, tensor_named, user_inputs, user_outputs, writers
-from pomona.backends.sizes import SYMBOLIC
+from pomona.backends.fx.operators import operator_name
+from pomona.backends.fx.programs import constants, placeholders, tensor_named, user_inputs, user_outputs, writers
+from pomona.backends.fx.sizes import SYMBOLIC
+from pomona.backends.partition.plan import is_scalar
 from pomona.backends.table import Unsupported
 from pomona.compile_specs.coreai_manifest import FAILED, RangeCheck, extent_name, input_name, output_name
 

@@ -10,14 +10,17 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from pomona.backends import passes
-from pomona.backends.coreai import aot, enumerations, narrowing, scalars, storing
+from pomona.backends.coreai.assets import aot, storage
 from pomona.backends.coreai.defaults import fusions
-from pomona.backends.coreai.intervals import Interval, hull
+from pomona.backends.coreai.int64 import narrowing
+from pomona.backends.coreai.int64.intervals import Interval, hull
+from pomona.backends.coreai.ir import scalars
 from pomona.backends.coreai.preprocess import PomonaCoreAI
+from pomona.backends.coreai.shapes import enumerations
 from pomona.backends.coreai.table import TABLE
-from pomona.backends.partitioner import DelegatePartitioner, flag
-from pomona.backends.planning import Partitions, is_scalar
-from pomona.backends.sizes import to_expression
+from pomona.backends.fx.sizes import to_expression
+from pomona.backends.partition.partitioner import DelegatePartitioner, flag
+from pomona.backends.partition.plan import Partitions, is_scalar
 from pomona.compile_specs.options import OPTIONS_KEY, AOTCompileConfig, AssetOptions, CoreAIOptions, deployment_version
 from pomona.errors import PomonaError
 
@@ -60,7 +63,7 @@ class CoreAIPartitioner(DelegatePartitioner):
         if self.options.aot:
             aot.find_xcrun()
         if self.options.uses_sidecar:
-            storing.sidecar_folder()
+            storage.sidecar_folder()
         enumerations.by_symbol(exported_program, self.input_enumerations)
         return super().transform_for_pre_decomposition(exported_program)
 

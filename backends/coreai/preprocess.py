@@ -13,15 +13,16 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
-from pomona.backends import passes, programs
-from pomona.backends.coreai import aot, storing
-from pomona.backends.coreai.building import Partition, build_asset, identifier
+from pomona.backends import passes
+from pomona.backends.coreai.assets import aot, storage
+from pomona.backends.coreai.assets.portable import Partition, build_asset, identifier
 from pomona.backends.coreai.defaults import get_default_passes
-from pomona.backends.coreai.dialect import narrowed
-from pomona.backends.coreai.narrowing import NarrowToCoreAIDtypesPass
-from pomona.backends.coreai.variants import Boundary
-from pomona.backends.operators import to_functional
-from pomona.backends.partitioner import require_shareable_state
+from pomona.backends.coreai.int64.narrowing import NarrowToCoreAIDtypesPass
+from pomona.backends.coreai.ir.bindings import narrowed
+from pomona.backends.coreai.shapes.variants import Boundary
+from pomona.backends.fx import programs
+from pomona.backends.fx.operators import to_functional
+from pomona.backends.partition.partitioner import require_shareable_state
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.coreai_manifest import Blob, Manifest, State
 from pomona.compile_specs.options import OPTIONS_KEY, AssetOptions, CoreAIOptions
@@ -112,15 +113,15 @@ def _prepared(name: str, program: ExportedProgram, state: dict[Node, State], opt
 
 def _manifests(jobs: list[_Job], options: AssetOptions, blobs: dict[str, bytes]) -> list[Manifest]:
     version = options.min_deployment_version
-    folder = storing.sidecar_folder() if options.uses_sidecar else None
+    folder = storage.sidecar_folder() if options.uses_sidecar else None
     with tempfile.TemporaryDirectory(prefix="pomona-") as scratch:
         portable = Path(scratch) / "model.aimodel"
         variants = build_asset([job.partition for job in jobs], version, portable)
         built = {portable: coreai_assets.describe(portable)} if portable.exists() else {}
         if built and options.aot:
             with aot.bundles(portable, built[portable], options.aot, version) as bundles:
-                assets = storing.store(bundles | built if options.aot.keep_portable else bundles, folder, blobs)
+                assets = storage.store(bundles | built if options.aot.keep_portable else bundles, folder, blobs)
         else:
-            assets = storing.store(built, folder, blobs)
+            assets = storage.store(built, folder, blobs)
     pairs = zip(jobs, variants, strict=True)
     return [Manifest(job.partition.boundary.signature, each, job.state, assets, version) for job, each in pairs]

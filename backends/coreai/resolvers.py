@@ -6,10 +6,10 @@ import torch
 from torch.fx import Graph as FxGraph
 from torch.fx.node import map_aggregate
 
-from pomona.backends.coreai.dialect import ATEN_RESOLVERS, CUSTOM_RESOLVERS, ir, narrowed
-from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.ir.bindings import ATEN_RESOLVERS, CUSTOM_RESOLVERS, ir, narrowed
+from pomona.backends.coreai.ir.graph import Graph
+from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.table import lowering
-from pomona.backends.coreai.values import Value
 from pomona.backends.table import Condition
 
 

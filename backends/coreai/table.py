@@ -9,10 +9,10 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from pomona.backends.coreai import scalars
-from pomona.backends.coreai.dialect import SIGNED, UNSIGNED
+from pomona.backends.coreai.ir import scalars
+from pomona.backends.coreai.ir.bindings import SIGNED, UNSIGNED
 from pomona.backends.decompositions import SHARED
-from pomona.backends.sizes import SYMBOLIC, to_sympy
+from pomona.backends.fx.sizes import SYMBOLIC, to_sympy
 from pomona.backends.table import Condition, OperatorTable, overloads
 
 aten = torch.ops.aten

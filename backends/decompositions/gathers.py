@@ -70,7 +70,7 @@ def _strided_places(size: Sequence[Any], stride: Sequence[Any], offset: Any) -> 
 
 @decomposition(aten.as_strided.default, aten.as_strided_copy.default)
 def as_strided(x: Tensor, size: Sequence[Any], stride: Sequence[Any], storage_offset: Any = None) -> Tensor:
-    """`x` has to fill its storage. backends/preparing.py has replaced a view by its base."""
+    """`x` has to fill its storage. partition/prepare.py has replaced a view by its base."""
     memory = x.permute(x.dim_order()).flatten()
     return memory.index_select(0, _strided_places(size, stride, storage_offset).flatten()).view(size)
 

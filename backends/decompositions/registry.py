@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pomona.backends.passes.fused_ops import PLAIN_FORMS
+from pomona.backends.fx.fused_ops import PLAIN_FORMS
 from pomona.backends.table import OperatorTable
 
 SHARED = OperatorTable("shared", set())

@@ -1,12 +1,12 @@
 """Lowering to MLX."""
 
 from pomona.backends.mlx import ops  # noqa: F401  Fills the table.
-from pomona.backends.mlx.arrays import Graph
 from pomona.backends.mlx.defaults import get_default_compile_config, get_default_passes
+from pomona.backends.mlx.ir.graph import Graph
+from pomona.backends.mlx.ir.values import Value
 from pomona.backends.mlx.partitioner import MLXPartitioner
 from pomona.backends.mlx.preprocess import PomonaMLX
 from pomona.backends.mlx.table import TABLE, register_lowering
-from pomona.backends.mlx.values import Value
 
 __all__ = [
     "TABLE",

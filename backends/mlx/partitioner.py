@@ -9,7 +9,7 @@ from pomona.backends import passes
 from pomona.backends.mlx.defaults import fusions
 from pomona.backends.mlx.preprocess import SIDECAR_KEY, PomonaMLX
 from pomona.backends.mlx.table import TABLE
-from pomona.backends.partitioner import DelegatePartitioner, flag
+from pomona.backends.partition.partitioner import DelegatePartitioner, flag
 
 
 class MLXPartitioner(DelegatePartitioner):

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from pomona.backends.mlx.values import Body, Step, Value, nested, reads
-from pomona.backends.sizes import to_expression
+from pomona.backends.fx.sizes import to_expression
+from pomona.backends.mlx.ir.values import Body, Step, Value, nested, reads
 
 _INLINE_BYTES = 64
 

@@ -12,18 +12,18 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from pomona.backends import programs
-from pomona.backends.mlx.arrays import Graph
+from pomona.backends.fx import programs
+from pomona.backends.fx.operators import to_functional
+from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.mlx.defaults import get_default_passes
+from pomona.backends.mlx.ir.graph import Graph
+from pomona.backends.mlx.ir.schedule import schedule
+from pomona.backends.mlx.ir.values import Body
 from pomona.backends.mlx.payload import Encoder, WeightStore
-from pomona.backends.mlx.scheduling import schedule
 from pomona.backends.mlx.translate import translate
-from pomona.backends.mlx.values import Body
-from pomona.backends.operators import to_functional
-from pomona.backends.partitioner import require_shareable_state
+from pomona.backends.partition.partitioner import require_shareable_state
+from pomona.backends.partition.signatures import partition_signature
 from pomona.backends.passes import FoldConstantsPass, fuse
-from pomona.backends.signatures import partition_signature
-from pomona.backends.sizes import to_sympy
 from pomona.compile_specs.envelope import MLX_PAYLOAD
 
 SIDECAR_KEY = "pomona.mlx.sidecar"

@@ -7,8 +7,8 @@ import torch
 from torch.utils._pytree import tree_map
 
 from pomona.backends.decompositions import SHARED
-from pomona.backends.mlx.arrays import Graph
-from pomona.backends.sizes import to_sympy
+from pomona.backends.fx.sizes import to_sympy
+from pomona.backends.mlx.ir.graph import Graph
 from pomona.backends.table import Condition, Function, OperatorTable, Unsupported
 
 DTYPES = {

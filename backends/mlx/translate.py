@@ -9,11 +9,11 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from pomona.backends.mlx.arrays import Graph
+from pomona.backends.fx.operators import operator_name
+from pomona.backends.fx.sizes import to_sympy
+from pomona.backends.mlx.ir.graph import Graph
+from pomona.backends.mlx.ir.values import Value, nested
 from pomona.backends.mlx.table import TABLE
-from pomona.backends.mlx.values import Value, nested
-from pomona.backends.operators import operator_name
-from pomona.backends.sizes import to_sympy
 from pomona.errors import PomonaError
 
 # Index tables, masks and the like are computed at lowering, up to this many elements.

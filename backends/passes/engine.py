@@ -12,8 +12,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from pomona.backends.operators import bodies
-from pomona.backends.passes.nodes import op_of
+from pomona.backends.fx.nodes import op_of
+from pomona.backends.fx.operators import bodies
 from pomona.backends.passes.rewriter import Rewriter
 from pomona.errors import PomonaError
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.fx import Node
 
+from pomona.backends.fx.nodes import arguments, is_tensor, op_of, operand, overloads, readers
 from pomona.backends.passes.engine import Rule
-from pomona.backends.passes.nodes import arguments, is_tensor, op_of, operand, overloads, readers
 from pomona.backends.passes.rewriter import Rewriter
 
 

@@ -14,9 +14,9 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves
 
-from pomona.backends.passes.constants import Constants
-from pomona.backends.passes.effects import Effects, aliased, is_pure
-from pomona.backends.passes.nodes import (
+from pomona.backends.fx.constants import Constants
+from pomona.backends.fx.effects import Effects, aliased, is_pure
+from pomona.backends.fx.nodes import (
     CLONES,
     DIM_ORDER_CAST,
     DIM_ORDER_CLONE,
@@ -31,8 +31,8 @@ from pomona.backends.passes.nodes import (
     readers,
     val,
 )
-from pomona.backends.passes.shapes import memory_order, same_layout, same_type
-from pomona.backends.tags import is_tagged
+from pomona.backends.fx.shapes import memory_order, same_layout, same_type
+from pomona.backends.fx.tags import is_tagged
 
 _EDGE_FORMS = {
     aten.permute.default: aten.permute_copy.default,

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.export import Dim
 
-from pomona.tools.cli import main
+from pomona.tools.cli.app import main
 
 from .models import Stack
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pomona.backends.coreai.dialect import ops
-from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.ir.bindings import ops
+from pomona.backends.coreai.ir.graph import Graph
+from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.table import aten, decomposition, floats_only, is_static, lowering
-from pomona.backends.coreai.values import Value
-from pomona.backends.passes.fused_ops import PLAIN_FORMS, ROPE_AT
-from pomona.backends.sizes import to_sympy
+from pomona.backends.fx.fused_ops import PLAIN_FORMS, ROPE_AT
+from pomona.backends.fx.sizes import to_sympy
 
 for _op, _plain in PLAIN_FORMS.items():
     decomposition(_op)(_plain)

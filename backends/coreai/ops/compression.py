@@ -8,11 +8,11 @@ import torch
 import torchao.quantization.quant_primitives  # noqa: F401  Defines torch.ops.torchao.
 from torch import Tensor
 
-from pomona.backends.coreai.dialect import SIGNED, UNSIGNED, ops, unsigned
-from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.ir.bindings import SIGNED, UNSIGNED, ops, unsigned
+from pomona.backends.coreai.ir.graph import Graph
+from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import decomposition, is_static, lowering
-from pomona.backends.coreai.values import Value
 
 apple = torch.ops.coreai
 _BYTES = (torch.int8, torch.uint8)

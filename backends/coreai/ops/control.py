@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from pomona.backends.coreai.dialect import ops, tensor_type
 from pomona.backends.coreai.emitter import region, run_body
-from pomona.backends.coreai.graph import Graph
-from pomona.backends.coreai.narrowing import LOOP_LIMIT, is_wide
+from pomona.backends.coreai.int64.narrowing import LOOP_LIMIT, is_wide
+from pomona.backends.coreai.ir.bindings import ops, tensor_type
+from pomona.backends.coreai.ir.graph import Graph
+from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.table import TABLE, aten, lowering
-from pomona.backends.coreai.values import Value
 from pomona.backends.table import Unsupported
 
 higher_order = torch.ops.higher_order

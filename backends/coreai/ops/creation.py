@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.ir.graph import Graph
+from pomona.backends.coreai.ir.values import Size, Value
 from pomona.backends.coreai.table import aten, is_static, lowering
-from pomona.backends.coreai.values import Size, Value
 
 
 @lowering(aten.full.default)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pomona.backends import repairs
-from pomona.backends.coreai.dialect import HALVES, narrowed, ops
-from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.ir.bindings import HALVES, narrowed, ops
+from pomona.backends.coreai.ir.graph import Graph
+from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.resolvers import resolve, use_resolvers
 from pomona.backends.coreai.table import aten, decomposition, floats_only, lowering
-from pomona.backends.coreai.values import Value
+from pomona.backends.fallback import repairs
 
 use_resolvers(
     *(getattr(aten, name).default for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh")),

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pomona.backends import repairs
-from pomona.backends.coreai.dialect import ir, ops, tensor_type
-from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.ir.bindings import ir, ops, tensor_type
+from pomona.backends.coreai.ir.graph import Graph
+from pomona.backends.coreai.ir.values import Size, Value
 from pomona.backends.coreai.ops.reductions import numeric
 from pomona.backends.coreai.table import TABLE, aten, decomposition, lowering
-from pomona.backends.coreai.values import Size, Value
+from pomona.backends.fallback import repairs
 
 _MODES = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pomona.backends.coreai.dialect import ops, tensor_type, unsigned
-from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.ir.bindings import ops, tensor_type, unsigned
+from pomona.backends.coreai.ir.graph import Graph
+from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.ops.reductions import reduce
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, floats_only, is_static, lowering
-from pomona.backends.coreai.values import Value
 
 
 def _by_rows(g: Graph, x: Value, weight: Value) -> Value:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pomona.backends.coreai.dialect import ops
-from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.ir.bindings import ops
+from pomona.backends.coreai.ir.graph import Graph
+from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, decomposition, floats_only, is_static, lowering
-from pomona.backends.coreai.values import Value
 
 
 def _statistics_input(x: Value) -> Value:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pomona.backends.coreai.dialect import ops, tensor_type, unsigned
-from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.ir.bindings import ops, tensor_type, unsigned
+from pomona.backends.coreai.ir.graph import Graph
+from pomona.backends.coreai.ir.values import Value, larger
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, floats_only, is_static, lowering
-from pomona.backends.coreai.values import Value, larger
 
 
 def _each_axis(option: Sequence[int] | int, rank: int) -> list[int]:

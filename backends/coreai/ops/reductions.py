@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pomona.backends.coreai.dialect import ops
-from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.ir.bindings import ops
+from pomona.backends.coreai.ir.graph import Graph
+from pomona.backends.coreai.ir.values import Size, Value
 from pomona.backends.coreai.ops.elementwise import wide
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, decomposition, floats_only, lowering
-from pomona.backends.coreai.values import Size, Value
 
 
 def numeric(x: Value) -> Value:

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from pomona.backends.coreai.dialect import ops
-from pomona.backends.coreai.graph import Graph
+from pomona.backends.coreai.ir.bindings import ops
+from pomona.backends.coreai.ir.graph import Graph
+from pomona.backends.coreai.ir.values import Size, Value, larger, smaller
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, is_static, lowering
-from pomona.backends.coreai.values import Size, Value, larger, smaller
-from pomona.backends.sizes import to_sympy
+from pomona.backends.fx.sizes import to_sympy
 
 
 @lowering(aten.alias.default, aten.clone.default, aten.detach.default, aten.lift_fresh_copy.default)

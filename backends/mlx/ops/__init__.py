@@ -5,7 +5,6 @@ from pomona.backends.mlx.ops import (  # noqa: F401
     arithmetic,
     attention,
     control,
-    convolution,
     indexing,
     layout,
     norms,

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from pomona.backends.mlx.arrays import Graph
+from pomona.backends.fx.fused_ops import SWIGLU
+from pomona.backends.mlx.ir.dtypes import floating, widened
+from pomona.backends.mlx.ir.graph import Graph
+from pomona.backends.mlx.ir.values import Value
 from pomona.backends.mlx.ops.arithmetic import clamp
-from pomona.backends.mlx.ops.dtypes import floating, widened
 from pomona.backends.mlx.table import lowering
-from pomona.backends.mlx.values import Value
-from pomona.backends.passes.fused_ops import SWIGLU
 from pomona.backends.table import Unsupported
 
 aten = torch.ops.aten

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from pomona.backends.mlx.arrays import Graph
-from pomona.backends.mlx.ops.dtypes import common_type, floating, operands_of, promoted, widened
+from pomona.backends.mlx.ir.dtypes import common_type, floating, operands_of, promoted, widened
+from pomona.backends.mlx.ir.graph import Graph
+from pomona.backends.mlx.ir.values import Value
 from pomona.backends.mlx.table import lowering
-from pomona.backends.mlx.values import Value
 
 aten = torch.ops.aten
 

@@ -6,10 +6,10 @@ from typing import Any
 import sympy
 import torch
 
-from pomona.backends.mlx.arrays import Graph, broadcast_shapes, floor_div, numel
+from pomona.backends.fx.fused_ops import ROPE, ROPE_AT
+from pomona.backends.mlx.ir.graph import Graph, broadcast_shapes, floor_div, numel
+from pomona.backends.mlx.ir.values import Shape, Value
 from pomona.backends.mlx.table import lowering
-from pomona.backends.mlx.values import Shape, Value
-from pomona.backends.passes.fused_ops import ROPE, ROPE_AT
 from pomona.backends.table import Unsupported
 
 

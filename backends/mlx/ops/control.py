@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from pomona.backends.mlx.arrays import Graph
-from pomona.backends.mlx.ops.dtypes import common_type
+from pomona.backends.mlx.ir.dtypes import common_type
+from pomona.backends.mlx.ir.graph import Graph
+from pomona.backends.mlx.ir.values import Value
 from pomona.backends.mlx.table import lowering
 from pomona.backends.mlx.translate import translate
-from pomona.backends.mlx.values import Value
 
 
 def _arrays(g: Graph, values: Sequence[Any]) -> list[Value]:

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from pomona.backends.mlx.arrays import Graph, broadcast_shapes, inverse, numel, replaced
-from pomona.backends.mlx.ops.dtypes import extreme, widened
+from pomona.backends.mlx.ir.dtypes import extreme, widened
+from pomona.backends.mlx.ir.graph import Graph, broadcast_shapes, inverse, numel, replaced
+from pomona.backends.mlx.ir.values import Size, Value
 from pomona.backends.mlx.ops.quantized import quantized_rows
 from pomona.backends.mlx.ops.reductions import order_of
 from pomona.backends.mlx.table import lowering
-from pomona.backends.mlx.values import Size, Value
 from pomona.backends.table import Unsupported
 
 aten = torch.ops.aten

@@ -8,11 +8,11 @@ from typing import Any
 import sympy
 import torch
 
-from pomona.backends.mlx.arrays import Graph, floor_div, larger, numel, replaced, smaller
-from pomona.backends.mlx.ops.dtypes import common_type
+from pomona.backends.fx.sizes import to_sympy
+from pomona.backends.mlx.ir.dtypes import common_type
+from pomona.backends.mlx.ir.graph import Graph, floor_div, larger, numel, replaced, smaller
+from pomona.backends.mlx.ir.values import Size, Value
 from pomona.backends.mlx.table import lowering
-from pomona.backends.mlx.values import Size, Value
-from pomona.backends.sizes import to_sympy
 
 aten = torch.ops.aten
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from pomona.backends.mlx.arrays import Graph, numel
-from pomona.backends.mlx.ops.dtypes import wide, widened
+from pomona.backends.mlx.ir.dtypes import wide, widened
+from pomona.backends.mlx.ir.graph import Graph, numel
+from pomona.backends.mlx.ir.values import Size, Value
 from pomona.backends.mlx.ops.reductions import mean
 from pomona.backends.mlx.table import lowering
-from pomona.backends.mlx.values import Size, Value
 
 aten = torch.ops.aten
 

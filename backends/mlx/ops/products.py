@@ -1,14 +1,16 @@
-"""Matrix products."""
+"""Matrix products and convolutions. MLX wants the channels of a convolution last, in the input and in the weight."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from pomona.backends.mlx.arrays import Graph
-from pomona.backends.mlx.ops.dtypes import widened
+from pomona.backends.mlx.ir.dtypes import widened
+from pomona.backends.mlx.ir.graph import Graph, floor_div
+from pomona.backends.mlx.ir.values import Value
 from pomona.backends.mlx.ops.quantized import quantized_product
 from pomona.backends.mlx.table import lowering
-from pomona.backends.mlx.values import Value
+from pomona.backends.table import Unsupported
 
 aten = torch.ops.aten
 
@@ -38,3 +40,75 @@ def addmm(g: Graph, bias: Value, x: Value, y: Value, *, beta: Any = 1, alpha: An
         return matmul(g, x, y, bias)
     product = matmul(g, widened(g, x), widened(g, y)) * alpha
     return product if beta == 0 else product + widened(g, bias) * beta  # With beta 0, eager ignores even a NaN.
+
+
+@lowering(torch.ops.aten.convolution.default)
+def convolution(
+    g: Graph,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Value:
+    rank = weight.ndim - 2
+    if not x.dtype.is_floating_point:
+        raise Unsupported("MLX convolves only floats")
+    if rank == 3 and groups != 1:  # Metal has no such kernel.
+        outputs = floor_div(weight.shape[1] * groups if transposed else weight.shape[0], groups)
+        parts = zip(_split(g, x, 1, groups), _split(g, weight, 0, groups), strict=True)
+        ys = [convolution(g, a, b, None, stride, padding, dilation, transposed, output_padding, 1) for a, b in parts]
+        y = g.concatenate(ys, 1)
+        return y if bias is None else y + g.reshape(bias, (outputs * groups, 1, 1, 1))
+
+    stride, low, dilation, extra = (
+        list(each) * (rank // len(each)) for each in (stride, padding, dilation, output_padding)
+    )
+    reach = [step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)]
+    high, spread, crop = low, [1] * rank, [(0, 0)] * rank
+    if transposed:  # A plain convolution, with the kernel mirrored, over an input with zeros between its elements.
+        weight, spread, stride = _mirrored(g, weight, groups), stride, spread
+        low = [span - pad for span, pad in zip(reach, low, strict=True)]
+        high = [pad + more for pad, more in zip(low, extra, strict=True)]
+        crop = [(max(-before, 0), max(-after, 0)) for before, after in zip(low, high, strict=True)]
+        low, high = ([max(pad, 0) for pad in side] for side in (low, high))
+    sizes = [
+        floor_div((x.shape[2 + i] - 1) * spread[i] + low[i] + high[i] - reach[i], stride[i]) + 1 for i in range(rank)
+    ]
+    shape, channels_last = (x.shape[0], *sizes, weight.shape[0]), [0, *range(2, rank + 2), 1]
+    x, weight = g.transpose(x, channels_last), g.stored(weight, channels_last)
+    if 0 in x.shape:
+        y = g.full(shape, 0, x.dtype)
+    elif groups == 1 and set(weight.shape[1:-1]) == set(spread) == {1} and not any([*low, *high]):
+        for axis, step in enumerate(stride, 1):  # A kernel of one element is a matrix product.
+            x = g.slice(x, axis, 0, x.shape[axis], step)
+        y, bias = g.matmul(x, g.transpose(g.reshape(weight, (shape[-1], x.shape[-1])), [1, 0]), bias), None
+    else:
+        y = g.emit("convolution", x, weight, stride, low, high, dilation, spread, groups, dtype=x.dtype, shape=shape)
+    for axis, (before, after) in enumerate(crop, 1):
+        y = g.slice(y, axis, before, y.shape[axis] - after)
+    return g.move_axis(y if bias is None else y + bias, -1, 1)
+
+
+def _split(g: Graph, x: Value, axis: int, count: int) -> list[Value]:
+    size = floor_div(x.shape[axis], count)
+    return [g.slice(x, axis, part * size, (part + 1) * size) for part in range(count)]
+
+
+def _mirrored(g: Graph, weight: Value, groups: int) -> Value:
+    """The weight of a transposed convolution as that of a plain one."""
+    inputs, outputs, *kernel = weight.shape
+    grouped, shape = (groups, inputs // groups, outputs, *kernel), (groups * outputs, inputs // groups, *kernel)
+    spatial = list(range(2, weight.ndim))
+    if (stored := weight.constant) is not None:
+        return g.once(
+            ("mirrored", weight),
+            lambda: g.constant(stored.flip(spatial).reshape(grouped).transpose(1, 2).reshape(shape)),
+        )
+    for axis in spatial:
+        weight = g.flip(weight, axis)
+    return g.reshape(g.move_axis(g.reshape(weight, grouped), 1, 2), shape)

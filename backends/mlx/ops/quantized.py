@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torchao.quantization.quant_primitives  # noqa: F401  Defines torch.ops.torchao.
 
-from pomona.backends.mlx.arrays import Graph, floor_div
+from pomona.backends.mlx.ir.graph import Graph, floor_div
+from pomona.backends.mlx.ir.values import Value
 from pomona.backends.mlx.table import lowering
-from pomona.backends.mlx.values import Value
 
 _GROUPS = (128, 64, 32)  # What MLX's kernels take. A larger block is several groups with one scale.
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from pomona.backends.mlx.arrays import Graph, numel, replaced
-from pomona.backends.mlx.ops.dtypes import floating, wide, widened
+from pomona.backends.mlx.ir.dtypes import floating, wide, widened
+from pomona.backends.mlx.ir.graph import Graph, numel, replaced
+from pomona.backends.mlx.ir.values import Value
 from pomona.backends.mlx.table import lowering
-from pomona.backends.mlx.values import Value
 
 aten = torch.ops.aten
 

@@ -8,9 +8,9 @@ import sympy
 import torch
 from torch.utils._sympy import functions
 
-from pomona.backends.mlx.arrays import Graph, floor_div, numel
+from pomona.backends.mlx.ir.graph import Graph, floor_div, numel
+from pomona.backends.mlx.ir.values import Value
 from pomona.backends.mlx.table import lowering
-from pomona.backends.mlx.values import Value
 
 aten = torch.ops.aten
 

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "error.h"
+#include "core/error.h"
 #include "mlx_backend/scalars.h"
 
 namespace pomona::mlx {

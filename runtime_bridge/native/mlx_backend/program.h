@@ -1,7 +1,7 @@
 // A decoded MLX payload. docs/mlx.md describes the format.
 #pragma once
 
-#include "envelope.h"
+#include "core/envelope.h"
 #include "mlx_backend/frame.h"
 
 namespace pomona::mlx {

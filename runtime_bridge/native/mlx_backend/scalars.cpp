@@ -4,7 +4,7 @@
 #include <map>
 #include <utility>
 
-#include "error.h"
+#include "core/error.h"
 
 namespace pomona::mlx {
 namespace {

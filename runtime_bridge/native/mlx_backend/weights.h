@@ -3,8 +3,8 @@
 
 #include <memory>
 
+#include "core/session.h"
 #include "mlx_backend/program.h"
-#include "session.h"
 
 namespace pomona::mlx {
 

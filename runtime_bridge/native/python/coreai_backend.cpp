@@ -6,9 +6,9 @@
 #include <cstring>
 #include <list>
 
-#include "error.h"
+#include "core/error.h"
+#include "core/session.h"
 #include "python/tensors.h"
-#include "session.h"
 
 namespace pomona::python {
 namespace {

@@ -12,11 +12,11 @@
 #include <cstring>
 #include <list>
 
-#include "error.h"
+#include "core/error.h"
+#include "core/session.h"
 #include "mlx_backend/backend.h"
 #include "python/coreai_backend.h"
 #include "python/tensors.h"
-#include "session.h"
 
 namespace pomona::python {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "error.h"
+#include "core/error.h"
 
 namespace pomona::python {
 namespace {

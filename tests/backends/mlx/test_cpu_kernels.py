@@ -8,7 +8,7 @@ from torch import inf, nan, nn, randn
 from torch.export import Dim
 from torchao.quantization import IntxWeightOnlyConfig, MappingType, PerGroup, quantize_
 
-from pomona.backends.passes.fused_ops import ROPE_AT
+from pomona.backends.fx.fused_ops import ROPE_AT
 
 HALVES = [torch.float16, torch.bfloat16]
 in_each_float = pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)

@@ -7,8 +7,8 @@ from executorch.exir import EdgeCompileConfig, to_edge
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pomona.backends import passes
-from pomona.backends.passes.nodes import METADATA_ASSERT, op_of
-from pomona.backends.tags import do_not_delegate
+from pomona.backends.fx.nodes import METADATA_ASSERT, op_of
+from pomona.backends.fx.tags import do_not_delegate
 
 aten = torch.ops.aten
 FORMS = ("predispatch", "functional", "edge")

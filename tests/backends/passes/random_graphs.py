@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, GraphModule, map_arg
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-from pomona.backends.passes.nodes import DIM_ORDER_CAST, DIM_ORDER_CLONE, op_of, val
+from pomona.backends.fx.nodes import DIM_ORDER_CAST, DIM_ORDER_CLONE, op_of, val
 
 aten = torch.ops.aten
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)

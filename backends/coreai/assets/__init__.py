@@ -1,0 +1,1 @@
+"""Core AI's assets: built, compiled and stored."""

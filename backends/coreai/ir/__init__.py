@@ -1,0 +1,1 @@
+"""The graph that Core AI's lowerings build."""

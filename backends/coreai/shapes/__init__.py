@@ -1,0 +1,1 @@
+"""The shapes that a partition is built for."""

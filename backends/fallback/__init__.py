@@ -1,0 +1,1 @@
+"""ExecuTorch's own kernels, which run what stays outside a delegate."""

@@ -1,0 +1,1 @@
+"""The vocabulary of graphs: operators, nodes, programs, sizes and tags."""

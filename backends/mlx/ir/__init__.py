@@ -1,0 +1,1 @@
+"""The graph that MLX's lowerings build."""

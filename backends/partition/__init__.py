@@ -1,0 +1,1 @@
+"""From an exported program to its partitions, for any backend."""

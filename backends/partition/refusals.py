@@ -1,0 +1,53 @@
+"""Why a node stays outside the delegate, as data."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch.fx import Node
+
+from pomona.backends.fx.operators import operator_name
+
+_FRAME = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+)[^\n]*(?:\n(?!\s*File ") +(?P<code>[^\n]*))?')
+_TORCH = str(Path(torch.__file__).parent) + "/"
+
+
+@dataclass(frozen=True)
+class Source:
+    """The line of the user's model that a node came from."""
+
+    file: str
+    line: int
+    code: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @classmethod
+    def of(cls, node: Node) -> "Source | None":
+        """The innermost frame outside torch itself, or else the innermost."""
+        frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
+        frames = [frame for frame in frames if not frame["file"].startswith(_TORCH)] or frames
+        return cls(frames[-1]["file"], int(frames[-1]["line"]), frames[-1]["code"] or "") if frames else None
+
+
+@dataclass(frozen=True)
+class Refusal:
+    node: str
+    operator: str
+    reason: str
+    module: str
+    source: Source | None
+
+    def __str__(self) -> str:
+        return f"{self.operator}{f' at {self.source}' if self.source else ''}: {self.reason}"
+
+    @classmethod
+    def of(cls, node: Node, reason: str) -> "Refusal":
+        return cls(node.name, operator_name(node.target), reason, (module_paths(node) or [""])[-1], Source.of(node))
+
+
+def module_paths(node: Node) -> list[str]:
+    """The paths of the modules that ran `node`, outermost first."""
+    return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]

@@ -1,0 +1,57 @@
+"""Find what neither a delegate nor ExecuTorch can run, and name it before ExecuTorch fails in its own words."""
+
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from pomona.backends.fallback import portable
+from pomona.backends.fx.operators import example_arguments, functional
+from pomona.backends.fx.tags import lasting, set_lasting
+from pomona.backends.partition.plan import Plan, calls, is_scalar, with_bodies
+from pomona.backends.partition.refusals import Refusal
+from pomona.errors import PomonaError
+
+_STUCK = "pomona_stuck"  # A Refusal, or False once a partitioner of ours has taken the node.
+
+
+class StuckError(PomonaError):
+    def __init__(self, refusals: list[Refusal]) -> None:
+        super().__init__(refusals)
+        self.refusals = refusals
+
+    def __str__(self) -> str:
+        return (
+            "Neither the delegate nor ExecuTorch's portable kernels can run:\n  "
+            + "\n  ".join(dict.fromkeys(map(str, self.refusals)))
+            + "\nRewrite that part of the model, or add the operator with register_lowering."
+        )
+
+
+def without_kernel(node: Node) -> Node | None:
+    """The first call that `node` makes which ExecuTorch could not run outside a delegate."""
+    for each in with_bodies(node):
+        call = functional(each.target), *example_arguments(each), each.meta.get("val")
+        if not is_scalar(each) and not portable.can_run(*call):
+            return each
+    return None
+
+
+def mark(plan: Plan) -> None:
+    """Mark the nodes that cannot run, unless another partitioner of ours has taken them or will."""
+    for node, reason in plan.reasons.items():
+        if lasting(node, _STUCK) is None:
+            culprit = without_kernel(node)
+            set_lasting(node, _STUCK, Refusal.of(culprit, reason) if culprit else _not_held(node))
+    for nodes in plan.partitions:
+        inside = set(nodes)
+        for node in nodes:
+            set_lasting(node, _STUCK, (not inside.issuperset(node.users) and _not_held(node)) or False)
+
+
+def _not_held(node: Node) -> Refusal | None:
+    reason = portable.why_not_held(node.meta.get("val"))
+    return Refusal.of(node, reason) if reason else None
+
+
+def require_none(program: ExportedProgram) -> None:
+    if refusals := [refusal for node in calls(program.graph) if (refusal := lasting(node, _STUCK))]:
+        raise StuckError(refusals)

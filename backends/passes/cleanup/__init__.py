@@ -1,0 +1,1 @@
+"""Rules that drop or merge what changes nothing."""

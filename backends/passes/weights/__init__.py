@@ -1,0 +1,1 @@
+"""Rules that work on a program's constants."""

@@ -1,0 +1,87 @@
+"""Joins linear layers that read the same input into one product and a split."""
+
+import operator
+from collections.abc import Hashable
+
+import torch
+import torchao.quantization.quant_primitives  # noqa: F401  (defines torch.ops.torchao.dequantize_affine)
+from torch.fx import Node
+
+from pomona.backends.fx.nodes import arguments, aten, op_of, readers, val
+from pomona.backends.passes.engine import ProgramPass, rule
+from pomona.backends.passes.rewriter import Rewriter, provenance
+
+_LINEAR = aten.linear.default
+_DEQUANTIZE = torch.ops.torchao.dequantize_affine.default
+# The arguments of a group-wise dequantize that have one row for each output.
+_PACKED_PARTS = ("input", "scale", "zero_point")
+
+
+def _packed_kind(rewriter: Rewriter, weight: Node) -> Hashable:
+    given, (rows, columns) = arguments(weight), val(weight).shape
+    height, group = given["block_size"]
+    if height != 1 or not isinstance(group, int):
+        return None
+    parts = [given[name] for name in _PACKED_PARTS if given[name] is not None]
+    # Scales and zero points are small, and torchao may give equal ones the same tensor. The data must be private.
+    if not rewriter.constants.is_private(parts[0], [weight]) or not all(map(rewriter.constants.is_stored, parts)):
+        return None
+    if any(val(part).shape[:1] != (rows,) or val(part).numel() != rows * columns // group for part in parts[1:]):
+        return None
+    settings = [repr(value) for name, value in given.items() if name not in _PACKED_PARTS]
+    return *settings, *((val(part).dtype, val(part).shape[1:]) for part in parts)
+
+
+def _kind(rewriter: Rewriter, linear: Node) -> Hashable:
+    """A value that is equal for linears whose weights can be stacked, or None when this one's cannot."""
+    if op_of(linear) is not _LINEAR or not rewriter.is_free(linear):
+        return None
+    _, weight, bias = arguments(linear).values()
+    if val(weight).ndim != 2 or readers(weight) != [linear]:
+        return None
+    if bias is not None and not (rewriter.constants.is_known(bias) and val(bias).shape == val(weight).shape[:1]):
+        return None
+    if rewriter.producer(weight, {_DEQUANTIZE}):
+        return _packed_kind(rewriter, weight)
+    return val(weight).dtype if rewriter.constants.is_private(weight, [linear]) else None
+
+
+def _stack(rewriter: Rewriter, parts: list[Node | None], rows: list[int]) -> Node | None:
+    """Store `parts` as one constant, with zeros for each that is missing."""
+    values = [rewriter.constants.value(part) if part else None for part in parts]
+    sample = next((value for value in values if value is not None), None)
+    if sample is None:
+        return None
+    filled = [sample.new_zeros(count) if value is None else value for value, count in zip(values, rows, strict=True)]
+    return rewriter.store(rewriter.constants.name_for("stacked", *parts, rows), torch.cat(filled))
+
+
+@rule({_LINEAR}, exact=False)
+def join_siblings(rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
+    x, kind = arguments(node)["input"], _kind(rewriter, node)
+    if kind is None:
+        return None
+    siblings = sorted(user for user in x.users if _kind(rewriter, user) == kind and arguments(user)["input"] is x)
+    if len(siblings) < 2 or siblings[0] is not node:
+        return None
+    weights, biases = ([arguments(each)[role] for each in siblings] for role in ("weight", "bias"))
+    rows = [val(weight).shape[0] for weight in weights]
+    if op_of(weights[0]) is _DEQUANTIZE:
+        stacked = {name: _stack(rewriter, [arguments(each)[name] for each in weights], rows) for name in _PACKED_PARTS}
+        weight: Node | None = rewriter.emit(_DEQUANTIZE, *{**arguments(weights[0]), **stacked}.values())
+    else:
+        weight = _stack(rewriter, weights, rows)
+    product = rewriter.emit(_LINEAR, x, weight, _stack(rewriter, biases, rows))
+    pieces = rewriter.emit(aten.split_with_sizes.default, product, rows, -1)
+    results = {}
+    for index, sibling in enumerate(siblings):
+        # The copy restores a linear's strides. It is gone once the split is in edge dialect and copies by itself.
+        results[sibling] = rewriter.contiguous_copy(rewriter.emit(operator.getitem, pieces, index))
+        results[sibling].meta.update(provenance(sibling))
+    return results
+
+
+class FuseSiblingLinearsPass(ProgramPass):
+    """Turns linears on one input, with float or group-wise quantized weights, into one linear and a split."""
+
+    rules = (join_siblings,)

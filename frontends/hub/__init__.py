@@ -1,0 +1,89 @@
+"""Export a Hugging Face model, by its id or from a folder: a language model, a text encoder or an image classifier."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from pomona.frontends.failures import reported_as, require_extra
+from pomona.frontends.hub import tokenizing
+from pomona.frontends.quantization import affine
+from pomona.frontends.quantization.loss import SAMPLE, Loss
+
+
+@dataclass(frozen=True)
+class Imported:
+    """A model that is ready to lower."""
+
+    program: ExportedProgram
+    tokenizer: tokenizing.Tokenizer | None = None
+    loss: Loss | None = None  # Of compressed weights.
+
+    @property
+    def constant_methods(self) -> dict[str, Any] | None:
+        """For `to_edge_transform_and_lower`. With them, the .pte is all that `generate` needs."""
+        return {tokenizing.METHOD: self.tokenizer.to_tensor()} if self.tokenizer else None
+
+
+def export_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> ExportedProgram:
+    """The program alone, with the options of `import_pretrained`: dtype, max_context, quantize and the rest."""
+    return import_pretrained(name_or_folder, **options).program
+
+
+def import_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype = torch.float32,
+    max_context: int | None = None,
+    max_batch: int = 8,
+    quantize: str | None = None,
+    group_size: int = 32,
+    compress: Callable[[nn.Module], Any] | None = None,
+) -> Imported:
+    """Export a model with its natural dynamic dimensions. Its remote code is never run.
+
+    `max_context` is the most tokens, by default 1024 or the model's limit if that is less. `quantize` is "int4" or
+    "int8". `compress` changes the module in place before export, as `pomona.backends.coreai.palettize` does.
+    """
+    require_extra("hub", "transformers", f"Loading {name_or_folder} as a Hugging Face model")
+    from pomona.frontends.hub import pretrained
+
+    if quantize:
+        affine.check_options(quantize, group_size)
+    loaded = pretrained.load(name_or_folder, dtype, max_context, max_batch)
+    module, example = loaded.module, loaded.example
+    scored: nn.Module = module
+    ids = None
+    if isinstance(module, pretrained.CachedLanguageModel):
+        ids = torch.tensor([loaded.tokenizer.encode(SAMPLE)[: module.max_context]]) if loaded.tokenizer else None
+        scored, example = _EveryPosition(module), (example[0] if ids is None else ids,)
+
+    def outputs(weights: dict[str, Tensor]) -> list[Tensor]:
+        with torch.no_grad():
+            return [torch.func.functional_call(scored, weights, example, tie_weights=False)]
+
+    before = outputs({}) if quantize or compress else None
+    if compress:
+        compress(module)
+    with reported_as(f"torch.export cannot trace {name_or_folder}"), torch.no_grad():
+        program = torch.export.export(module, loaded.example, dynamic_shapes=loaded.dynamic)
+    packed = affine.quantize_weights(program, quantize, group_size) if quantize else {}
+    loss = before and Loss.between(before, outputs({name: each.unpack() for name, each in packed.items()}), ids)
+    return Imported(program, loaded.tokenizer, loss or None)
+
+
+class _EveryPosition(nn.Module):
+    """A language model's logits for a whole text. Its weights have the names that they have in the program."""
+
+    def __init__(self, cached: Any) -> None:
+        super().__init__()
+        self.model, self.logits, self.reset = cached.model, cached.logits, cached.reset
+
+    def forward(self, ids: Tensor) -> Tensor:
+        result = self.logits(ids, torch.arange(ids.shape[1]), keep=0)
+        self.reset()
+        return result

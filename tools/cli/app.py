@@ -1,0 +1,262 @@
+"""The `pomona` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+
+import itertools
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import pomona
+from pomona.errors import PomonaError
+from pomona.frontends.failures import require_file
+from pomona.tools.cli.commands import command, require_writable
+from pomona.tools.flags import (
+    Backend,
+    BackendFlag,
+    CompileFlags,
+    LoweringFlags,
+    ModelFlags,
+    ModelName,
+    PteFile,
+    SidecarDir,
+    Tolerance,
+    option,
+)
+
+if TYPE_CHECKING:
+    from pomona.tools.cli.terminal import Terminal
+    from pomona.tools.reports import Report
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"pomona {pomona.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(version: Annotated[bool, option("Show the version.", "--version", callback=_show_version)] = False) -> None:
+    """Lower PyTorch models to Core AI, MLX or Core ML, and explain, check, run and time the result."""
+
+
+def _open(
+    terminal: "Terminal", name: str, backend: Backend, reading: ModelFlags, flags: LoweringFlags, aot: Any = None
+) -> tuple[Any, Any]:
+    """The model, and its partitioner."""
+    terminal.step(f"Loading {name}")
+    from pomona.tools.flags import partitioners
+
+    partitioners.check_flags(backend, flags)
+    model = partitioners.load_model(name, reading, backend)
+    return model, partitioners.make_partitioner(backend, flags, model.program, aot)
+
+
+@command(app, "export")
+def _export(
+    terminal: "Terminal",
+    model: ModelName,
+    backend: BackendFlag,
+    output: Annotated[Path, option("The .pte to write.", "--output", "-o", metavar="FILE")],
+    reading: ModelFlags,
+    lowering: LoweringFlags,
+    compiling: CompileFlags,
+    aot: Annotated[bool, option("Add compiled bundles, on a Mac.", "--aot", panel="Compiling ahead of time")] = False,
+    check: Annotated[bool, option("Compare the file with eager before it is put in place.")] = True,
+    tolerance: Tolerance = None,
+) -> "Report":
+    """Lower a model to a .pte, and check it against eager."""
+    require_writable(output, model)
+    config = compiling.config() if aot or compiling != CompileFlags() else None
+    if config and backend != Backend.COREAI:
+        raise PomonaError("Compiling ahead of time needs --backend coreai.")
+    imported, partitioner = _open(terminal, model, backend, reading, lowering, config)
+    from pomona.tools.export import export
+
+    return export(imported, partitioner, output, check=check, tolerance=tolerance, progress=terminal.step)
+
+
+@command(app, "explain")
+def _explain(
+    terminal: "Terminal",
+    model: ModelName,
+    backend: BackendFlag,
+    reading: ModelFlags,
+    lowering: LoweringFlags,
+    html: Annotated[Path | None, option("Draw the graph by partition, as one page.", metavar="FILE")] = None,
+) -> "Report":
+    """Show the partitions, and what stays outside and why."""
+    from pomona.compile_specs.files import replacing
+
+    require_writable(html, model)
+    imported, partitioner = _open(terminal, model, backend, reading, lowering)
+    terminal.step("Partitioning")
+    report = pomona.explain(imported.program, partitioner)
+    if html:
+        terminal.step(f"Writing {html}")
+        with replacing(html) as file:
+            file.write(report.to_html(model).encode())
+    return report
+
+
+@command(app, "verify")
+def _verify(
+    terminal: "Terminal",
+    model: ModelName,
+    backend: BackendFlag,
+    reading: ModelFlags,
+    lowering: LoweringFlags,
+    tolerance: Tolerance = None,
+    reproducer: Annotated[
+        Path | None, option("Where to save a .pt2 that shows a mismatch. mismatch.pt2 by default.", metavar="FILE")
+    ] = None,
+) -> "Report":
+    """Compare with eager, and find the first operator that differs."""
+    require_writable(reproducer, model)
+    names = (Path(f"mismatch{f'-{number}' * (number > 1)}.pt2") for number in itertools.count(1))
+    reproducer = reproducer or next(path for path in names if not path.exists())
+    imported, partitioner = _open(terminal, model, backend, reading, lowering)
+    return pomona.verify(
+        imported.program, partitioner, tolerance=tolerance, reproducer=reproducer, progress=terminal.step
+    )
+
+
+@command(app, "inspect")
+def _inspect(
+    terminal: "Terminal",
+    file: PteFile,
+    extract: Annotated[Path | None, option("Write the Core AI assets here, for Xcode.", metavar="DIR")] = None,
+    sidecar_dir: SidecarDir = None,
+) -> "Report":
+    """List a .pte's methods, state, delegates and assets."""
+    from pomona.compile_specs.coreai_pte import extract_assets
+    from pomona.tools.contents import inspect_file
+
+    contents = inspect_file(file, sidecar_dir)
+    return replace(contents, extracted=extract_assets(file, extract, sidecar_dir)) if extract else contents
+
+
+@command(app, "compile")
+def _compile(
+    terminal: "Terminal",
+    file: PteFile,
+    compiling: CompileFlags,
+    output: Annotated[Path | None, option("Write here, and not in place.", "--output", "-o", metavar="FILE")] = None,
+    sidecar_dir: SidecarDir = None,
+) -> "Report":
+    """Add .aimodelc bundles to a Core AI .pte, on a Mac."""
+    require_file(file)
+    require_writable(output)
+    config = compiling.config()
+    terminal.step(f"Compiling for {config.platform}")
+    from pomona.backends.coreai import compile_pte
+    from pomona.tools.contents import inspect_file
+
+    compile_pte(file, config, output, sidecar_dir)
+    return inspect_file(output or file, sidecar_dir)
+
+
+@command(app, "run")
+def _run(
+    terminal: "Terminal",
+    file: PteFile,
+    inputs: Annotated[list[Path] | None, typer.Argument(metavar="INPUT...", help=".npy, .npz or .safetensors.")] = None,
+    output: Annotated[Path | None, option("Save the outputs, in one of those formats.", "--output", "-o")] = None,
+    method: Annotated[str, option("The method to run.")] = "forward",
+    sidecar_dir: SidecarDir = None,
+) -> "Report":
+    """Run a .pte on inputs from files, and print or save the outputs."""
+    require_writable(output, file, *inputs or ())
+    from pomona.tools import calling, run
+
+    return run.run(calling.open_file(file, sidecar_dir), method, inputs or [], output)
+
+
+@command(app, "generate")
+def _generate(
+    terminal: "Terminal",
+    file: PteFile,
+    prompt: Annotated[str, option("The user's message, or - to read it from standard input.", "--prompt", "-p")],
+    system: Annotated[str | None, option("The system message.")] = None,
+    chat: Annotated[bool, option("Use the model's chat template, if it has one.")] = True,
+    max_tokens: Annotated[int, option("The most new tokens.", min=1)] = 256,
+    temperature: Annotated[float, option("0 always takes the likeliest token.", min=0)] = 0.7,
+    top_k: Annotated[int, option("Draw from this many tokens. 0 is all.", min=0)] = 0,
+    top_p: Annotated[float, option("Draw from the likeliest tokens that have this much probability.")] = 0.95,
+    repetition_penalty: Annotated[float, option("Above 1, tokens that have occurred get less likely.")] = 1.0,
+    seed: Annotated[int | None, option("Makes the draws repeatable.", min=0)] = None,
+    sidecar_dir: SidecarDir = None,
+) -> "Report | None":
+    """Stream text from an exported language model."""
+    from pomona.tools.calling import open_file
+    from pomona.tools.generate import Sampling, generate
+
+    sampling = Sampling(temperature, top_k, top_p, repetition_penalty, seed)
+    model, prompt = open_file(file, sidecar_dir), sys.stdin.read() if prompt == "-" else prompt
+    if terminal.as_json:
+        return generate(model, prompt, max_tokens, sampling, system=system, chat=chat)
+    report = generate(model, prompt, max_tokens, sampling, system=system, chat=chat, write=terminal.stream)
+    terminal.stream("\n")
+    terminal.note(report, "dim")
+    return None
+
+
+@command(app, "bench")
+def _bench(
+    terminal: "Terminal",
+    model: Annotated[str, typer.Argument(metavar="MODEL_OR_FILE", help="A .pte, or a model as for export.")],
+    reading: ModelFlags,
+    backend: Annotated[
+        list[Backend] | None,
+        option("Only this backend and eager. Repeatable.", "--backend", "-b", case_sensitive=False),
+    ] = None,
+    runs: Annotated[int, option("How often each one is timed.", min=1)] = 20,
+    prefill_tokens: Annotated[int, option("The length of a language model's prompt.", min=1)] = 64,
+    inputs: Annotated[list[Path] | None, option("Inputs, as for run. Repeatable.", "--input", metavar="FILE")] = None,
+    plot: Annotated[Path | None, option("Draw the result, as .png, .svg or .pdf.", metavar="FILE")] = None,
+    sidecar_dir: SidecarDir = None,
+) -> "Report":
+    """Time a .pte, or a model on each backend against eager and XNNPACK."""
+    from pomona.tools.bench import chart, timing
+    from pomona.tools.flags import partitioners
+
+    if plot:
+        require_writable(plot, model)
+        chart.format_of(plot)
+    options = timing.Options(runs, prefill_tokens, inputs or (), terminal.step)
+    if Path(model).suffix.lower() == ".pte":
+        if backend or reading != ModelFlags():
+            raise PomonaError(f"{model} is already lowered, so --backend and the flags of a model do not apply.")
+        report = timing.bench_file(Path(model), options, sidecar_dir)
+    else:
+        terminal.step(f"Loading {model}")
+        program = partitioners.load_model(model, reading, backend[0] if backend and len(backend) == 1 else None).program
+        report = timing.bench_model(model, program, partitioners.contenders(backend, program), options)
+    if plot:
+        terminal.step(f"Writing {plot}")
+        chart.plot(report, plot)
+    return report
+
+
+@command(app, "doctor")
+def _doctor(terminal: "Terminal") -> "Report":
+    """Say what this machine can lower, compile and run."""
+    from pomona.tools.doctor import diagnose
+
+    return diagnose(terminal.step)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    app(arguments, prog_name="pomona")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""What every command has in common: groups of flags, --json and --verbose, and how it ends."""
+
+import dataclasses
+import inspect
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pomona.errors import PomonaError
+from pomona.frontends.failures import summary
+from pomona.tools.flags import option
+
+MISMATCH, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
+
+
+def _common(
+    as_json: Annotated[bool, option("Print only data on standard output.", "--json")] = False,
+    verbose: Annotated[bool, option("Show dependencies' logs, and tracebacks.", "--verbose", "-v")] = False,
+) -> None: ...
+
+
+def command(app: typer.Typer, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Decorator for a function that takes a Terminal and flags, and returns the Report to show, if any.
+
+    Typer has no groups of flags, so a parameter whose type is a dataclass becomes one flag for each field.
+    """
+
+    def register(function: Callable[..., Any]) -> None:
+        _, *own = inspect.signature(function).parameters.values()
+        groups: dict[str, Any] = {
+            each.name: each.annotation for each in own if dataclasses.is_dataclass(each.annotation)
+        }
+        flags = [each for each in own if each.name not in groups]
+        flags += [
+            each for group in [*groups.values(), _common] for each in inspect.signature(group).parameters.values()
+        ]
+
+        def run(*, as_json: bool, verbose: bool, **values: Any) -> None:
+            for key, group in groups.items():
+                values[key] = group(**{each.name: values.pop(each.name) for each in dataclasses.fields(group)})
+            try:
+                status = _status(function, values, as_json, verbose)
+            except BrokenPipeError:
+                status = PIPE_CLOSED
+            raise typer.Exit(status)
+
+        run.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flags])  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in flags}
+        app.command(name, help=function.__doc__)(run)
+
+    return register
+
+
+def _status(function: Callable[..., Any], values: dict[str, Any], as_json: bool, verbose: bool) -> int:
+    from pomona.tools.cli.terminal import opened
+
+    with opened(as_json=as_json, verbose=verbose) as terminal:
+        try:
+            if (report := function(terminal, **values)) is not None:
+                terminal.show(report)
+            return 0 if getattr(report, "ok", True) else MISMATCH
+        except KeyboardInterrupt:
+            message, status = "Interrupted.", INTERRUPTED
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            if verbose:
+                traceback.print_exc()
+            unforeseen = f"{type(error).__name__}: {summary(error)} (--verbose shows where)"
+            message, status = f"error: {error if isinstance(error, PomonaError) else unforeseen}", BAD_INPUT
+        terminal.end_step(done=False)
+        terminal.note(message, "red")
+        return status
+
+
+def require_writable(path: Path | None, *sources: str | Path) -> None:
+    """Find out before the work, and never write over what the command reads."""
+    if path is None:
+        return
+    if path.is_dir() or not path.parent.is_dir():
+        cause = "it is a folder" if path.is_dir() else f"the folder {path.parent} does not exist"
+        raise PomonaError(f"Cannot write {path}: {cause}.")
+    if path.exists() and any(Path(source).exists() and path.samefile(source) for source in sources):
+        raise PomonaError(f"Cannot write {path}: it is an input of this command.")

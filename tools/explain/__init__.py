@@ -1,0 +1,1 @@
+"""What would be delegated, what would not, and why."""

@@ -1,0 +1,1 @@
+"""A lowered model against eager PyTorch."""

@@ -1,0 +1,210 @@
+"""Compare a lowered model with eager PyTorch, and trace a mismatch to its first wrong operator."""
+
+import math
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from executorch.exir.backend.partitioner import Partitioner
+from rich.console import Group, RenderableType
+from torch.export import ExportedProgram
+
+from pomona.backends.fx.operators import operator_name
+from pomona.backends.partition.partitioner import DelegatePartitioner
+from pomona.backends.partition.refusals import Source, module_paths
+from pomona.compile_specs.files import replacing
+from pomona.errors import PomonaError
+from pomona.frontends.failures import summary
+from pomona.runtime_bridge.model import Model, load
+from pomona.tools.calling import call_flat
+from pomona.tools.lowering import backend_name, lower_to_file, require_arguments, why_not_here
+from pomona.tools.reports import Report, counted, facts, table, text
+from pomona.tools.verify.bisection import find_fault
+from pomona.tools.verify.comparison import Difference, compare, tolerance_for
+from pomona.tools.verify.eager import Eager, copied
+from pomona.tools.verify.pieces import Cutter
+from pomona.tools.verify.probes import Probes
+
+
+@dataclass(frozen=True)
+class Check:
+    """One call. `error` is None if it was skipped, and then `detail` says why."""
+
+    call: str
+    shapes: list[list[int]]
+    error: float | None
+    ok: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """The first operator that is wrong when its inputs are right."""
+
+    operator: str
+    node: str
+    module: str
+    source: Source | None
+    detail: str
+    together_with: list[str]  # The operators before it, if it is right without them.
+    reproducer: Path
+
+
+@dataclass(frozen=True)
+class Verification(Report):
+    """True if every call matched."""
+
+    ok: bool
+    backend: str
+    tolerance: float
+    checks: list[Check]
+    culprit: Culprit | None = None
+    note: str | None = None  # Why a mismatch has no culprit.
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    @property
+    def verdict(self) -> str:
+        made = [check for check in self.checks if check.error is not None]
+        if not self.ok:
+            return f"{self.backend} does not match eager on {made[-1].call}: {made[-1].detail}"
+        worst = max(check.error or 0 for check in made)
+        return (
+            f"{self.backend} matches eager on {counted(len(made), 'call')}. "
+            f"The largest error is {worst:.1e}, of {self.tolerance:.0e} allowed."
+        )
+
+    def __rich__(self) -> RenderableType:
+        rows = [(check.call, " ".join(map(str, check.shapes)), *_outcome(check)) for check in self.checks]
+        parts: list[RenderableType] = [table(["Call", "Inputs", "Error", "Result"], rows), text("")]
+        parts.append(text(self.verdict, "green" if self.ok else "bold red"))
+        if found := self.culprit:
+            details = {
+                "First wrong operator": f"{found.operator} (node {found.node})",
+                "Together with": ", ".join(found.together_with),
+                "Module": found.module,
+                "Source": found.source and f"{found.source}\n{found.source.code}".strip(),
+                "Given eager's inputs": found.detail,
+                "Reproducer": found.reproducer,
+            }
+            parts += [text(""), facts(details)]
+        return Group(*parts, *[text(self.note)] * bool(self.note))
+
+
+def _outcome(check: Check) -> tuple[str, str]:
+    if check.error is None:
+        return "", f"skipped: {check.detail}"
+    return f"{check.error:.1e}", "ok" if check.ok else "MISMATCH"
+
+
+def verify(
+    exported: ExportedProgram,
+    partitioner: Partitioner,
+    *,
+    tolerance: float | None = None,
+    reproducer: str | os.PathLike[str] | None = None,
+    progress: Callable[[str], object] = len,
+) -> Verification:
+    """Lower and run `exported` on its example, at the ends of each dynamic range, and again where it has state.
+
+    On a mismatch, a small .pt2 that shows it is saved as `reproducer`, or else in a new temporary folder.
+    """
+    require_arguments("verify", exported, partitioner)
+    if reason := why_not_here(partitioner):
+        raise PomonaError(f"Cannot verify here: {reason}.")
+    with tempfile.TemporaryDirectory(prefix="pomona-") as folder:
+        progress(f"Lowering to {backend_name(partitioner)}")
+        lower_to_file(exported, partitioner, Path(folder, "model.pte"))
+        progress("Comparing with eager")
+        report, made = check_model(load(Path(folder, "model.pte")), exported, partitioner, tolerance)
+    if report.ok:
+        return report
+    found = _culprit(exported, partitioner, report, made, reproducer, progress)
+    outcome: dict[str, Any] = {"note" if isinstance(found, str) else "culprit": found}
+    return Verification(False, report.backend, report.tolerance, report.checks, **outcome)
+
+
+def check_model(
+    model: Model, program: ExportedProgram, partitioner: Partitioner, tolerance: float | None, largest: bool = True
+) -> tuple[Verification, list[list[Any]]]:
+    """Call a freshly loaded model until it differs from eager. Also return the inputs of the calls that were made."""
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise PomonaError(f"The tolerance must be 0 or more, not {tolerance}.")
+    tolerance = tolerance_for(program) if tolerance is None else tolerance
+    eager, signature = Eager(program), model.signature()
+    checks: list[Check] = []
+    made: list[list[Any]] = []
+    for call in probes_for(program, partitioner).calls(
+        has_state=not signature or bool(signature.state), largest=largest
+    ):
+        shapes = [list(value.shape) for value in call.inputs or () if isinstance(value, torch.Tensor)]
+        if call.inputs is None:
+            checks.append(Check(call.label, shapes, None, True, "the inputs would be too large"))
+            continue
+        state, theirs = dict(zip(eager.buffers, copied([*eager.buffers.values()]), strict=True)), copied(call.inputs)
+        try:
+            expected = eager(theirs)
+        except (RuntimeError, IndexError, AssertionError) as error:
+            if not made:
+                raise PomonaError(f"Eager PyTorch cannot run the example: {summary(error)}") from error
+            eager.buffers = state
+            checks.append(Check(call.label, shapes, None, True, f"eager raises: {summary(error)}"))
+            continue
+        made.append(call.inputs)
+        ours = copied(call.inputs)
+        try:
+            actual = call_flat(model, ours)
+            if signature:
+                found = max(compare(actual, expected), compare(ours, theirs, "input"))
+            else:  # ExecuTorch returns the mutated inputs first.
+                found = compare(actual[len(actual) - len(expected) :], expected)
+        except PomonaError as error:
+            found = Difference(math.inf, str(error))
+        checks.append(Check(call.label, shapes, found.error, found.error <= tolerance, found.detail))
+        if not checks[-1].ok:
+            break
+    return Verification(checks[-1].ok, backend_name(partitioner), tolerance, checks), made
+
+
+def probes_for(program: ExportedProgram, partitioner: Partitioner | None) -> Probes:
+    if listed := getattr(partitioner, "input_enumerations", None):
+        from pomona.backends.coreai.shapes.enumerations import by_symbol
+
+        return Probes(program, by_symbol(program, listed))
+    return Probes(program)
+
+
+def _culprit(
+    exported: ExportedProgram,
+    partitioner: Partitioner,
+    report: Verification,
+    made: list[list[Any]],
+    reproducer: str | os.PathLike[str] | None,
+    progress: Callable[[str], object],
+) -> Culprit | str:
+    """The culprit of the last call's mismatch, or why none was found."""
+    progress("Tracing eager's values")
+    is_ours = isinstance(partitioner, DelegatePartitioner)
+    program = partitioner.prepare(exported)[0] if is_ours else exported.run_decompositions({})
+    original, prepared = Eager(exported), Eager(program)
+    for inputs in made[:-1]:
+        original(copied(inputs))
+        prepared(copied(inputs))
+    cutter = Cutter(program, prepared.values(copied(made[-1])))
+    if compare(prepared(copied(made[-1])), original(copied(made[-1]))).error > report.tolerance:
+        return "PyTorch itself differs on the fused and decomposed graph: the model is random, or a rewrite is wrong."
+    found = find_fault(cutter, partitioner, report.checks[-1].error or 0, report.tolerance, progress)
+    if found is None:
+        return "No operator is wrong when it is given eager's inputs. Rounding may be adding up, or the state drifting."
+    run, difference = found
+    path = Path(reproducer or Path(tempfile.mkdtemp(prefix="pomona-"), "mismatch.pt2"))
+    with replacing(path) as file:
+        torch.export.save(cutter.cut(run.start, run.stop).program, file)
+    *others, node = cutter.operators[run.start : run.stop]
+    module, names = (module_paths(node) or [""])[-1], [operator_name(other.target) for other in others]
+    return Culprit(operator_name(node.target), node.name, module, Source.of(node), difference.detail, names, path)
