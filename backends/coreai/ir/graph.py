@@ -87,6 +87,9 @@ class Graph:
 
     def elementwise(self, op: Callable[..., Any], operands: Sequence[Value], dtype: torch.dtype) -> Value:
         """Apply `op`, and keep track of whether this is still arithmetic on sizes."""
+        # Core AI moves a reshape past an operation whose other operand has a lower rank, and takes its sizes for 1.
+        rank = max(each.ndim for each in operands)
+        operands = [self.with_rank(each, rank) if None in each.shape else each for each in operands]
         whole = not any(each.is_floating_point for each in (dtype, *(operand.dtype for operand in operands)))
         on_sizes = whole and all(each.from_shapes or each.is_literal for each in operands)
         result = Value(self, op(*(each.raw if on_sizes else each.ir for each in operands)), dtype)
@@ -228,7 +231,8 @@ class Graph:
     ) -> Value:
         """Call one of the operations that Core AI has a fused kernel for. `body` says what it computes."""
         types = [value.ir.type for value in inputs.values()]
-        key = repr((name, list(inputs), attributes, [str(each) for each in types]))
+        reach = [[self.scalars.most(size) for size in value.sizes] for value in inputs.values()]  # A body may use it.
+        key = repr((name, list(inputs), attributes, [str(each) for each in types], reach))
         if key not in self._composites:
             declaration = generate_composite_decl(ir.Context.current, name, list(inputs), ["output"], dict(attributes))
             function = ops.GraphOp(

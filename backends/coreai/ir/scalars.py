@@ -59,6 +59,14 @@ class Scalars:
     def shape(self, fake: torch.Tensor) -> list[Any]:
         return [self.simplify(size) for size in fake.shape]
 
+    def most(self, size: int | sympy.Expr | None) -> int:
+        """The largest value that a size can have."""
+        if isinstance(size, int):
+            return size
+        if size is None or not size.free_symbols <= self.ranges.keys():
+            return INT32_MAX
+        return int(min(bound_sympy(size, {each: self.ranges[each] for each in size.free_symbols}).upper, INT32_MAX))
+
     def learn_sizes(self, x: Value) -> None:
         for dim, size in enumerate(x.sizes):
             if isinstance(size, sympy.Basic) and not x.is_empty:

@@ -8,15 +8,21 @@ from torch import Tensor
 
 from pomona.backends.coreai.ir.bindings import ops, tensor_type, unsigned
 from pomona.backends.coreai.ir.graph import Graph
+from pomona.backends.coreai.ir.sums import is_long_product, long_product
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.ops.reductions import reduce
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, floats_only, is_static, lowering
 
 
+def _terms(g: Graph, x: Value) -> int:
+    """The most terms that an element of a product with `x` can have."""
+    return g.scalars.most(x.sizes[-1])
+
+
 def _by_rows(g: Graph, x: Value, weight: Value) -> Value:
     """x @ weight.T, for a weight of rank 2."""
-    if x.dtype != torch.float16 or None in weight.shape:
+    if x.dtype != torch.float16 or None in weight.shape or is_long_product(_terms(g, x)):
         return matmul(g, x, g.transpose(weight))
     # On a CPU Core AI sums a float16 product in float16, but a convolution in float32. Widening the
     # operands would do too, but the Neural Engine runs only float16.
@@ -31,6 +37,8 @@ def _by_rows(g: Graph, x: Value, weight: Value) -> Value:
 def matmul(g: Graph, a: Value, b: Value) -> Value:
     if a.is_empty:
         return g.broadcast(g.operand(0, a.dtype), [*g.sizes(a)[:-1], g.size(b, -1)])
+    if a.dtype.is_floating_point and is_long_product(terms := _terms(g, a)):
+        return long_product(a, b, terms)
     if a.dtype == torch.float16 and b.ndim == 2 and None not in b.shape:
         return _by_rows(g, a, g.transpose(b))
     if not a.dtype.is_floating_point:  # Core AI's own product ends the process where integers would wrap around.
@@ -46,7 +54,9 @@ def _plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> str |
 @lowering(aten.linear.default, when=_plain_layer)
 def linear(g: Graph, x: Value, weight: Value, bias: Value | None = None) -> Value:
     *leading, width = g.sizes(x)
-    rows = _by_rows(g, x if x.ndim == 2 else g.reshape(x, [g.product(leading), width]), weight)
+    matrix = x if x.ndim == 2 else g.reshape(x, [g.product(leading), width])
+    matrix.sizes = [matrix.sizes[0], x.sizes[-1]]
+    rows = _by_rows(g, matrix, weight)
     result = rows if x.ndim == 2 else g.reshape(rows, [*leading, g.size(weight, 0)])
     return result if bias is None else result + bias
 

@@ -1,37 +1,47 @@
 """Pooling and resizing, where Core AI has a kernel that matches PyTorch. The shared decompositions do the rest."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from pomona.backends.coreai.ir.bindings import ops, tensor_type, unsigned
 from pomona.backends.coreai.ir.graph import Graph
-from pomona.backends.coreai.ir.values import Value, larger
+from pomona.backends.coreai.ir.values import Size, Value, larger
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, floats_only, is_static, lowering
+from pomona.backends.table import Condition
+
+PerAxis: TypeAlias = Sequence[int] | int
 
 
-def _each_axis(option: Sequence[int] | int, rank: int) -> list[int]:
+def _each_axis(option: PerAxis, rank: int) -> list[int]:
     option = [option] if isinstance(option, int) else list(option)
     return option * (rank // len(option))
 
 
-def _batched(rank: int) -> Any:
-    def condition(x: Tensor, *options: Any) -> str | None:
+def _batched(rank: int) -> Condition:
+    def condition(x: Tensor, *options: object) -> str | None:
         return floats_only(x) or (None if x.ndim == rank + 2 and is_static(options) else "it has no batch dimension")
 
     return condition
 
 
-def _max_pool(rank: int, op: Any) -> Any:
+def _max_pool(rank: int, op: Callable[..., object]) -> Callable[..., Value]:
     def emit(
-        g: Graph, x: Value, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+        g: Graph,
+        x: Value,
+        kernel: PerAxis,
+        stride: PerAxis = (),
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        ceil_mode: bool = False,
     ) -> Value:
         options = [_each_axis(each, rank) for each in (kernel, stride or kernel, dilation)]
-        widths: list[Any] = []
+        widths: list[tuple[Size, Size]] = []
         for dim, (pad, size, step, gap) in enumerate(zip(_each_axis(padding, rank), *options, strict=True), 2):
             # Core AI rounds up differently, so pad for exactly the windows that PyTorch takes.
             length, reach = g.size(x, dim), gap * (size - 1) + 1
@@ -48,24 +58,27 @@ lowering(aten.max_pool2d.default, when=_batched(2))(_max_pool(2, ops.maxpool2d))
 lowering(aten.max_pool3d.default, when=_batched(3))(_max_pool(3, ops.maxpool3d))
 
 
-def _declare_average(rank: int, op: Any) -> None:
+def _declare_average(rank: int, op: OpOverload) -> None:
     def condition(
         x: Tensor,
-        kernel: Any,
-        stride: Any = (),
-        padding: Any = 0,
+        kernel: PerAxis,
+        stride: PerAxis = (),
+        padding: PerAxis = 0,
         ceil: bool = False,
         count_pad: bool = True,
-        *rest: Any,
+        *rest: object,
     ) -> str | None:
         if ceil or (not count_pad and any(_each_axis(padding, rank))):
             return "the composite divides every window by the same count"
-        return "its sums are too coarse in bfloat16" if x.dtype == torch.bfloat16 else _batched(rank)(x, kernel, stride)
+        return _batched(rank)(x, kernel, stride)
 
     @lowering(op, when=condition)
-    def average(g: Graph, x: Value, kernel: Any, stride: Any = (), padding: Any = 0, *rest: Any) -> Value:
+    def average(
+        g: Graph, x: Value, kernel: PerAxis, stride: PerAxis = (), padding: PerAxis = 0, *rest: object
+    ) -> Value:
         options = [_each_axis(each, rank) for each in (kernel, stride or kernel, padding)]
-        return resolve(g, op, x, *options, False, True, *rest[2:])
+        # The composite keeps a window's sum in the type of its input, where that of halves overflows.
+        return resolve(g, op, x.to(torch.float32), *options, False, True, *rest[2:])
 
 
 _declare_average(2, aten.avg_pool2d.default)
@@ -84,11 +97,12 @@ def adaptive_average(g: Graph, x: Value, size: Sequence[int]) -> Value:
     return resolve(g, aten.avg_pool2d.default, x.to(torch.float32), window, window, [0, 0], False, True)
 
 
-def _whole_multiple(x: Tensor, size: Any, *options: Any) -> str | None:
+def _whole_multiple(x: Tensor, size: Sequence[int], *options: Sequence[float] | bool | None) -> str | None:
     """At other scales Core AI and PyTorch round a source position differently."""
     if x.ndim != 4 or not is_static(size, list(x.shape[2:])) or options[0] is True:
         return "Core AI's kernel matches only static images, without aligned corners"
-    scales = options[-1] or [new / old for new, old in zip(size, x.shape[2:], strict=True)]
+    given = options[-1]
+    scales = given if isinstance(given, Sequence) else [new / old for new, old in zip(size, x.shape[2:], strict=True)]
     return floats_only(x) or (None if all(scale % 1 == 0 for scale in scales) else "its scale is not a whole number")
 
 

@@ -1,6 +1,7 @@
 """Reductions, scans and sorting."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -8,23 +9,32 @@ from torch import Tensor
 
 from pomona.backends.coreai.ir.bindings import ops
 from pomona.backends.coreai.ir.graph import Graph
+from pomona.backends.coreai.ir.sums import Axes
 from pomona.backends.coreai.ir.values import Size, Value
 from pomona.backends.coreai.ops.elementwise import wide
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, decomposition, floats_only, lowering
+
+Dims: TypeAlias = int | Sequence[int] | None  # None, or none listed, means all of them.
 
 
 def numeric(x: Value) -> Value:
     return x.to(torch.uint8) if x.dtype == torch.bool else x
 
 
-def reduce(g: Graph, op: Any, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
-    """No dimension means all of them."""
+def _axes(x: Value, dim: Dims) -> Axes:
+    return Axes.of(x, ([dim] if isinstance(dim, int) else dim or range(x.ndim)) if x.ndim else ())
+
+
+def _reduced(g: Graph, along: Callable[[Value], Value], x: Value, axes: Axes, keepdim: bool) -> Value:
     if not x.ndim:
         return x
-    dims = sorted({each % x.ndim for each in ([dim] if isinstance(dim, int) else dim or range(x.ndim))})
-    reduced = x.map(op, dims)
-    return reduced if keepdim else g.squeeze(reduced, *dims)
+    return along(x) if keepdim else g.squeeze(along(x), *axes.most)
+
+
+def reduce(g: Graph, op: Callable[..., object], x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    axes = _axes(x, dim)
+    return _reduced(g, lambda values: values.map(op, list(axes.most)), x, axes, keepdim)
 
 
 def _accumulator(g: Graph, x: Value) -> Value:
@@ -33,32 +43,34 @@ def _accumulator(g: Graph, x: Value) -> Value:
 
 
 @lowering(aten.sum.dim_IntList)
-def total(g: Graph, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
-    return reduce(g, ops.reduce_sum, x.to(g.dtype) if g.dtype.is_floating_point else _accumulator(g, x), dim, keepdim)
+def total(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
+    axes = _axes(x, dim)
+    return _reduced(g, axes.sum, x.to(g.dtype) if g.dtype.is_floating_point else _accumulator(g, x), axes, keepdim)
 
 
 @lowering(aten.mean.default, aten.mean.dim)
-def mean(g: Graph, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
-    return reduce(g, ops.reduce_mean, x.to(g.dtype), dim, keepdim)
+def mean(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
+    axes = _axes(x, dim)
+    return _reduced(g, axes.mean, x.to(g.dtype), axes, keepdim)
 
 
 @lowering(aten.prod.default, aten.prod.dim_int)
-def prod(g: Graph, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+def prod(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
     return reduce(g, ops.reduce_product, _accumulator(g, x), dim, keepdim)
 
 
 @lowering(aten.amax.default, aten.max.default)
-def amax(g: Graph, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+def amax(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     return reduce(g, ops.reduce_max, numeric(x), dim, keepdim)
 
 
 @lowering(aten.amin.default, aten.min.default)
-def amin(g: Graph, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+def amin(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     return reduce(g, ops.reduce_min, numeric(x), dim, keepdim)
 
 
 @lowering(aten.any.default, aten.any.dim, aten.any.dims)
-def any_true(g: Graph, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+def any_true(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     x = x.to(torch.bool)
     return x if dim is not None and not isinstance(dim, int) and not dim else reduce(g, ops.any_, x, dim, keepdim)
 
@@ -99,22 +111,23 @@ def min_along(g: Graph, x: Value, dim: int, keepdim: bool = False) -> tuple[Valu
     return amin(g, x, dim, keepdim), argmin(g, x, dim, keepdim)
 
 
-def _scan(combiner: str) -> Any:
-    def emit(g: Graph, x: Value, dim: int, dtype: Any = None) -> Value:
-        if not x.ndim:
-            return x
-        axis = np.uint32(dim % x.ndim)
-        return g.checks.accumulate(lambda values: values.map(ops.scan, axis, False, combiner), _accumulator(g, x))
-
-    return emit
+@lowering(aten.cumsum.default)
+def cumsum(g: Graph, x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
+    return g.checks.accumulate(_axes(x, dim).running_sum, _accumulator(g, x)) if x.ndim else x
 
 
-lowering(aten.cumsum.default)(_scan("sum"))
-lowering(aten.cumprod.default)(_scan("product"))
+@lowering(aten.cumprod.default)
+def cumprod(g: Graph, x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
+    if not x.ndim:
+        return x
+    axis = np.uint32(dim % x.ndim)
+    return g.checks.accumulate(lambda values: values.map(ops.scan, axis, False, "product"), _accumulator(g, x))
 
 
 @lowering(aten.sort.default, aten.sort.stable)
-def sort(g: Graph, x: Value, dim: int = -1, descending: bool = False, stable: Any = None) -> tuple[Value, Value]:
+def sort(
+    g: Graph, x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> tuple[Value, Value]:
     if not x.ndim:
         return x, g.operand(0, torch.int32)
     dim %= x.ndim
@@ -145,6 +158,12 @@ def softmax(g: Graph, x: Value, dim: int, half_to_float: bool) -> Value:
 
 @lowering(aten._log_softmax.default, when=floats_only)
 def log_softmax(g: Graph, x: Value, dim: int, half_to_float: bool) -> Value:
-    # The composite widens float16 by itself.
-    source = x.to(torch.float32) if x.dtype == torch.bfloat16 else x
-    return resolve(g, aten._log_softmax.default, source, dim) if x.ndim else x - x
+    if not x.ndim:
+        return x - x
+    axes = _axes(x, dim)
+
+    def body(given: Value) -> Value:
+        shifted = given.to(torch.float32) - given.map(ops.reduce_max, [dim % x.ndim])
+        return (shifted - axes.sum(shifted.map(ops.exp)).map(ops.log)).to(given.dtype)
+
+    return g.composite("log_softmax", {"input": x.to(g.dtype)}, {"axis": dim % x.ndim}, body)

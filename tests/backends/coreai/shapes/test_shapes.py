@@ -112,3 +112,12 @@ def test_images_of_any_size():
     parts = {"down": nn.Conv2d(2, 4, 3, 2, 1), "up": nn.ConvTranspose2d(4, 4, 3, 2), "norm": nn.GroupNorm(2, 4)}
     dynamic = [{axis: Dim.DYNAMIC(min=24, max=64) for axis in (2, 3)}]
     check("coreai", Function(model, **parts), [randn(1, 2, 32, 40)], [randn(1, 2, 45, 27)], dynamic=dynamic)
+
+
+def test_a_reshaped_static_operand_broadcasts_against_a_dynamic_one():
+    def f(x, one, row):
+        wide = x[:, None] * row
+        return one[:, None] + x, one[:, None] <= x, wide + row.view(1, 1, 3), wide * row[None], wide - one.view(1, 1)
+
+    calls = [(torch.randn(n), torch.randn(1), torch.randn(3)) for n in (5, 1, 2)]
+    check("coreai", f, *calls, dynamic=[{0: Dim("n", min=1, max=8)}, None, None])
