@@ -1,19 +1,24 @@
-# Every target sets up what it needs, in .venv. It takes Python 3.11 or later, make and a C++20 compiler.
+# Every target sets up what it needs, in .venv. It takes any Python 3 to start with, make and a C++20 compiler.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 CPP := $(shell find runtime_bridge examples tests -name '*.cpp' -o -name '*.h')
+# A worker for each core, so each computes on one thread. A file's tests stay together, since they share fixtures.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 VECLIB_MAXIMUM_THREADS=1 $(BIN)/pytest -n auto --dist loadfile
 
-.PHONY: demo test test-all lint format docs bench bench-device clean
+.PHONY: demo test test-all check-mac lint format docs bench bench-device clean
 
 demo: $(INSTALLED)
-	$(BIN)/python examples/semantic_search.py
+	@$(BIN)/python examples/semantic_search.py
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-all: $(INSTALLED)
-	$(BIN)/pytest -m ''
+	$(PYTEST) -m ''
+
+check-mac: $(INSTALLED)
+	$(BIN)/python .ci/check_mac.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -39,10 +44,6 @@ bench-device: $(INSTALLED)
 clean:
 	rm -rf .venv build
 
-$(BIN)/uv:
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet uv
-
-$(INSTALLED): pyproject.toml CMakeLists.txt $(filter runtime_bridge/%,$(CPP)) | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --reinstall-package pomona --editable '.[dev]'
-	touch $@
+$(INSTALLED): pyproject.toml CMakeLists.txt $(filter runtime_bridge/%,$(CPP))
+	@sh .ci/install '$(PYTHON)'
+	@touch $@
