@@ -18,7 +18,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 import pomona
 from pomona.frontends.hub import export_pretrained
-from pomona.tools.generate import generate_tokens
+from pomona.tasks.generation import generate_tokens
 
 
 def ours(**options: Any) -> pomona.Model:

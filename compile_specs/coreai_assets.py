@@ -87,7 +87,7 @@ def find_sidecar(asset: Asset, folder: Path | None) -> Path:
     return path
 
 
-def publish(asset: Asset, fill: Callable[[Path], Any], folder: Path) -> Path:
+def publish(asset: Asset, fill: Callable[[Path], object], folder: Path) -> Path:
     """Have `fill` write the asset beside its place in `folder`, and rename it. One that is already there is kept."""
     target = folder / asset.name
     try:
@@ -109,4 +109,10 @@ def publish(asset: Asset, fill: Callable[[Path], Any], folder: Path) -> Path:
 
 
 def publish_copy(asset: Asset, source: Path, folder: Path) -> Path:
-    return publish(asset, lambda target: shutil.copytree(source, target), folder)
+    def copy(target: Path) -> None:  # shutil.copytree would hide the cause of a failure in a list.
+        target.mkdir(mode=source.stat().st_mode | 0o700)
+        for name in asset.files:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / name, target / name)
+
+    return publish(asset, copy, folder)

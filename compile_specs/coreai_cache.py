@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from pomona.errors import PomonaError
 
@@ -73,7 +72,7 @@ def find(name: str, is_intact: Callable[[Path], bool]) -> Entry | None:
         return _found(folder / name, is_intact)
 
 
-def obtain(name: str, is_intact: Callable[[Path], bool], fill: Callable[[Path], Any]) -> Entry:
+def obtain(name: str, is_intact: Callable[[Path], bool], fill: Callable[[Path], object]) -> Entry:
     """The entry `name`. If it is missing or damaged, `fill` makes the folder that it is given."""
     limit = size_limit()
     with _locked() as folder:

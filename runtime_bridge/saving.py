@@ -1,6 +1,7 @@
 """Write a lowered program, and its .ptd files, to disk."""
 
 import glob
+import itertools
 import os
 import struct
 import zlib
@@ -8,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pomona.compile_specs.files import replacing
+from pomona.compile_specs.files import names_of, replacing
 from pomona.errors import PomonaError
 
 _OURS = "pomona-"  # The MLX backend names its sidecar by content, and finds it by that name.
@@ -20,15 +21,17 @@ def save(program: Any, path: str | os.PathLike[str]) -> None:
         raise PomonaError(f"save() takes the result of to_executorch(), not {type(program).__name__}.")
     path = Path(path)
     with ExitStack() as files:  # Renamed in reverse order, so the .pte comes last.
-        program.write_to_file(files.enter_context(replacing(path)))
-        for tag, data in (program._tensor_data or {}).items():
+        program.write_to_file(pte := files.enter_context(replacing(path)))
+        pte.flush()  # A full disk has to show before any .ptd is replaced.
+        for home, (tag, data) in itertools.product(names_of(path), (program._tensor_data or {}).items()):
             name = tag.removesuffix(".ptd")
             if Path(name).name != name:
                 raise PomonaError(f"The external data {tag!r} would be written outside {path.parent}.")
-            stem = name if name.startswith(_OURS) else f"{path.name}.{name}"
-            file = files.enter_context(replacing(path.parent / f"{stem}.ptd"))
+            stem = name if name.startswith(_OURS) else f"{home.name}.{name}"
+            file = files.enter_context(replacing(home.with_name(f"{stem}.ptd"), like=path))
             data.write_to_file(file)
             file.write(_index_trailer(file))
+            file.flush()
 
 
 def _index_trailer(file: BinaryIO) -> bytes:

@@ -1,5 +1,6 @@
 """Generate tokens and text with an exported language model."""
 
+import re
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,11 +10,9 @@ import torch
 from tokenizers.decoders import DecodeStream
 
 from pomona.compile_specs.signature import Signature
+from pomona.compile_specs.tokenizer import METHOD, Tokenizer
 from pomona.errors import PomonaError
-from pomona.frontends.hub import tokenizing
 from pomona.runtime_bridge.model import Model
-from pomona.tools.calling import signature_of
-from pomona.tools.reports import Report
 
 
 @dataclass(frozen=True)
@@ -62,20 +61,13 @@ GREEDY = Sampling()
 
 
 @dataclass(frozen=True)
-class Generation(Report):
+class Generation:
     text: str
     tokens: list[int]
     prompt_tokens: int
     stopped_by: str  # "stop token", "max tokens" or "end of context".
     prefill_tokens_per_second: float
     decode_tokens_per_second: float | None
-
-    def __rich__(self) -> str:
-        decode = f" at {self.decode_tokens_per_second:.1f} tokens/s" if self.decode_tokens_per_second else ""
-        return (
-            f"{self.prompt_tokens} prompt tokens at {self.prefill_tokens_per_second:.1f} tokens/s, "
-            f"{len(self.tokens)} new{decode}. Stopped by: {self.stopped_by}."
-        )
 
 
 def context_length(signature: Signature | None) -> int | None:
@@ -86,14 +78,19 @@ def context_length(signature: Signature | None) -> int | None:
 
 
 def generate_tokens(
-    model: Model, prompt: Sequence[int], max_tokens: int, sampling: Sampling = GREEDY, stop_ids: Collection[int] = ()
+    model: Model,
+    prompt: Sequence[int],
+    max_tokens: int,
+    sampling: Sampling = GREEDY,
+    stop_ids: Collection[int] = (),
+    context: int | None = None,
 ) -> Iterator[int]:
     """Yield new tokens, up to and with a stop token, or until `max_tokens` or the end of the context."""
-    context = _context(model)
+    context = context or _context(model)
     if not 0 < len(prompt) < context:
         raise PomonaError(
             f"The prompt has {len(prompt)} tokens, and {model.path} takes from 1 to {context - 1}."
-            + " Export it with a larger --max-context." * bool(prompt)
+            + (" Export it with a larger --max-context." if prompt else "")
         )
     seen, start, random = list(prompt), 0, np.random.default_rng(sampling.seed)
     for _ in range(min(max_tokens, context - len(prompt))):
@@ -115,12 +112,18 @@ def generate(
     system: str | None = None,
     chat: bool = True,
     write: Callable[[str], object] = len,
+    context: int | None = None,
 ) -> Generation:
-    """Answer `prompt` through the chat template, or else continue it. `write` gets the text as it comes."""
-    _context(model)
-    if tokenizing.METHOD not in model.methods:
+    """Answer `prompt` through the chat template, or else continue it. `write` gets the text as it comes.
+
+    `context` is for a file whose signature does not say how many tokens it holds.
+    """
+    context = context or _context(model)
+    if re.search("[\ud800-\udfff]", prompt + (system or "")):  # How Python holds an argument's stray bytes.
+        raise PomonaError("The prompt or the system message is not UTF-8 text.")
+    if METHOD not in model.methods:
         raise PomonaError(f"{model.path} has no tokenizer. Export it from a Hugging Face model that has one.")
-    tokenizer = tokenizing.Tokenizer.from_tensor(model.run(tokenizing.METHOD))
+    tokenizer = Tokenizer.from_tensor(model.run(METHOD))
     if chat and tokenizer.chat_template:
         opening = [{"role": "system", "content": system}] if system is not None else []
         ids = tokenizer.encode_chat([*opening, {"role": "user", "content": prompt}])
@@ -130,7 +133,7 @@ def generate(
         ids = tokenizer.encode(prompt)
     stream, backend = DecodeStream(skip_special_tokens=True), tokenizer.backend
     tokens, shown, times = [], "", [time.perf_counter()]
-    for token in generate_tokens(model, ids, max_tokens, sampling, tokenizer.stop_ids):
+    for token in generate_tokens(model, ids, max_tokens, sampling, tokenizer.stop_ids, context):
         times.append(time.perf_counter())
         tokens.append(token)
         if piece := stream.step(backend, token):
@@ -146,8 +149,6 @@ def generate(
 
 
 def _context(model: Model) -> int:
-    if model.signature() is None and tokenizing.METHOD in model.methods:  # Core ML's files name no inputs.
-        return int(signature_of(model).inputs[1].shape[0])  # type: ignore[arg-type]
     context = context_length(model.signature())
     if context is None:
         raise PomonaError(f"{model.path} is not a language model, whose forward takes input_ids and cache_position.")

@@ -3,14 +3,13 @@
 import importlib.util
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from rich.console import Group, RenderableType
 
+from pomona.compile_specs.files import scratch_folder
 from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
 from pomona.runtime_bridge.model import load
@@ -60,8 +59,8 @@ def diagnose(progress: Callable[[str], object] = len) -> Diagnosis:
 
 def _try(backend: Backend) -> Iterator[Ability]:
     lowers, runs = f"Lower to {NAMES[backend]}", f"Run {NAMES[backend]}"
-    with tempfile.TemporaryDirectory(prefix="pomona-") as folder:
-        program, path = torch.export.export(torch.nn.Linear(4, 4), (torch.randn(2, 4),)), Path(folder, "model.pte")
+    with scratch_folder() as folder:
+        program, path = torch.export.export(torch.nn.Linear(4, 4), (torch.randn(2, 4),)), folder / "model.pte"
         try:
             partitioner = make_partitioner(backend, LoweringFlags(), program)
             lower_to_file(program, partitioner, path)

@@ -1,15 +1,16 @@
 """Lower a model to a file, and put the file in place only once it has been checked."""
 
-import tempfile
+import itertools
+import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from executorch.exir.backend.partitioner import Partitioner
 from rich.console import Group, RenderableType
 
-from pomona.errors import PomonaError
-from pomona.frontends.failures import reported_as
+from pomona.compile_specs import coreai_assets
+from pomona.compile_specs.files import copy_access, destination, names_of, replacing, scratch_folder
 from pomona.frontends.hub import Imported
 from pomona.frontends.quantization.loss import Loss
 from pomona.runtime_bridge.model import load
@@ -66,10 +67,8 @@ def export(
     progress: Callable[[str], object] = len,
 ) -> Export:
     """The check leaves out the upper end of each dynamic range, which `verify` covers."""
-    with reported_as(f"Cannot write {path}"):
-        staging = tempfile.TemporaryDirectory(prefix=".pomona-", dir=path.parent)
-    with staging as folder:
-        staged = Path(folder, path.name)
+    with scratch_folder(beside=path) as folder:
+        staged = folder / "model.pte"
         progress(f"Lowering to {backend_name(partitioner)}")
         lower_to_file(model.program, partitioner, staged, model.constant_methods)
         not_checked = why_not_here(partitioner) if check else "as asked"
@@ -78,23 +77,26 @@ def export(
             progress("Comparing with eager")
             result, _ = check_model(load(staged), model.program, partitioner, tolerance, largest=False)
         contents = inspect_file(staged)
-        sidecars = sorted(each.name for each in Path(folder).iterdir() if each != staged)
+        sidecars = sorted(each.name for each in folder.iterdir() if each != staged)
         ok = result is None or result.ok
         if ok:
-            _publish(Path(folder), sidecars, path)
+            _publish(staged, sidecars, path)
     forward = next(method for method in contents.methods if method.name == "forward")
     counts = len(forward.delegates), sum(forward.operators_outside.values())
     name, has_tokenizer = backend_name(partitioner), model.tokenizer is not None
     return Export(ok, path, name, contents.size, sidecars, *counts, has_tokenizer, model.loss, result, not_checked)
 
 
-def _publish(folder: Path, sidecars: list[str], path: Path) -> None:
+def _publish(staged: Path, sidecars: list[str], path: Path) -> None:
     """The .pte goes last. Sidecars are named by their content, so the old file's own stay as they are."""
-    try:
-        for name in sidecars:
-            if (folder / name).is_dir() and (path.parent / name).exists():  # A rename cannot replace a folder.
-                (path.parent / name).rename(folder / f"{name}.old")
-            (folder / name).replace(path.parent / name)
-        (folder / path.name).replace(path)
-    except OSError as error:
-        raise PomonaError(f"Cannot write {path}: {error.strerror}.") from error
+    for home, name in itertools.product(names_of(path), sidecars):
+        source, target = staged.with_name(name), home.with_name(name)
+        if source.is_dir():
+            asset = replace(coreai_assets.describe(source), name=name)
+            copy_access(path, source)
+            coreai_assets.publish_copy(asset, source, home.parent)
+        else:
+            with source.open("rb") as data, replacing(target, like=path) as file:
+                shutil.copyfileobj(data, file)
+    copy_access(path, staged)
+    staged.replace(destination(path))

@@ -1,9 +1,11 @@
 """Lower a program to a file with any partitioner, and say whether this machine can run it."""
 
+import io
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
@@ -12,6 +14,7 @@ from torch.export import ExportedProgram
 import pomona
 from pomona.backends.partition.partitioner import DelegatePartitioner
 from pomona.compile_specs.coreai_pte import BACKEND_ID as COREAI
+from pomona.compile_specs.files import replacing
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
 
@@ -33,6 +36,12 @@ def lower_to_file(
             compile_config=EdgeCompileConfig(_check_ir_validity=False),
         )
         pomona.save(edge.to_executorch(ExecutorchBackendConfig(passes=passes)), path)
+
+
+def save_pt2(program: ExportedProgram, path: Path) -> None:
+    torch.export.save(program, data := io.BytesIO())  # Its own writer does not survive a failed write.
+    with replacing(path) as file:
+        file.write(data.getbuffer())
 
 
 def require_arguments(function: str, program: Any, partitioner: Any) -> None:

@@ -34,7 +34,7 @@ class Outputs(Report):
         for name, tensor in self.tensors.items():
             parts.append(text(f"{name}: {_dtype(tensor)}{list(tensor.shape)}", "bold"))
             if not self.saved_to:
-                parts.append(text(np.array2string(arrays.to_numpy(tensor), threshold=200, precision=6)))
+                parts.append(text(np.array2string(arrays.to_numpy(tensor), threshold=200, floatmode="unique")))
         return Group(*parts, *[text(f"Wrote {self.saved_to}")] * bool(self.saved_to))
 
 
@@ -42,10 +42,14 @@ def _dtype(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def _tensor(value: torch.Tensor | float) -> torch.Tensor:
+    return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+
+
 def run(model: Model, method: str, inputs: Sequence[Path], output: Path | None) -> Outputs:
     values = call_flat(model, arrays.read_inputs(inputs, signature_of(model, method)), method)
     numbers = torch.Tensor | int | float
-    tensors = {f"output_{i}": torch.as_tensor(value) for i, value in enumerate(values) if isinstance(value, numbers)}
+    tensors = {f"output_{i}": _tensor(value) for i, value in enumerate(values) if isinstance(value, numbers)}
     if output:
         arrays.write_outputs(output, tensors)
     return Outputs(output, tensors)

@@ -1,9 +1,7 @@
 """The lowering backend PomonaCoreAI: from partitions to assets and their manifests."""
 
-import tempfile
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from executorch.exir._serialize._named_data_store import NamedDataStore
@@ -25,6 +23,7 @@ from pomona.backends.fx.operators import to_functional
 from pomona.backends.partition.partitioner import require_shareable_state
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.coreai_manifest import Blob, Manifest, State
+from pomona.compile_specs.files import scratch_folder
 from pomona.compile_specs.options import OPTIONS_KEY, AssetOptions, CoreAIOptions
 from pomona.errors import PomonaError
 
@@ -114,8 +113,8 @@ def _prepared(name: str, program: ExportedProgram, state: dict[Node, State], opt
 def _manifests(jobs: list[_Job], options: AssetOptions, blobs: dict[str, bytes]) -> list[Manifest]:
     version = options.min_deployment_version
     folder = storage.sidecar_folder() if options.uses_sidecar else None
-    with tempfile.TemporaryDirectory(prefix="pomona-") as scratch:
-        portable = Path(scratch) / "model.aimodel"
+    with scratch_folder() as scratch:
+        portable = scratch / "model.aimodel"
         variants = build_asset([job.partition for job in jobs], version, portable)
         built = {portable: coreai_assets.describe(portable)} if portable.exists() else {}
         if built and options.aot:

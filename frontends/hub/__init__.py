@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from pomona.compile_specs.tokenizer import METHOD, Tokenizer
 from pomona.frontends.failures import reported_as, require_extra
-from pomona.frontends.hub import tokenizing
 from pomona.frontends.quantization import affine
 from pomona.frontends.quantization.loss import SAMPLE, Loss
 
@@ -20,13 +20,13 @@ class Imported:
     """A model that is ready to lower."""
 
     program: ExportedProgram
-    tokenizer: tokenizing.Tokenizer | None = None
+    tokenizer: Tokenizer | None = None
     loss: Loss | None = None  # Of compressed weights.
 
     @property
     def constant_methods(self) -> dict[str, Any] | None:
         """For `to_edge_transform_and_lower`. With them, the .pte is all that `generate` needs."""
-        return {tokenizing.METHOD: self.tokenizer.to_tensor()} if self.tokenizer else None
+        return {METHOD: self.tokenizer.to_tensor()} if self.tokenizer else None
 
 
 def export_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> ExportedProgram:

@@ -10,10 +10,10 @@ import transformers
 from torch import Tensor, nn
 from torch.export import Dim
 
+from pomona.compile_specs.tokenizer import Tokenizer
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
 from pomona.frontends.hub.language import CachedLanguageModel
-from pomona.frontends.hub.tokenizing import Tokenizer
 
 DEFAULT_CONTEXT = 1024
 _EXAMPLE_TOKENS = 8

@@ -10,18 +10,18 @@ __version__ = "0.1.0"
 _HOMES = {
     "AOTCompileConfig": "compile_specs.options",
     "CoreAIPartitioner": "backends.coreai",
-    "DO_NOT_DELEGATE_TAG": "backends.tags",
+    "DO_NOT_DELEGATE_TAG": "backends.fx.tags",
     "MLXPartitioner": "backends.mlx",
     "Model": "runtime_bridge.model",
     "coreai_sidecar_dir": "backends.coreai",
-    "do_not_delegate": "backends.tags",
-    "explain": "tools.explain",
+    "do_not_delegate": "backends.fx.tags",
+    "explain": "tools.explain.explanation",
     "import_hlo": "frontends.hlo",
     "import_jax": "frontends.hlo",
     "load": "runtime_bridge.model",
     "register_backends": "runtime_bridge.registry",
     "save": "runtime_bridge.saving",
-    "verify": "tools.verify",
+    "verify": "tools.verify.check",
 }
 
 __all__ = ["PomonaError", *_HOMES]

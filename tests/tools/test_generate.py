@@ -9,10 +9,10 @@ from harness import assert_same, on_both
 
 import pomona
 from pomona.frontends.hub import export_pretrained
+from pomona.tasks.generation import Sampling, generate_tokens
 from pomona.tools.cli.app import main
 from pomona.tools.flags import Backend, LoweringFlags
 from pomona.tools.flags.partitioners import make_partitioner
-from pomona.tools.generate import Sampling, generate_tokens
 from pomona.tools.reports import printable
 
 from . import tiny_models

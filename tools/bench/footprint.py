@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import io
 import json
 import os
 import re
@@ -35,7 +36,8 @@ class Footprint:
 
 def measure(path: Path, inputs: Sequence[Any], sidecar_dir: Path | None, scratch: Path) -> Footprint:
     """Of a .pte, or of a .pt2 in eager. `scratch` is an empty folder."""
-    torch.save(list(inputs), scratch / "inputs.pt")
+    torch.save(list(inputs), data := io.BytesIO())
+    (scratch / "inputs.pt").write_bytes(data.getbuffer())
     command = [sys.executable, "-P", "-m", __name__, str(path), str(sidecar_dir or path.parent), str(scratch)]
     environment = {**os.environ, "POMONA_CACHE_DIR": str(scratch / "cache")}
     runs = []

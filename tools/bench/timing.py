@@ -1,7 +1,6 @@
 """Time a .pte, or a model on several backends in turn, with their outputs compared."""
 
 import functools
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,19 +15,21 @@ from torch.export import ExportedProgram
 
 from pomona.backends.fx.programs import private_copy
 from pomona.backends.partition.signatures import partition_signature
+from pomona.compile_specs.files import scratch_folder
 from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
+from pomona.tasks.generation import context_length
 from pomona.tools import arrays
 from pomona.tools.bench import footprint
 from pomona.tools.calling import call_flat, open_file, signature_of
-from pomona.tools.generate import context_length
-from pomona.tools.lowering import lower_to_file, why_not_here
+from pomona.tools.lowering import lower_to_file, save_pt2, why_not_here
 from pomona.tools.machine import Machine
 from pomona.tools.reports import Report, facts, in_bytes, table, text
 from pomona.tools.verify import probes
-from pomona.tools.verify.comparison import compare, tolerance_for
-from pomona.tools.verify.eager import Eager, copied
+from pomona.tools.verify.comparison import worst
+from pomona.tools.verify.eager import copied
+from pomona.tools.verify.oracle import Oracle
 
 _DECODE_STEPS = 4  # After each prefill.
 _MADE_UP_SIZE = 32  # Of a dynamic dimension after the first, in a file with no example.
@@ -125,21 +126,22 @@ def bench_model(
 ) -> Benchmark:
     """A backend that cannot lower or run the model here is skipped, with the reason."""
     workload = _workload(partition_signature(program), probes.Probes(program).example().inputs or [], options)
-    expected, tolerance = _once(Eager(program), workload), tolerance_for(program)
     contenders, skipped = [], {}
 
     def enter(label: str, run: footprint.Runner, known: dict[str, Any]) -> None:
-        pairs = zip(_once(run, workload), expected, strict=True)  # This warms it up too.
-        error = max(compare(got[len(got) - len(want) :], want).error for got, want in pairs)
-        contenders.append(_Contender(label, run, {**known, "error": error, "matches": error <= tolerance}))
+        oracle, found = Oracle(program), []
+        for inputs, got in zip(workload.calls, _once(run, workload), strict=True):  # This warms it up too.
+            count = len(oracle.expect(inputs))
+            found.append(oracle.judge(got[len(got) - count :]))
+        contenders.append(_Contender(label, run, {**known, "error": worst(found).error, "matches": worst(found).ok}))
 
-    with tempfile.TemporaryDirectory(prefix="pomona-") as folder:
+    with scratch_folder() as folder:
         for number, (label, partitioner) in enumerate(partitioners.items()):
             if reason := why_not_here(partitioner):
                 skipped[label] = reason
                 continue
             options.progress(f"Lowering to {label} and loading it")
-            path = Path(folder, f"{number}.pte")
+            path = folder / f"{number}.pte"
             try:
                 lower_to_file(private_copy(program), partitioner, path)
                 known = _footprint(path, workload, None)  # First, so that a crash ends only that process.
@@ -149,8 +151,8 @@ def bench_model(
         options.progress("Loading eager")
         label = "eager (MPS)" if torch.backends.mps.is_available() else "eager"
         try:
-            torch.export.save(program, Path(folder, "eager.pt2"))
-            known = _footprint(Path(folder, "eager.pt2"), workload, None)
+            save_pt2(program, folder / "eager.pt2")
+            known = _footprint(folder / "eager.pt2", workload, None)
         except (PomonaError, RuntimeError) as error:  # Such as for a custom operator, which that process lacks.
             known, skipped[f"load time and memory of {label}"] = {}, summary(error)
         try:
@@ -179,8 +181,8 @@ def _once(run: footprint.Runner, workload: _Workload) -> list[list[Any]]:
 
 
 def _footprint(path: Path, workload: _Workload, sidecar_dir: Path | None) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory(prefix="pomona-") as scratch:
-        return vars(footprint.measure(path, copied(workload.calls[0]), sidecar_dir, Path(scratch)))
+    with scratch_folder() as scratch:
+        return vars(footprint.measure(path, copied(workload.calls[0]), sidecar_dir, scratch))
 
 
 def _race(

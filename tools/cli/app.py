@@ -1,7 +1,7 @@
 """The `pomona` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
 import itertools
-import sys
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,7 +11,8 @@ import typer
 import pomona
 from pomona.errors import PomonaError
 from pomona.frontends.failures import require_file
-from pomona.tools.cli.commands import command, require_writable
+from pomona.tools.cli.commands import command
+from pomona.tools.cli.streams import model_sources, read_standard_input, require_writable, sidecars_near
 from pomona.tools.flags import (
     Backend,
     BackendFlag,
@@ -74,7 +75,7 @@ def _export(
     tolerance: Tolerance = None,
 ) -> "Report":
     """Lower a model to a .pte, and check it against eager."""
-    require_writable(output, model)
+    require_writable(output, *model_sources(model, reading.plugin))
     config = compiling.config() if aot or compiling != CompileFlags() else None
     if config and backend != Backend.COREAI:
         raise PomonaError("Compiling ahead of time needs --backend coreai.")
@@ -96,7 +97,7 @@ def _explain(
     """Show the partitions, and what stays outside and why."""
     from pomona.compile_specs.files import replacing
 
-    require_writable(html, model)
+    require_writable(html, *model_sources(model, reading.plugin))
     imported, partitioner = _open(terminal, model, backend, reading, lowering)
     terminal.step("Partitioning")
     report = pomona.explain(imported.program, partitioner)
@@ -120,9 +121,9 @@ def _verify(
     ] = None,
 ) -> "Report":
     """Compare with eager, and find the first operator that differs."""
-    require_writable(reproducer, model)
+    require_writable(reproducer, *model_sources(model, reading.plugin))
     names = (Path(f"mismatch{f'-{number}' * (number > 1)}.pt2") for number in itertools.count(1))
-    reproducer = reproducer or next(path for path in names if not path.exists())
+    reproducer = reproducer or next(path for path in names if not os.path.lexists(path))
     imported, partitioner = _open(terminal, model, backend, reading, lowering)
     return pomona.verify(
         imported.program, partitioner, tolerance=tolerance, reproducer=reproducer, progress=terminal.step
@@ -154,7 +155,7 @@ def _compile(
 ) -> "Report":
     """Add .aimodelc bundles to a Core AI .pte, on a Mac."""
     require_file(file)
-    require_writable(output)
+    require_writable(output or file, *sidecars_near(file, sidecar_dir))
     config = compiling.config()
     terminal.step(f"Compiling for {config.platform}")
     from pomona.backends.coreai import compile_pte
@@ -174,7 +175,7 @@ def _run(
     sidecar_dir: SidecarDir = None,
 ) -> "Report":
     """Run a .pte on inputs from files, and print or save the outputs."""
-    require_writable(output, file, *inputs or ())
+    require_writable(output, file, *inputs or (), *sidecars_near(file, sidecar_dir))
     from pomona.tools import calling, run
 
     return run.run(calling.open_file(file, sidecar_dir), method, inputs or [], output)
@@ -196,14 +197,15 @@ def _generate(
     sidecar_dir: SidecarDir = None,
 ) -> "Report | None":
     """Stream text from an exported language model."""
+    from pomona.tasks.generation import Sampling
     from pomona.tools.calling import open_file
-    from pomona.tools.generate import Sampling, generate
+    from pomona.tools.generate import answer
 
     sampling = Sampling(temperature, top_k, top_p, repetition_penalty, seed)
-    model, prompt = open_file(file, sidecar_dir), sys.stdin.read() if prompt == "-" else prompt
+    model, prompt = open_file(file, sidecar_dir), read_standard_input() if prompt == "-" else prompt
+    report = answer(model, prompt, max_tokens, sampling, system, chat, len if terminal.as_json else terminal.stream)
     if terminal.as_json:
-        return generate(model, prompt, max_tokens, sampling, system=system, chat=chat)
-    report = generate(model, prompt, max_tokens, sampling, system=system, chat=chat, write=terminal.stream)
+        return report
     terminal.stream("\n")
     terminal.note(report, "dim")
     return None
@@ -229,7 +231,9 @@ def _bench(
     from pomona.tools.flags import partitioners
 
     if plot:
-        require_writable(plot, model)
+        require_writable(
+            plot, *model_sources(model, reading.plugin), *inputs or (), *sidecars_near(Path(model), sidecar_dir)
+        )
         chart.format_of(plot)
     options = timing.Options(runs, prefill_tokens, inputs or (), terminal.step)
     if Path(model).suffix.lower() == ".pte":

@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -74,14 +73,3 @@ def _status(function: Callable[..., Any], values: dict[str, Any], as_json: bool,
         terminal.end_step(done=False)
         terminal.note(message, "red")
         return status
-
-
-def require_writable(path: Path | None, *sources: str | Path) -> None:
-    """Find out before the work, and never write over what the command reads."""
-    if path is None:
-        return
-    if path.is_dir() or not path.parent.is_dir():
-        cause = "it is a folder" if path.is_dir() else f"the folder {path.parent} does not exist"
-        raise PomonaError(f"Cannot write {path}: {cause}.")
-    if path.exists() and any(Path(source).exists() and path.samefile(source) for source in sources):
-        raise PomonaError(f"Cannot write {path}: it is an input of this command.")

@@ -5,12 +5,13 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from typing import TextIO
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from pomona.compile_specs.files import writing
 from pomona.tools.reports import Report, printable, text
 
 _PIPE_WIDTH = 200  # Nobody sees an edge there, and a path that is not folded can be searched for.
@@ -52,8 +53,9 @@ class Terminal(logging.Handler):
         self._notes.print(text(message, style), soft_wrap=True)
 
     def stream(self, piece: str) -> None:
-        self._out.write(printable(piece))
-        self._out.flush()
+        with writing("to standard output"):
+            self._out.write(printable(piece))
+            self._out.flush()
 
     def show(self, report: Report) -> None:
         self.end_step()
@@ -74,10 +76,7 @@ def opened(*, as_json: bool, verbose: bool) -> Iterator[Terminal]:
     logger = logging.getLogger("pomona")
     with ExitStack() as stack:
         _flush()
-        out, err = (
-            stack.enter_context(open(os.dup(number), "w", encoding=stream.encoding, errors="backslashreplace"))  # noqa: PTH123
-            for number, stream in ((1, sys.stdout), (2, sys.stderr))
-        )
+        out, err = stack.enter_context(_own(1, sys.stdout)), stack.enter_context(_own(2, sys.stderr))
         sink = err if verbose else stack.enter_context(open(os.devnull, "w"))  # noqa: PTH123
         for number, original in ((1, out), (2, err)):
             os.dup2(sink.fileno(), number)
@@ -93,6 +92,16 @@ def opened(*, as_json: bool, verbose: bool) -> Iterator[Terminal]:
         logger.setLevel(logging.INFO if verbose else logging.WARNING)
         logger.addHandler(terminal)
         yield terminal
+
+
+@contextmanager
+def _own(number: int, stream: TextIO) -> Iterator[TextIO]:
+    file = open(os.dup(number), "w", encoding=stream.encoding, errors="backslashreplace")  # noqa: PTH123, SIM115
+    try:
+        yield file
+    finally:
+        with suppress(OSError):  # Each write was flushed, so this repeats a failure that has been reported.
+            file.close()
 
 
 def _flush() -> None:

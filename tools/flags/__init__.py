@@ -49,7 +49,7 @@ ModelName = Annotated[
 PteFile = Annotated[Path, typer.Argument(metavar="FILE", help="A .pte.")]
 BackendFlag = Annotated[Backend, option("coreml is for systems before OS 27.", "--backend", "-b", case_sensitive=False)]
 SidecarDir = Annotated[Path | None, option("Where the sidecars are, if not beside the file.", metavar="DIR")]
-Tolerance = Annotated[float | None, option("The error to allow. By default it follows from the dtype.", min=0)]
+Tolerance = Annotated[float | None, option("The error to allow. By default it follows eager's own rounding.", min=0)]
 
 
 @dataclass(frozen=True)

@@ -4,19 +4,19 @@ import copy
 import functools
 import logging
 import math
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from executorch.exir.backend.partitioner import Partitioner
 
+from pomona.compile_specs.files import scratch_folder
 from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import load
 from pomona.tools.calling import call_flat
 from pomona.tools.lowering import lower_to_file
-from pomona.tools.verify.comparison import Difference, compare
+from pomona.tools.verify.comparison import Difference
 from pomona.tools.verify.eager import copied
+from pomona.tools.verify.oracle import Oracle
 from pomona.tools.verify.pieces import Cutter
 
 logger = logging.getLogger("pomona")
@@ -55,7 +55,11 @@ def _first(holds: Callable[[int], bool], low: int, high: int) -> int:
 
 
 def find_fault(
-    cutter: Cutter, partitioner: Partitioner, error: float, tolerance: float, progress: Callable[[str], object]
+    cutter: Cutter,
+    partitioner: Partitioner,
+    whole: Difference,
+    tolerance: float | None,
+    progress: Callable[[str], object],
 ) -> tuple[range, Difference] | None:
     """Which of the cutter's operators are at fault, and how they differ from eager."""
     partitioner = copy.copy(partitioner)
@@ -68,20 +72,22 @@ def find_fault(
         piece = cutter.cut(start, stop)
         if not piece.expected:
             return Difference()
-        with tempfile.TemporaryDirectory(prefix="pomona-") as folder:
+        with scratch_folder() as folder:
             try:
                 with _no_warnings():
-                    lower_to_file(piece.program, partitioner, Path(folder, "piece.pte"))
-                model = load(Path(folder, "piece.pte"))
+                    lower_to_file(piece.program, partitioner, folder / "piece.pte")
+                model = load(folder / "piece.pte")
             except PomonaError as failure:  # The whole did load, so this comes from the cut and proves nothing.
                 logger.info("Operators %d to %d do not load alone: %s", start + 1, stop, failure)
                 return Difference()
+            oracle = Oracle(piece.program, tolerance)
+            oracle.expect(piece.inputs)
             try:
-                return compare(call_flat(model, copied(piece.inputs)), piece.expected)
+                return oracle.judge(call_flat(model, copied(piece.inputs)))
             except PomonaError as failure:
-                return Difference(math.inf if error == math.inf else 0, str(failure))
+                return Difference(math.inf if whole.error == math.inf else 0, str(failure))
 
-    found = narrow(len(cutter.operators), lambda start, stop: difference(start, stop).error, error, tolerance)
+    found = narrow(len(cutter.operators), lambda start, stop: difference(start, stop).excess, whole.excess, 1)
     return (found, difference(found.start, found.stop)) if found else None
 
 

@@ -16,16 +16,17 @@ from torch.export import ExportedProgram
 from pomona.backends.fx.operators import operator_name
 from pomona.backends.partition.partitioner import DelegatePartitioner
 from pomona.backends.partition.refusals import Source, module_paths
-from pomona.compile_specs.files import replacing
+from pomona.compile_specs.files import scratch_folder, writing
 from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
 from pomona.runtime_bridge.model import Model, load
 from pomona.tools.calling import call_flat
-from pomona.tools.lowering import backend_name, lower_to_file, require_arguments, why_not_here
+from pomona.tools.lowering import backend_name, lower_to_file, require_arguments, save_pt2, why_not_here
 from pomona.tools.reports import Report, counted, facts, table, text
 from pomona.tools.verify.bisection import find_fault
-from pomona.tools.verify.comparison import Difference, compare, tolerance_for
+from pomona.tools.verify.comparison import Difference, worst
 from pomona.tools.verify.eager import Eager, copied
+from pomona.tools.verify.oracle import EAGER_FAILURES, Oracle
 from pomona.tools.verify.pieces import Cutter
 from pomona.tools.verify.probes import Probes
 
@@ -39,6 +40,11 @@ class Check:
     error: float | None
     ok: bool
     detail: str
+    allowed: float = 0.0  # For the output that came nearest to its limit, whose error `error` is.
+
+    @property
+    def difference(self) -> Difference:
+        return Difference(self.error or 0, self.detail, self.allowed)
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ class Verification(Report):
 
     ok: bool
     backend: str
-    tolerance: float
+    tolerance: float  # What was allowed where an error came nearest to its limit.
     checks: list[Check]
     culprit: Culprit | None = None
     note: str | None = None  # Why a mismatch has no culprit.
@@ -73,15 +79,15 @@ class Verification(Report):
         made = [check for check in self.checks if check.error is not None]
         if not self.ok:
             return f"{self.backend} does not match eager on {made[-1].call}: {made[-1].detail}"
-        worst = max(check.error or 0 for check in made)
+        nearest = worst(check.difference for check in made)
         return (
             f"{self.backend} matches eager on {counted(len(made), 'call')}. "
-            f"The largest error is {worst:.1e}, of {self.tolerance:.0e} allowed."
+            f"The largest error is {nearest.error:.1e}, of {nearest.allowed:.1e} allowed."
         )
 
     def __rich__(self) -> RenderableType:
         rows = [(check.call, " ".join(map(str, check.shapes)), *_outcome(check)) for check in self.checks]
-        parts: list[RenderableType] = [table(["Call", "Inputs", "Error", "Result"], rows), text("")]
+        parts: list[RenderableType] = [table(["Call", "Inputs", "Error", "Allowed", "Result"], rows), text("")]
         parts.append(text(self.verdict, "green" if self.ok else "bold red"))
         if found := self.culprit:
             details = {
@@ -96,10 +102,10 @@ class Verification(Report):
         return Group(*parts, *[text(self.note)] * bool(self.note))
 
 
-def _outcome(check: Check) -> tuple[str, str]:
+def _outcome(check: Check) -> tuple[str, str, str]:
     if check.error is None:
-        return "", f"skipped: {check.detail}"
-    return f"{check.error:.1e}", "ok" if check.ok else "MISMATCH"
+        return "", "", f"skipped: {check.detail}"
+    return f"{check.error:.1e}", f"{check.allowed:.1e}", "ok" if check.ok else "MISMATCH"
 
 
 def verify(
@@ -117,14 +123,14 @@ def verify(
     require_arguments("verify", exported, partitioner)
     if reason := why_not_here(partitioner):
         raise PomonaError(f"Cannot verify here: {reason}.")
-    with tempfile.TemporaryDirectory(prefix="pomona-") as folder:
+    with scratch_folder() as folder:
         progress(f"Lowering to {backend_name(partitioner)}")
-        lower_to_file(exported, partitioner, Path(folder, "model.pte"))
+        lower_to_file(exported, partitioner, folder / "model.pte")
         progress("Comparing with eager")
-        report, made = check_model(load(Path(folder, "model.pte")), exported, partitioner, tolerance)
+        report, made = check_model(load(folder / "model.pte"), exported, partitioner, tolerance)
     if report.ok:
         return report
-    found = _culprit(exported, partitioner, report, made, reproducer, progress)
+    found = _culprit(exported, partitioner, report, tolerance, made, reproducer, progress)
     outcome: dict[str, Any] = {"note" if isinstance(found, str) else "culprit": found}
     return Verification(False, report.backend, report.tolerance, report.checks, **outcome)
 
@@ -135,8 +141,7 @@ def check_model(
     """Call a freshly loaded model until it differs from eager. Also return the inputs of the calls that were made."""
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise PomonaError(f"The tolerance must be 0 or more, not {tolerance}.")
-    tolerance = tolerance_for(program) if tolerance is None else tolerance
-    eager, signature = Eager(program), model.signature()
+    oracle, signature = Oracle(program, tolerance), model.signature()
     checks: list[Check] = []
     made: list[list[Any]] = []
     for call in probes_for(program, partitioner).calls(
@@ -146,29 +151,26 @@ def check_model(
         if call.inputs is None:
             checks.append(Check(call.label, shapes, None, True, "the inputs would be too large"))
             continue
-        state, theirs = dict(zip(eager.buffers, copied([*eager.buffers.values()]), strict=True)), copied(call.inputs)
         try:
-            expected = eager(theirs)
-        except (RuntimeError, IndexError, AssertionError) as error:
+            expected = oracle.expect(call.inputs)
+        except EAGER_FAILURES as error:
             if not made:
                 raise PomonaError(f"Eager PyTorch cannot run the example: {summary(error)}") from error
-            eager.buffers = state
             checks.append(Check(call.label, shapes, None, True, f"eager raises: {summary(error)}"))
             continue
         made.append(call.inputs)
         ours = copied(call.inputs)
         try:
             actual = call_flat(model, ours)
-            if signature:
-                found = max(compare(actual, expected), compare(ours, theirs, "input"))
-            else:  # ExecuTorch returns the mutated inputs first.
-                found = compare(actual[len(actual) - len(expected) :], expected)
+            # With no signature, ExecuTorch returns the mutated inputs first.
+            found = oracle.judge(actual, ours) if signature else oracle.judge(actual[len(actual) - len(expected) :])
         except PomonaError as error:
             found = Difference(math.inf, str(error))
-        checks.append(Check(call.label, shapes, found.error, found.error <= tolerance, found.detail))
+        checks.append(Check(call.label, shapes, found.error, found.ok, found.detail, found.allowed))
         if not checks[-1].ok:
             break
-    return Verification(checks[-1].ok, backend_name(partitioner), tolerance, checks), made
+    allowed = worst(check.difference for check in checks).allowed
+    return Verification(checks[-1].ok, backend_name(partitioner), allowed, checks), made
 
 
 def probes_for(program: ExportedProgram, partitioner: Partitioner | None) -> Probes:
@@ -183,6 +185,7 @@ def _culprit(
     exported: ExportedProgram,
     partitioner: Partitioner,
     report: Verification,
+    tolerance: float | None,
     made: list[list[Any]],
     reproducer: str | os.PathLike[str] | None,
     progress: Callable[[str], object],
@@ -191,20 +194,21 @@ def _culprit(
     progress("Tracing eager's values")
     is_ours = isinstance(partitioner, DelegatePartitioner)
     program = partitioner.prepare(exported)[0] if is_ours else exported.run_decompositions({})
-    original, prepared = Eager(exported), Eager(program)
+    original, prepared = Oracle(exported, tolerance), Eager(program)
     for inputs in made[:-1]:
-        original(copied(inputs))
+        original.expect(inputs)
         prepared(copied(inputs))
     cutter = Cutter(program, prepared.values(copied(made[-1])))
-    if compare(prepared(copied(made[-1])), original(copied(made[-1]))).error > report.tolerance:
+    original.expect(made[-1])
+    if not original.judge(prepared(copied(made[-1]))).ok:
         return "PyTorch itself differs on the fused and decomposed graph: the model is random, or a rewrite is wrong."
-    found = find_fault(cutter, partitioner, report.checks[-1].error or 0, report.tolerance, progress)
+    found = find_fault(cutter, partitioner, report.checks[-1].difference, tolerance, progress)
     if found is None:
         return "No operator is wrong when it is given eager's inputs. Rounding may be adding up, or the state drifting."
     run, difference = found
-    path = Path(reproducer or Path(tempfile.mkdtemp(prefix="pomona-"), "mismatch.pt2"))
-    with replacing(path) as file:
-        torch.export.save(cutter.cut(run.start, run.stop).program, file)
+    with writing("the reproducer"):
+        path = Path(reproducer or Path(tempfile.mkdtemp(prefix="pomona-"), "mismatch.pt2"))
+    save_pt2(cutter.cut(run.start, run.stop).program, path)
     *others, node = cutter.operators[run.start : run.stop]
     module, names = (module_paths(node) or [""])[-1], [operator_name(other.target) for other in others]
     return Culprit(operator_name(node.target), node.name, module, Source.of(node), difference.detail, names, path)

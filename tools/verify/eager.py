@@ -1,4 +1,4 @@
-"""The oracle: an exported program run by PyTorch, on state of its own."""
+"""An exported program run by PyTorch, on state of its own."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ class Eager:
         arguments = self._arguments(inputs)
         outputs = []
         with torch.no_grad():
-            for spec, value in zip(self._signature.output_specs, self._program.graph_module(*arguments), strict=True):
+            for spec, value in zip(self._signature.output_specs, self._run(arguments), strict=True):
                 if spec.kind == OutputKind.BUFFER_MUTATION:
                     self.buffers[spec.target] = value.clone()
                 elif spec.kind == OutputKind.USER_INPUT_MUTATION:
@@ -36,6 +36,9 @@ class Eager:
         with torch.no_grad():
             interpreter.run(*self._arguments(inputs))
         return interpreter.env
+
+    def _run(self, arguments: list[Any]) -> Sequence[Any]:
+        return self._program.graph_module(*arguments)
 
     def _arguments(self, inputs: Sequence[Any]) -> list[Any]:
         given = iter(inputs)

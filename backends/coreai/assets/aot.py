@@ -15,6 +15,7 @@ from pathlib import Path
 
 from pomona.compile_specs import coreai_assets, coreai_cache
 from pomona.compile_specs.coreai_manifest import Asset
+from pomona.compile_specs.files import scratch_folder
 from pomona.compile_specs.options import AOTCompileConfig, ComputeUnit
 from pomona.errors import PomonaError
 
@@ -54,8 +55,8 @@ def bundles(portable: Path, asset: Asset, config: AOTCompileConfig, version: str
 
     entry = coreai_cache.find(name, is_intact)
     if entry is None:
-        with tempfile.TemporaryDirectory(prefix="pomona-") as scratch:
-            output = Path(scratch) / "bundles"
+        with scratch_folder() as scratch:
+            output = scratch / "bundles"
             _compile(
                 [xcrun, "coreai-build", "compile", portable.name, "--output", str(output), *flags], portable, output
             )

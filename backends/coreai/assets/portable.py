@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
 
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -18,10 +18,13 @@ from pomona.backends.coreai.shapes.variants import Boundary, Shapes
 from pomona.backends.fx.programs import user_outputs
 from pomona.backends.table import Unsupported
 from pomona.compile_specs.coreai_manifest import Variant, output_name
+from pomona.compile_specs.files import require_room
 from pomona.errors import PomonaError
 
 # Ours, the compiler's, and those of eager PyTorch, which computes what reads only empty tensors.
 _CANNOT_CONVERT = (Unsupported, ir.MLIRError, RuntimeError, ValueError, IndexError, ZeroDivisionError)
+# A bound on an asset's size, from that of plain bytecode. Core AI's writer aborts if the disk is full.
+_GROWTH, _BESIDES = 1.05, 2**16
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ def build_asset(partitions: Sequence[Partition], version: str, path: Path) -> li
             shared.weights.lay_out(shared.module)
             shared.weights.rename_folded(shared.module)
         if any(variant.function for each in variants for variant in each):
-            _save(program, version, path)
+            _save(program, shared.module, version, path)
     except _CANNOT_CONVERT as error:
         cause = " ".join(str(error.__cause__ or error).split())[:600]
         raise PomonaError(f"Core AI could not convert the model: {cause}") from error
@@ -89,13 +92,13 @@ def _variant(shared: Shared, partition: Partition, shapes: Shapes, name: str) ->
     return Variant(name if computes else None, shapes.dims, *checks, empty, g.extents)
 
 
-def _erase(module: Any, name: str) -> None:
+def _erase(module: ir.Module, name: str) -> None:
     for function in list(module.body.operations):
         if function.sym_name.value == name:
             function.operation.erase()
 
 
-def _name_composites(module: Any, taken: set[str]) -> None:
+def _name_composites(module: ir.Module, taken: set[str]) -> None:
     """coreai-torch gives each of its composites a random name."""
     callees = {}
     for number, function in enumerate(module.body.operations):
@@ -104,7 +107,7 @@ def _name_composites(module: Any, taken: set[str]) -> None:
             callees[str(_callee(function.sym_name.value))] = _callee(name)
             function.sym_name = ir.StringAttr.get(name)
 
-    def redirect(operation: Any) -> Any:
+    def redirect(operation: ir.Operation) -> ir.WalkResult:
         if operation.name == "coreai.invoke":
             operation.attributes["callee"] = callees[str(operation.attributes["callee"])]
         return ir.WalkResult.ADVANCE
@@ -113,13 +116,16 @@ def _name_composites(module: Any, taken: set[str]) -> None:
         module.operation.walk(redirect)
 
 
-def _callee(name: str) -> Any:
+def _callee(name: str) -> ir.Attribute:
     return ir.Attribute.parse(f"#param.constant<@{name}> : !param.symbol")
 
 
-def _save(program: Any, version: str, path: Path) -> None:
+def _save(program: authoring.AIProgram, module: ir.Module, version: str, path: Path) -> None:
     known = {int(each.value.removeprefix("v")): each for each in authoring.OSVersion}
     floor = max(major for major in known if major <= int(version.partition(".")[0]))
+    sizes: list[int] = []
+    module.operation.write_bytecode(SimpleNamespace(write=lambda data: sizes.append(len(data))))
+    require_room(path.parent, int(_GROWTH * sum(sizes)) + _BESIDES)
     program.save_asset(path, minimum_os=known[floor])
     metadata = json.loads((path / "metadata.json").read_text())
     del metadata["creationDate"]

@@ -1,6 +1,6 @@
 """Add compiled bundles to a saved .pte, without the PyTorch model."""
 
-import tempfile
+import itertools
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from pomona.backends.coreai.assets import aot, storage
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.coreai_manifest import Asset, Manifest
 from pomona.compile_specs.coreai_pte import PathLike, SavedProgram
-from pomona.compile_specs.files import replacing
+from pomona.compile_specs.files import names_of, replacing, scratch_folder
 from pomona.compile_specs.options import OPTIONS_KEY, AOTCompileConfig, CoreAIOptions
 from pomona.errors import PomonaError
 
@@ -31,7 +31,7 @@ def compile_pte(
     saved, target = SavedProgram(path, sidecar_dir), Path(path if output is None else output)
     if not saved.assets:
         raise PomonaError(f"{saved.path} has no Core AI asset to compile.")
-    folder = Path(target.parent if sidecar_dir is None else sidecar_dir)
+    homes = [name.parent for name in names_of(target)] if sidecar_dir is None else [Path(sidecar_dir)]
     named = saved.file.named_data
     blobs = {key: saved.fetch(key) or b"" for key in (named.pte_data if named else ())}
     compiled: dict[str, list[Asset]] = {}
@@ -39,7 +39,7 @@ def compile_pte(
         for each in saved.delegates:
             if each.manifest.assets:
                 key = " ".join(asset.name for asset in each.manifest.assets)
-                compiled[key] = compiled.get(key) or _compiled(saved, each.manifest, config, folder, blobs)
+                compiled[key] = compiled.get(key) or _compiled(saved, each.manifest, config, homes[0], blobs)
                 payload = replace(each.manifest, assets=compiled[key]).to_bytes()
                 saved.file.program.backend_delegate_data[each.record.processed.index] = BackendDelegateInlineData(
                     payload
@@ -49,6 +49,9 @@ def compile_pte(
                     options = CoreAIOptions.from_bytes(spec.value)
                     spec.value = replace(options, asset=replace(options.asset, aot=config)).to_bytes()
         assets = [asset for group in compiled.values() for asset in group]
+        for home, asset in itertools.product(homes[1:], assets):
+            if asset.in_sidecar:
+                coreai_assets.publish_copy(asset, homes[0] / asset.name, home)
         unused = _keys(saved.assets) - _keys(assets)
         store = NamedDataStore()
         for key, data in blobs.items():
@@ -69,8 +72,8 @@ def _compiled(
     portable = next((asset for asset in manifest.assets if not asset.architecture), None)
     if portable is None:
         raise PomonaError(f"{saved.path} was made with keep_portable=False, so it has no asset left to compile.")
-    with tempfile.TemporaryDirectory(prefix="pomona-") as scratch:
-        source = saved.extract(portable, Path(scratch)).rename(Path(scratch) / "model.aimodel")
+    with scratch_folder() as scratch:
+        source = saved.extract(portable, scratch).rename(scratch / "model.aimodel")
         with aot.bundles(source, portable, config, manifest.min_deployment_version) as bundles:
             new = storage.store(bundles, folder if portable.in_sidecar else None, blobs)
     replaced = {(asset.platform, asset.architecture) for asset in new}

@@ -10,6 +10,7 @@ from pomona.frontends.hub import export_pretrained
 from pomona.tools.verify.bisection import narrow
 from pomona.tools.verify.comparison import compare
 from pomona.tools.verify.eager import Eager
+from pomona.tools.verify.oracle import Oracle
 from pomona.tools.verify.pieces import Cutter
 
 from ..models import Layer, line_of, plant
@@ -154,6 +155,56 @@ def test_the_search_blames_nothing_if_no_piece_is_wrong():
 def test_these_are_different(got, want):
     assert compare([got], [want]).error > 1
     assert compare([want.clone()], [want]).error == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_relu_does_not_pass_for_gelu_in_any_dtype_or_beside_a_coarse_one(monkeypatch, tmp_path, dtype):
+    model = Function(
+        lambda m, x: (torch.nn.functional.gelu(x) + m.b.to(dtype), m.b * 1.1), b=torch.randn(64).bfloat16()
+    )
+    exported, chosen = export(model, [(torch.randn(8, 64) * 2).to(dtype)]), pomona.MLXPartitioner()
+    assert pomona.verify(exported, chosen)
+    plant(monkeypatch, chosen, aten.gelu.default, lambda g, y, x: g.maximum(x, 0))
+    assert pomona.verify(exported, chosen, reproducer=tmp_path / "small.pt2").culprit.operator == "aten.gelu.default"
+
+
+def judged(function, x, result):
+    oracle = Oracle(export(function, [x]))
+    return oracle.judge([result(*oracle.expect([x]))]).ok
+
+
+def test_an_output_is_allowed_what_eager_itself_loses():
+    def cancelling(x):
+        return torch.cond(x.sum() > -1e9, lambda x: (x + 3e4) - 3e4, lambda x: x * 2, (x,))
+
+    x = torch.randn(500)
+    assert judged(cancelling, x, lambda _: x) and not judged(cancelling, x, lambda _: x * 1.1)
+    assert not judged(lambda x: x * 1, x, lambda _: (x + 3e4) - 3e4)
+    assert judged(lambda x: x.view(torch.int32).view(torch.float32).half().float(), x, lambda _: x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.bfloat16().softmax(0),
+        lambda x: x * 1e-12,
+        lambda x: x + torch.randn_like(x),
+        lambda x: x.half().floor(),
+    ],
+    ids=["a long softmax", "tiny values", "random values", "a few jumps"],
+)
+def test_nothing_excuses_a_result_that_is_a_tenth_off(function):
+    assert not judged(function, torch.randn(100_000), lambda y: y * 1.1)
+
+
+def test_the_wide_computation_follows_the_state():
+    oracle = Oracle(
+        export(Function(lambda m, x: m.total.add_(x).float(), total=torch.zeros(64).half()), [torch.ones(64)])
+    )
+    x = torch.rand(64)
+    for _ in range(200):
+        oracle.expect([x])
+    assert oracle.judge([x * 200]).ok and not oracle.judge([x * 50]).ok
 
 
 def test_a_module_in_place_of_a_program_is_refused():

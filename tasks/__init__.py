@@ -1,0 +1,1 @@
+"""Using a loaded model. Nothing here needs the code that lowers one."""

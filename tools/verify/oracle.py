@@ -1,0 +1,112 @@
+"""Judge a model's calls by eager, allowing each output what eager's own rounding costs it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.node import map_aggregate, map_arg
+
+from pomona.tools.verify.comparison import Difference, compare, worst
+from pomona.tools.verify.eager import Eager, copied
+
+_WIDER = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64) | {
+    torch.complex64: torch.complex128
+}
+EAGER_FAILURES = (RuntimeError, IndexError, AssertionError)
+
+
+class Oracle:
+    """Call `expect` with the inputs of each call in turn, and `judge` with what the model made of the last."""
+
+    def __init__(self, program: ExportedProgram, tolerance: float | None = None) -> None:
+        self._program, self._tolerance = program, tolerance
+        self._eager = Eager(program)
+        self._wide: _Wide | None = None
+        self._behind: list[Sequence[Any]] = []  # The calls that `_wide` has yet to make.
+        self._is_random = False
+        self._outputs: list[Any] = []
+        self._inputs: list[Any] = []
+        self._last: tuple[list[Any], list[Any]] = [], []  # Both of those, from `_wide`.
+
+    def expect(self, inputs: Sequence[Any]) -> list[Any]:
+        """Eager's outputs. If it raises, its state stays as it was."""
+        state = dict(zip(self._eager.buffers, copied([*self._eager.buffers.values()]), strict=True))
+        self._inputs, seed = copied(inputs), torch.get_rng_state()
+        try:
+            self._outputs = self._eager(self._inputs)
+        except EAGER_FAILURES:
+            self._eager.buffers = state
+            raise
+        self._is_random |= not torch.equal(seed, torch.get_rng_state())
+        self._behind.append(inputs)
+        return self._outputs
+
+    def judge(self, outputs: Sequence[Any], inputs: Sequence[Any] | None = None) -> Difference:
+        """`inputs` are as the call left them. The wide computation is slow, so it is made only where it may help."""
+
+        def difference(wide_outputs: list[Any] | None, wide_inputs: list[Any] | None) -> Difference:
+            found = [compare(outputs, self._outputs, wide=wide_outputs, tolerance=self._tolerance)]
+            if inputs is not None:
+                changed = compare(inputs, self._inputs, "input", wide=wide_inputs, tolerance=self._tolerance)
+                found += [changed] if changed.error else []
+            return worst(found)
+
+        found = difference(None, None)
+        if found.ok or self._tolerance is not None or self._is_random:  # Two draws differ by more than rounding.
+            return found
+        try:
+            return difference(*self._catch_up())
+        except EAGER_FAILURES:  # Such as an index that comes out otherwise.
+            return found
+
+    def _catch_up(self) -> tuple[list[Any], list[Any]]:
+        self._wide = self._wide or _Wide(self._program)
+        while self._behind:
+            inputs = [_widened(each) for each in copied(self._behind.pop(0))]
+            self._last = self._wide(inputs), inputs
+        return self._last
+
+
+class _Wide(Eager):
+    """The same program, with every float a float64. A weight is widened only while an operator reads it."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        super().__init__(program)
+        self.buffers = {name: _widened(buffer) for name, buffer in self.buffers.items()}
+
+    def _run(self, arguments: list[Any]) -> Sequence[Any]:
+        return _Widening(self._program.graph_module).run(*arguments)
+
+
+class _Widening(Interpreter):
+    def run_node(self, node: Node) -> Any:
+        if node.op != "call_function":
+            value = super().run_node(node)
+            return _Widening(value).run if isinstance(value, GraphModule) else value
+        assert callable(node.target)
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            return None
+        if node.target is not torch.ops.aten.view.dtype:  # It reads the bits.
+            args, kwargs = _widened(self.fetch_args_kwargs_from_env(node))
+            try:
+                return _widened(node.target(*args, **kwargs))
+            except EAGER_FAILURES:
+                pass  # It has no float64 kernel, so it runs as it was traced.
+        args, kwargs = map_arg((node.args, node.kwargs), self._as_traced)
+        return _widened(node.target(*args, **kwargs))
+
+    def _as_traced(self, node: Node) -> Any:
+        value, fake = self.env[node], node.meta.get("val")
+        return value.to(fake.dtype) if isinstance(value, Tensor) and isinstance(fake, Tensor) else value
+
+
+def _widened(values: Any) -> Any:
+    def widen(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.to(_WIDER.get(value.dtype, value.dtype))
+        return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
+
+    return map_aggregate(values, widen)
