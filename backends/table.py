@@ -1,28 +1,40 @@
 """An operator table: what a backend can take, under which conditions, and how."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx.node import Target
 from torch.utils._pytree import tree_leaves
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from pomona.backends.reasons import Kind, Reason
+from pomona.errors import PomonaError
 
-# Takes an operator's own arguments, with fake tensors. Returns why the node is refused, or None.
-Condition = Callable[..., str | None]
+Operator: TypeAlias = Target  # What a node calls: an overload, a higher-order operator or a Python function.
+Args: TypeAlias = Sequence[Any]  # The arguments of one call, whose types only its operator's schema knows.
+Kwargs: TypeAlias = Mapping[str, Any]
+Expansion: TypeAlias = Callable[..., Any]  # Takes an operator's own arguments, and gives its results.
+Condition: TypeAlias = Callable[..., str | None]  # Takes them with fake tensors. Gives why it refuses them, or None.
+
+Function = TypeVar("Function", bound=Expansion)
+Entry = TypeVar("Entry")
 
 
 class Unsupported(Exception):
     """Raised with a reason, by code that finds it cannot lower a node exactly."""
+
+    def __init__(self, text: str, kind: Kind = Kind.OTHER) -> None:
+        super().__init__(text)
+        self.reason = Reason(kind, text)
 
 
 @dataclass(frozen=True)
 class Lowering:
     """How a backend computes an operator itself."""
 
-    emit: Callable[..., Any]
+    emit: Expansion
     condition: Condition | None = None
 
 
@@ -30,52 +42,63 @@ class OperatorTable:
     """A node is claimed if its operator has a lowering that accepts it. Otherwise it may be decomposed.
 
     A decomposition is plain PyTorch. It runs before partitioning, and its nodes are judged in their turn.
-    It returns NotImplemented for arguments that it does not cover.
+    It returns NotImplemented for arguments that it does not cover. A table starts with those of `shared`.
     """
 
-    def __init__(self, name: str, dtypes: set[torch.dtype]) -> None:
-        self.name = name
-        self.dtypes = dtypes
-        self.lowerings: dict[Any, Lowering] = {}
-        self.decompositions: dict[Any, Callable[..., Any]] = {}
+    def __init__(self, name: str, dtypes: Iterable[torch.dtype] = (), shared: "OperatorTable | None" = None) -> None:
+        self.name, self.dtypes = name, set(dtypes)
+        self.lowerings: dict[Operator, Lowering] = {}
+        self.decompositions: dict[Operator, Expansion] = dict(shared.decompositions) if shared else {}
 
-    def lowering(self, *operators: Any, when: Condition | None = None) -> Callable[[Function], Function]:
+    def lowering(
+        self, *operators: Operator, when: Condition | None = None, replaces: bool = False
+    ) -> Callable[[Function], Function]:
         """Decorator that declares the lowering of `operators`. A packet stands for its functional overloads."""
 
         def register(emit: Function) -> Function:
-            self.lowerings.update(dict.fromkeys(overloads(*operators), Lowering(emit, when)))
+            self._declare(self.lowerings, operators, Lowering(emit, when), replaces)
             return emit
 
         return register
 
-    def decomposition(self, *operators: Any) -> Callable[[Function], Function]:
+    def decomposition(self, *operators: Operator, replaces: bool = False) -> Callable[[Function], Function]:
         """Decorator that declares what `operators` expand to, where no lowering accepts them."""
 
         def register(expand: Function) -> Function:
-            self.decompositions.update(dict.fromkeys(overloads(*operators), expand))
+            entry: Expansion = expand
+            self._declare(self.decompositions, operators, entry, replaces)
             return expand
 
         return register
 
-    def dtype_refusal(self, values: Any) -> str | None:
+    def _declare(self, known: dict[Operator, Entry], ops: Iterable[Operator], entry: Entry, replaces: bool) -> None:
+        new = dict.fromkeys(overloads(*ops), entry)
+        if not replaces and (hidden := [op for op in new if op in known]):
+            raise PomonaError(f"{self.name} already has an entry for {hidden[0]}. Say replaces=True to hide it.")
+        known.update(new)
+
+    def dtype_refusal(self, values: object) -> str | None:
         """Why the backend cannot hold one of the tensors or dtypes nested in `values`."""
         for leaf in tree_leaves(values):
             dtype = leaf.dtype if isinstance(leaf, torch.Tensor) else leaf
             if isinstance(dtype, torch.dtype) and dtype not in self.dtypes:
-                return f"{self.name} has no {str(dtype).removeprefix('torch.')}"
+                kind = Kind.FLOAT64 if dtype == torch.float64 else Kind.COMPLEX if dtype.is_complex else Kind.DTYPE
+                return Reason(kind, f"{self.name} has no {str(dtype).removeprefix('torch.')}")
         return None
 
-    def refusal(self, op: Any, args: Any, kwargs: Any, result: Any) -> str | None:
+    def refusal(self, op: Operator, args: Args, kwargs: Kwargs, result: object = None) -> str | None:
         """Why this call, on fake values, cannot be lowered as it stands. None if it can."""
         if reason := self.dtype_refusal((args, kwargs, result)):
             return reason
-        if op not in self.lowerings:
-            return f"{self.name} has no lowering for it" + (" with these arguments" * (op in self.decompositions))
-        condition = self.lowerings[op].condition
-        return condition(*args, **kwargs) if condition else None
+        if op in self.lowerings:
+            condition = self.lowerings[op].condition
+            return condition(*args, **kwargs) if condition else None
+        kind = Kind.RANDOM if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) else Kind.OTHER
+        what = "it with these arguments" if op in self.decompositions else "it"
+        return Reason(kind, f"{self.name} has no lowering for {what}")
 
 
-def overloads(*operators: Any) -> Iterator[Any]:
+def overloads(*operators: Operator) -> Iterator[Operator]:
     """Each operator as a graph names it: packets and `torch.library.custom_op` objects become overloads."""
     for op in operators:
         if isinstance(op, OpOverloadPacket):

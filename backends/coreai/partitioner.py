@@ -21,6 +21,7 @@ from pomona.backends.coreai.table import TABLE
 from pomona.backends.fx.sizes import to_expression
 from pomona.backends.partition.partitioner import DelegatePartitioner, flag
 from pomona.backends.partition.plan import Partitions, is_scalar
+from pomona.backends.reasons import Kind, Reason
 from pomona.compile_specs.options import OPTIONS_KEY, AOTCompileConfig, AssetOptions, CoreAIOptions, deployment_version
 from pomona.errors import PomonaError
 
@@ -83,7 +84,7 @@ class CoreAIPartitioner(DelegatePartitioner):
 
 def _crossing_numbers(nodes: list[Node]) -> dict[Node, str]:
     """The nodes that need a symbolic number which follows from no tensor of their partition."""
-    inside, refused = set(nodes), {}
+    inside, refused = set(nodes), dict[Node, str]()
     fakes = [source.meta.get("val") for node in nodes for source in node.all_input_nodes if source not in inside]
     tensors = [fake for fake in tree_leaves(fakes) if isinstance(fake, torch.Tensor)]
     known = scalars.known_from(size for tensor in tensors for size in tensor.shape)
@@ -92,5 +93,7 @@ def _crossing_numbers(nodes: list[Node]) -> dict[Node, str]:
         for source in filter(is_scalar, node.all_input_nodes):
             fake = source.meta.get("val")
             if scalars.refusal(fake) or not scalars.is_derivable(to_expression(fake), known):
-                refused[node] = "it needs a symbolic number that would have to cross Core AI's boundary"
+                refused[node] = Reason(
+                    Kind.DYNAMIC, "it needs a symbolic number that would have to cross Core AI's boundary"
+                )
     return refused

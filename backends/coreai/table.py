@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import sympy
 import torch
@@ -13,7 +12,8 @@ from pomona.backends.coreai.ir import scalars
 from pomona.backends.coreai.ir.bindings import SIGNED, UNSIGNED
 from pomona.backends.decompositions import SHARED
 from pomona.backends.fx.sizes import SYMBOLIC, to_sympy
-from pomona.backends.table import Condition, OperatorTable, overloads
+from pomona.backends.reasons import Kind, Reason
+from pomona.backends.table import Args, Condition, Function, Kwargs, Operator, OperatorTable, overloads
 
 aten = torch.ops.aten
 
@@ -23,18 +23,17 @@ _INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torc
 
 class CoreAITable(OperatorTable):
     def __init__(self) -> None:
-        super().__init__("Core AI", _FLOATS | _INTEGERS)
-        self.decompositions.update(SHARED.decompositions)
-        self.takes_empty: set[Any] = set()  # Their lowerings cope with an empty operand.
-        self.sized_by_data: set[Any] = set()  # Their results may have a size that depends on the data.
-        self.scalar_effects: set[Any] = set()  # They read or check a number. Any other number is its expression.
+        super().__init__("Core AI", _FLOATS | _INTEGERS, SHARED)
+        self.takes_empty: set[Operator] = set()  # Their lowerings cope with an empty operand.
+        self.sized_by_data: set[Operator] = set()  # Their results may have a size that depends on the data.
+        self.scalar_effects: set[Operator] = set()  # They read or check a number. Any other number is its expression.
 
-    def dtype_refusal(self, values: Any) -> str | None:
+    def dtype_refusal(self, values: object) -> str | None:
         # These name the width of packed weights, which are held in wider tensors.
         packed = [*SIGNED.values(), *UNSIGNED.values()]
         return super().dtype_refusal([leaf for leaf in tree_leaves(values) if not any(leaf is each for each in packed)])
 
-    def refusal(self, op: Any, args: Any, kwargs: Any, result: Any) -> str | None:
+    def refusal(self, op: Operator, args: Args, kwargs: Kwargs, result: object = None) -> str | None:
         if op in self.lowerings and isinstance(result, (*SYMBOLIC, int, float)):
             return self.dtype_refusal(args) or scalars.refusal(result)
         operands, results = _tensors((args, kwargs)), _tensors(result)
@@ -46,29 +45,27 @@ class CoreAITable(OperatorTable):
             return self.dtype_refusal((args, kwargs, result))
         return super().refusal(op, args, kwargs, result)
 
-    def _shape_refusal(self, op: Any, operands: list[torch.Tensor], results: list[torch.Tensor]) -> str | None:
-        if reason := _sized_by_data(operands + results * (op not in self.sized_by_data)):
+    def _shape_refusal(self, op: Operator, operands: list[torch.Tensor], results: list[torch.Tensor]) -> str | None:
+        if reason := _sized_by_data(operands if op in self.sized_by_data else operands + results):
             return reason
         if any(map(is_empty, operands)) and op not in self.takes_empty and not is_computed_ahead(operands):
-            return "Core AI cannot read an empty tensor"
+            return Reason(Kind.EMPTY, "Core AI cannot read an empty tensor")
         return None
 
 
 def _sized_by_data(tensors: list[torch.Tensor]) -> str | None:
     """Core AI's runtime aborts when a dynamic size turns out to be 0, and the host cannot check one of these."""
     sizes = (size for tensor in tensors for size in tensor.shape if not isinstance(size, int))
-    return (
-        "a size depends on the data, and Core AI cannot run if it is 0"
-        if any(map(free_unbacked_symbols, sizes))
-        else None
-    )
+    if any(map(free_unbacked_symbols, sizes)):
+        return Reason(Kind.DATA_DEPENDENT, "a size depends on the data, and Core AI cannot run if it is 0")
+    return None
 
 
 def is_empty(tensor: torch.Tensor) -> bool:
     return any(to_sympy(size) == 0 for size in tensor.shape)
 
 
-def is_computed_ahead(arguments: list[Any]) -> bool:
+def is_computed_ahead(arguments: Args) -> bool:
     """Whether all that a call reads is empty and static, so that eager PyTorch can give its result at lowering."""
     tensors = _tensors(arguments)
     numbers = [*arguments, *(size for tensor in tensors for size in tensor.shape)]
@@ -76,7 +73,7 @@ def is_computed_ahead(arguments: list[Any]) -> bool:
     return bool(tensors) and all(map(is_empty, tensors)) and not dynamic
 
 
-def _tensors(values: Any) -> list[torch.Tensor]:
+def _tensors(values: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
@@ -84,30 +81,30 @@ TABLE = CoreAITable()
 decomposition = TABLE.decomposition
 
 
-def lowering(*operators: Any, when: Condition | None = None, empty: bool = False) -> Callable[[Any], Any]:
+def lowering(
+    *operators: Operator, when: Condition | None = None, empty: bool = False
+) -> Callable[[Function], Function]:
     """Declare a lowering. It gets a Graph, then the operator's arguments with Values for tensors and dynamic sizes."""
     if empty:
         TABLE.takes_empty.update(overloads(*operators))
     return TABLE.lowering(*operators, when=when)
 
 
-def register_lowering(*operators: Any, when: Condition | None = None) -> Callable[[Any], Any]:
+def register_lowering(*operators: Operator, when: Condition | None = None) -> Callable[[Function], Function]:
     """Decorator that adds a user's operator to Core AI's table.
 
     The function takes a `Graph`, then the operator's own arguments with a `Value` for each tensor, and returns
     a Value or a tuple of them. `when` takes the arguments with fake tensors, and returns why it refuses them.
     """
-    return lowering(*operators, when=when)
+    return TABLE.lowering(*operators, when=when, replaces=True)
 
 
-def floats_only(x: torch.Tensor, *args: Any, **kwargs: Any) -> str | None:
+def floats_only(x: torch.Tensor, *args: object, **kwargs: object) -> str | None:
     return None if x.dtype.is_floating_point else "Core AI computes it only for floats"
 
 
-def is_static(*values: Any) -> bool:
+def is_static(*values: object) -> bool:
     return not any(isinstance(leaf, SYMBOLIC) for leaf in tree_leaves(values))
 
 
-@lowering(operator.getitem)
-def _getitem(g: Any, parts: Any, index: int) -> Any:
-    return parts[index]
+lowering(operator.getitem)(lambda g, parts, index: parts[index])

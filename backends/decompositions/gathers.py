@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from pomona.backends.decompositions.registry import decomposition, widened
-
-aten = torch.ops.aten
+from pomona.backends.decompositions.registry import aten, decomposition, widened
 
 
 def _edge_padded(x: Tensor, padding: Sequence[Any], *, reflect: bool) -> Tensor:
@@ -108,6 +106,52 @@ def repeat_interleave(repeats: Tensor, *, output_size: Any = None) -> Tensor:
 @decomposition(aten.take.default)
 def take(x: Tensor, index: Tensor) -> Tensor:
     return aten.index(x.flatten(), [index])
+
+
+def is_mask(index: Any) -> bool:
+    """Of a tensor, a backend's Value or None."""
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+@decomposition(aten.index_put.default)
+def put_under_mask(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Tensor:
+    """`x[mask] = values` without a size that depends on the mask, where every selected place gets the same values."""
+    *skipped, mask = indices
+    if not is_mask(mask) or any(index is not None for index in skipped):
+        return NotImplemented
+    rest = x.ndim - len(skipped) - mask.ndim
+    if any(not isinstance(size, int) or size != 1 for size in values.shape[: max(values.ndim - rest, 0)]):
+        return NotImplemented
+    values = values.reshape(values.shape[max(values.ndim - rest, 0) :]).to(x.dtype)
+    return torch.where(mask.bool()[(..., *[None] * rest)], x + values if accumulate else values, x)
+
+
+@decomposition(aten.nonzero.default)
+def nonzero(x: Tensor) -> Tensor:
+    """Its result is traced as transposed, which the portable kernels can neither write nor read."""
+    if not x.dim():
+        return NotImplemented
+    places = [torch.arange(size)[(..., *[None] * (x.dim() - 1 - axis))] for axis, size in enumerate(x.shape)]
+    return torch.stack([each.expand(x.shape) for each in places], -1)[x != 0]
+
+
+def is_one_scatter(*operands: object, include_self: bool = True) -> str | None:
+    """The condition under which a backend lowers `scatter_reduce`."""
+    return None if include_self and operands[4] != "mean" else "it takes several scatters"
+
+
+@decomposition(aten.scatter_reduce.two)
+def scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, how: str, *, include_self: bool = True) -> Tensor:
+    if not include_self:  # Start each place that is hit from a value that changes nothing.
+        x = x.scatter(dim, index, src) if how in ("amax", "amin") else x.scatter(dim, index, int(how == "prod"))
+    if how not in ("sum", "mean"):
+        return NotImplemented if include_self else x.scatter_reduce(dim, index, src, how)
+    total = x.scatter_add(dim, index, src)
+    if how == "sum":
+        return total
+    counts = torch.full_like(x, int(include_self), dtype=torch.float32)  # Sums of integers cost Core AI a check.
+    counts = counts.scatter_add(dim, index, counts.new_ones(index.shape)).clamp(min=1)
+    return (total / counts if x.is_floating_point() else total // counts.int()).to(x.dtype)
 
 
 @decomposition(aten.masked_scatter.default)

@@ -42,6 +42,17 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + along(widened(bias), 1 - x.dim())
 
 
+@decomposition(aten.native_layer_norm.default)
+def layer_norm(
+    x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, ...]:
+    mean, deviations, variance = _moments(widened(x), list(range(-len(shape), 0)))
+    scale = (variance + eps).rsqrt()
+    result = deviations * scale if weight is None else deviations * scale * weight
+    kept = x.dtype if weight is None else weight.dtype
+    return (result if bias is None else result + bias).to(x.dtype), mean.to(kept), scale.to(kept)
+
+
 @decomposition(aten.native_group_norm.default)
 def group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: Any, channels: int, area: Any, groups: int, eps: float
@@ -113,6 +124,14 @@ def pdist(x: Tensor, p: float = 2) -> Tensor:
     starts = rows * (2 * count - 1 - rows) // 2  # Of each row's pairs with the rows after it.
     first = (starts[1:] <= pairs[:, None]).sum(1)
     return _length(x[first] - x[pairs - starts[first] + first + 1], p)
+
+
+decomposition(aten.max.dim)(lambda x, dim, keepdim=False: (x.amax(dim, keepdim), _ranked(x).argmax(dim, keepdim)))
+decomposition(aten.min.dim)(lambda x, dim, keepdim=False: (x.amin(dim, keepdim), _ranked(x).argmin(dim, keepdim)))
+
+
+def _ranked(x: Tensor) -> Tensor:
+    return x.to(torch.uint8) if x.dtype == torch.bool else x
 
 
 @decomposition(aten.kthvalue.default)

@@ -6,6 +6,7 @@ from typing import Any
 import sympy
 import torch
 
+from pomona.backends.reasons import Kind
 from pomona.backends.table import Unsupported
 from pomona.compile_specs.expressions import Expression
 
@@ -66,7 +67,7 @@ def to_expression(value: Any) -> Expression:
     if kind in _IN_OTHER_TERMS:
         return _IN_OTHER_TERMS[kind](*operands)
     if kind not in _OPERATORS:
-        raise Unsupported(f"it needs {kind} of a symbolic size")
+        raise Unsupported(f"it needs {kind} of a symbolic size", Kind.DYNAMIC)
     if len(operands) == 1:
         return [_OPERATORS[kind], operands[0]]
     return reduce(lambda left, right: [_OPERATORS[kind], left, right], operands)

@@ -5,8 +5,10 @@ from typing import Any
 
 from torch.fx import Node
 
+from pomona.backends.reasons import Kind, Reason
+
 DO_NOT_DELEGATE_TAG = "pomona_do_not_delegate"
-_BY_HAND = "it is tagged do_not_delegate"
+_BY_HAND = Reason(Kind.TAGGED, "it is tagged do_not_delegate")
 
 
 def do_not_delegate(node: Node, reason: str = _BY_HAND) -> None:
@@ -14,7 +16,7 @@ def do_not_delegate(node: Node, reason: str = _BY_HAND) -> None:
     set_lasting(node, DO_NOT_DELEGATE_TAG, reason)
 
 
-def set_lasting(node: Node, key: str, value: Any) -> None:
+def set_lasting(node: Node, key: str, value: object) -> None:
     """Put a mark on `node` that survives decomposition, as only meta["custom"] does."""
     node.meta["custom"] = {**node.meta.get("custom", {}), key: value}  # Copies of a graph share the old dict.
 
@@ -26,7 +28,9 @@ def lasting(node: Node, key: str) -> Any:
 def reason_in(meta: Mapping[str, Any]) -> str | None:
     """The reason that a node's metadata gives for keeping it outside."""
     tag = meta.get("custom", {}).get(DO_NOT_DELEGATE_TAG) or meta.get(DO_NOT_DELEGATE_TAG)
-    return (tag if isinstance(tag, str) else _BY_HAND) if tag else None
+    if isinstance(tag, Reason) or not tag:
+        return tag or None
+    return Reason(Kind.TAGGED, tag) if isinstance(tag, str) else _BY_HAND
 
 
 def tag_reason(node: Node) -> str | None:

@@ -1,6 +1,6 @@
 """Lowering to MLX."""
 
-from pomona.backends.mlx import ops  # noqa: F401  Fills the table.
+from pomona.backends.mlx import ops
 from pomona.backends.mlx.defaults import get_default_compile_config, get_default_passes
 from pomona.backends.mlx.ir.graph import Graph
 from pomona.backends.mlx.ir.values import Value

@@ -1,7 +1,6 @@
 """MLX's operator table. A node is supported if its lowering can be built, so a claimed node always converts."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map
@@ -9,7 +8,7 @@ from torch.utils._pytree import tree_map
 from pomona.backends.decompositions import SHARED
 from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.mlx.ir.graph import Graph
-from pomona.backends.table import Condition, Function, OperatorTable, Unsupported
+from pomona.backends.table import Args, Condition, Function, Kwargs, Operator, OperatorTable, Unsupported
 
 DTYPES = {
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
@@ -18,31 +17,30 @@ DTYPES = {
 
 
 class MLXTable(OperatorTable):
-    def refusal(self, op: Any, args: Any, kwargs: Any, result: Any) -> str | None:
+    def refusal(self, op: Operator, args: Args, kwargs: Kwargs, result: object = None) -> str | None:
         reason = super().refusal(op, args, kwargs, result)
         if reason or isinstance(op, torch._ops.HigherOrderOperator):  # The nodes of its bodies are judged instead.
             return reason
         g = Graph()
 
-        def stand_in(value: Any) -> Any:
+        def stand_in(value: object) -> object:
             return g.value(value.dtype, value.shape) if isinstance(value, torch.Tensor) else to_sympy(value)
 
         try:
             self.lowerings[op].emit(g, *tree_map(stand_in, args), **tree_map(stand_in, kwargs))
         except Unsupported as refused:
-            return str(refused)
+            return refused.reason
         return None
 
 
-TABLE = MLXTable("MLX", DTYPES)
-TABLE.decompositions.update(SHARED.decompositions)
+TABLE = MLXTable("MLX", DTYPES, SHARED)
 lowering = TABLE.lowering
 
 
-def register_lowering(*operators: Any, when: Condition | None = None) -> Callable[[Function], Function]:
+def register_lowering(*operators: Operator, when: Condition | None = None) -> Callable[[Function], Function]:
     """Decorator that teaches MLX an operator, such as one made with `torch.library.custom_op`.
 
     The function takes a `Graph` and then the operator's arguments, with a `Value` for each tensor. It returns a
     `Value` for each result. `when` takes the same arguments, as fake tensors, and returns a reason to refuse or None.
     """
-    return TABLE.lowering(*operators, when=when)
+    return TABLE.lowering(*operators, when=when, replaces=True)

@@ -1,7 +1,7 @@
 """Decompose, node by node, whatever a backend does not take whole."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,13 +14,13 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from pomona.backends.fallback import faults, portable, repairs
+from pomona.backends import fallback
 from pomona.backends.fx.tags import reason_in
-from pomona.backends.table import OperatorTable
+from pomona.backends.table import Args, Expansion, Kwargs, Operator, OperatorTable
 
 
 @functools.cache
-def standard_decompositions() -> dict[Any, Callable[..., Any]]:
+def standard_decompositions() -> dict[Any, Expansion]:
     """What ExecuTorch would decompose, and into what."""
     return dict(_default_decomposition_table().items())
 
@@ -28,27 +28,35 @@ def standard_decompositions() -> dict[Any, Callable[..., Any]]:
 def decompose(program: ExportedProgram, table: OperatorTable) -> ExportedProgram:
     """A program in which each node is accepted by `table`, or cannot be decomposed any further."""
     standard = standard_decompositions()
-    special = {*(table.lowerings.keys() & standard.keys()), *table.decompositions, *faults.REPAIRS, *repairs.ALWAYS}
-    routes = {op: functools.partial(_route, table, op) for op in special if isinstance(op, OpOverload)}
+    special = {op for each in (fallback.EDGE, table, fallback.TABLE) for op in each.decompositions}
+    special |= table.lowerings.keys() & standard.keys()
+    routes = {op: functools.partial(_expand, table, op) for op in special if isinstance(op, OpOverload)}
     return program.run_decompositions({**standard, **routes})
 
 
-def _route(table: OperatorTable, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+def _expand(table: OperatorTable, op: OpOverload, /, *args: object, **kwargs: object) -> object:
     """Expand one call while the graph is traced. NotImplemented keeps it whole."""
-    if op in repairs.ALWAYS and (result := repairs.ALWAYS[op](*args, **kwargs)) is not NotImplemented:
-        return result
-    stays_outside = reason_in(traceback.get_current_meta()) or table.dtype_refusal((args, kwargs))
-    if not stays_outside and op in table.lowerings and _is_accepted(table, op, args, kwargs):
-        return NotImplemented
-    can_run = portable.can_run(op, args, kwargs)
-    own = None if stays_outside and can_run else table.decompositions.get(op)
-    for expand in (own, standard_decompositions().get(op), None if can_run else faults.REPAIRS.get(op)):
-        if expand is not None and (result := expand(*args, **kwargs)) is not NotImplemented:
+    for known in _sources(table, op, args, kwargs):
+        if op in known and (result := known[op](*args, **kwargs)) is not NotImplemented:
             return result
     return NotImplemented
 
 
-def _is_accepted(table: OperatorTable, op: OpOverload, args: Any, kwargs: Any) -> bool:
+def _sources(table: OperatorTable, op: OpOverload, args: Args, kwargs: Kwargs) -> Iterator[dict[Operator, Expansion]]:
+    """The decompositions that may expand this call, in the order in which they get their turn."""
+    yield fallback.EDGE.decompositions
+    stays_outside = reason_in(traceback.get_current_meta()) or table.dtype_refusal((args, kwargs))
+    if not stays_outside and op in table.lowerings and _is_accepted(table, op, args, kwargs):
+        return
+    cannot_run = fallback.TABLE.refusal(op, args, kwargs)
+    if cannot_run or not stays_outside:
+        yield table.decompositions
+    yield standard_decompositions()
+    if cannot_run:
+        yield fallback.TABLE.decompositions
+
+
+def _is_accepted(table: OperatorTable, op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
     with disable_proxy_modes_tracing(), _disable_current_modes():
         args, kwargs = tree_map_only(FunctionalTensor, lambda t: torch._from_functional_tensor(t.elem), (args, kwargs))
-        return table.refusal(op, args, kwargs, None) is None
+        return table.refusal(op, args, kwargs) is None

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from pomona.backends.fx.operators import functional
 from pomona.backends.partition.refusals import module_paths
+from pomona.backends.reasons import Kind, Reason
 from pomona.errors import PomonaError
 
 
@@ -16,7 +17,7 @@ class Exclusions:
     def __init__(self, exclude: Any) -> None:
         several = isinstance(exclude, Iterable) and not isinstance(exclude, str | OpOverloadPacket)
         self._paths: list[str] = []
-        self._operators: set[Any] = set()
+        self._operators: set[object] = set()
         for item in exclude if several else [exclude]:
             item = _operator_named(item) or item if isinstance(item, str) else getattr(item, "_opoverload", item)
             item = functional(getattr(item, "_parent_overload_packet", item))
@@ -33,10 +34,10 @@ class Exclusions:
     def reason(self, node: Node) -> str | None:
         op = functional(node.target)
         if op in self._operators or getattr(op, "overloadpacket", None) in self._operators:
-            return "its operator is excluded"
+            return Reason(Kind.EXCLUDED, "its operator is excluded")
         for path in self._paths:
             if any(_is_within(inner, path) for inner in module_paths(node)):
-                return f"the module {path!r} is excluded"
+                return Reason(Kind.EXCLUDED, f"the module {path!r} is excluded")
         return None
 
     def unmatched(self, nodes: Iterable[Node]) -> list[str]:
@@ -49,7 +50,7 @@ def _is_within(inner: str, outer: str) -> bool:
     return inner == outer or inner.startswith(outer + ".")
 
 
-def _operator_named(text: str) -> Any:
+def _operator_named(text: str) -> OpOverload | OpOverloadPacket | None:
     """The operator that "aten.gelu" or "aten::gelu.default" names, or None for a module path."""
     namespace, _, rest = text.removeprefix("torch.ops.").replace("::", ".").partition(".")
     name, _, overload = rest.partition(".")

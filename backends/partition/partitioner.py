@@ -1,7 +1,6 @@
 """The partitioner that both delegates share. They differ in their tables."""
 
 import logging
-from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from executorch.exir.backend.compile_spec_schema import CompileSpec
@@ -11,14 +10,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
-from pomona.backends.fallback import faults
 from pomona.backends.fx.operators import functional
 from pomona.backends.fx.programs import constants, placeholders, private_copy, writers
-from pomona.backends.fx.tags import do_not_delegate, is_tagged, lasting, set_lasting, tag_reason
+from pomona.backends.fx.tags import lasting, set_lasting
 from pomona.backends.partition import prepare, unrunnable
-from pomona.backends.partition.decompose import decompose, standard_decompositions
+from pomona.backends.partition.decompose import standard_decompositions
 from pomona.backends.partition.exclusions import Exclusions
-from pomona.backends.partition.plan import Partitions, Plan, calls, is_scalar, judge, make_plan, with_bodies
+from pomona.backends.partition.plan import Partitions, Plan, calls, judge, make_plan
 from pomona.backends.partition.refusals import Refusal
 from pomona.backends.partition.signatures import Origin, method_signature, require_bounds
 from pomona.backends.table import OperatorTable
@@ -60,29 +58,10 @@ class DelegatePartitioner(Partitioner):
     def prepare(self, exported: ExportedProgram) -> tuple[ExportedProgram, Plan]:
         """A fused and decomposed copy of the user's program, in ATen dialect, and how it would be partitioned."""
         require_bounds(exported)
-        program = private_copy(exported)
-        prepare.drop_metadata_checks(program)
-        prepare.separate_written_values(program)
-        self._tag(program)
-        program = program.run_decompositions({})
-        prepare.drop_metadata_checks(program)
-        self._tag(program)
-        prepare.root_strided_views(program)
+        program = prepare.functionalized(private_copy(exported), self.exclusions)
         self.fuse(program)
-        prepare.index_by_tensor(program)
-        while True:
-            program = decompose(program, self.table)
-            prepare.drop_metadata_checks(program)
-            prepare.drop_copy_hints(program)
-            prepare.keep_scalars_exact(program)
-            plan = self.plan(program)
-            # A node that was kept whole for our sake, and then refused, needs another round.
-            again = [(n, why) for n, why in _with_bodies(plan.reasons) if self._needs_expanding(n) and not is_tagged(n)]
-            if not again:
-                has_changed = prepare.guard_floor_divisions(_with_bodies(plan.reasons))
-                return program, self.plan(program) if has_changed else plan
-            for node, reason in again:
-                do_not_delegate(node, reason)
+        program, plan = prepare.decomposed(program, self.table, self.plan)
+        return program, prepare.guarded(program, plan, self.plan)
 
     def plan(self, program: ExportedProgram) -> Plan:
         verdicts = {n: self.exclusions.reason(n) or judge(n, self.table) for n in calls(program.graph)}
@@ -105,7 +84,7 @@ class DelegatePartitioner(Partitioner):
         return program
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[OpOverload], None]:
-        kept = [op for op in self.table.lowerings if op in standard_decompositions()]
+        kept = [op for op in standard_decompositions() if op in self.table.lowerings]
         if ep.dialect == "EDGE":  # Asked after lowering, for what must be gone by now. Sizes may remain.
             return [op for op in kept if not op._opname.startswith("sym_")], None
         # Every partitioner's hook has run, and nothing has yet failed in a way that would hide the cause.
@@ -137,19 +116,6 @@ class DelegatePartitioner(Partitioner):
         signature = method_signature(program, Origin.from_text(min(marks)))
         specs = [CompileSpec(SIGNATURE_KEY, signature.to_bytes()), *self.compile_specs(program)]
         return PartitionResult(program, {tag: DelegationSpec(self.backend_id, specs) for tag in tags})
-
-    def _tag(self, program: ExportedProgram) -> None:
-        for node in prepare.every_call(program):
-            if reason := tag_reason(node) or self.exclusions.reason(node):
-                do_not_delegate(node, reason)
-
-    def _needs_expanding(self, node: Node) -> bool:
-        if is_scalar(node):  # Each tracing makes these anew, without the tag.
-            return False
-        op = node.target
-        has_rewrite = op in self.table.decompositions or op in faults.REPAIRS
-        needs_rewrite = has_rewrite and unrunnable.without_kernel(node) is not None
-        return op in self.table.lowerings and (needs_rewrite or op in standard_decompositions())
 
     def _place_data(self, program: ExportedProgram) -> None:
         """Give each weight and each mutated buffer to the partition that uses it, where there is one."""
@@ -200,7 +166,3 @@ def require_shareable_state(compile_specs: dict[str, list[list[CompileSpec]]]) -
                     "is folded into a weight or stays outside the delegate, so each would have its own copy. Keep "
                     "take_over_mutable_buffer and take_over_constant_data on, and its uses in one partition."
                 )
-
-
-def _with_bodies(reasons: dict[Node, str]) -> Iterable[tuple[Node, str]]:
-    return ((inner, reason) for node, reason in reasons.items() for inner in with_bodies(node))

@@ -15,6 +15,7 @@ from pomona.backends.fx.programs import constants
 from pomona.backends.fx.sizes import SYMBOLIC
 from pomona.backends.fx.tags import tag_reason
 from pomona.backends.partition.refusals import Refusal
+from pomona.backends.reasons import in_body
 from pomona.backends.table import OperatorTable
 
 aten = torch.ops.aten
@@ -53,7 +54,7 @@ def judge(node: Node, table: OperatorTable) -> str | None:
     for body in bodies(node):
         for inner in calls(body.graph):
             if reason := judge(inner, table):
-                return f"its body has {operator_name(inner.target)}, and {reason}"
+                return in_body(operator_name(inner.target), reason)
     if node.target is operator.getitem:
         return None
     return table.refusal(functional(node.target), *example_arguments(node), node.meta.get("val"))

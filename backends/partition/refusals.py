@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from pomona.backends.fx.operators import operator_name
+from pomona.backends.reasons import Kind, kind_of
 
 _FRAME = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+)[^\n]*(?:\n(?!\s*File ") +(?P<code>[^\n]*))?')
 _TORCH = str(Path(torch.__file__).parent) + "/"
@@ -39,13 +40,15 @@ class Refusal:
     reason: str
     module: str
     source: Source | None
+    kind: Kind = Kind.OTHER
 
     def __str__(self) -> str:
         return f"{self.operator}{f' at {self.source}' if self.source else ''}: {self.reason}"
 
     @classmethod
     def of(cls, node: Node, reason: str) -> "Refusal":
-        return cls(node.name, operator_name(node.target), reason, (module_paths(node) or [""])[-1], Source.of(node))
+        module = (module_paths(node) or [""])[-1]
+        return cls(node.name, operator_name(node.target), str(reason), module, Source.of(node), kind_of(reason))
 
 
 def module_paths(node: Node) -> list[str]:

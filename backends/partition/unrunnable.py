@@ -3,7 +3,7 @@
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from pomona.backends.fallback import portable
+from pomona.backends.fallback.table import TABLE, why_not_held
 from pomona.backends.fx.operators import example_arguments, functional
 from pomona.backends.fx.tags import lasting, set_lasting
 from pomona.backends.partition.plan import Plan, calls, is_scalar, with_bodies
@@ -30,7 +30,7 @@ def without_kernel(node: Node) -> Node | None:
     """The first call that `node` makes which ExecuTorch could not run outside a delegate."""
     for each in with_bodies(node):
         call = functional(each.target), *example_arguments(each), each.meta.get("val")
-        if not is_scalar(each) and not portable.can_run(*call):
+        if not is_scalar(each) and TABLE.refusal(*call):
             return each
     return None
 
@@ -48,7 +48,7 @@ def mark(plan: Plan) -> None:
 
 
 def _not_held(node: Node) -> Refusal | None:
-    reason = portable.why_not_held(node.meta.get("val"))
+    reason = why_not_held(node.meta.get("val"))
     return Refusal.of(node, reason) if reason else None
 
 

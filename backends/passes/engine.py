@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
@@ -13,32 +12,38 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from pomona.backends.fx.nodes import op_of
-from pomona.backends.fx.operators import bodies
+from pomona.backends.fx.operators import bodies, graphs
 from pomona.backends.passes.rewriter import Rewriter
+from pomona.backends.table import Operator
 from pomona.errors import PomonaError
 
 Replacement = Node | Mapping[Node, Node] | None
+Rewrite = Callable[[Rewriter, Node], Replacement]
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
     """A function that offers a replacement for a call of one of `ops`, or for any call when `ops` is None.
 
-    An `exact` rule changes no bit and no stride. Any other may change the rounding.
+    An `exact` rule changes no bit and no stride. Any other may change the rounding. A `required` rule mends what
+    could not run otherwise: it gets tagged and pinned calls too, edits the graph itself, and returns the node then.
     """
 
-    ops: Collection[Any] | None
-    rewrite: Callable[[Rewriter, Node], Replacement]
+    ops: Collection[Operator] | None
+    rewrite: Rewrite
     exact: bool = True
+    required: bool = False
 
 
-def rule(ops: Collection[Any] | None, *, exact: bool = True) -> Callable[[Callable[[Rewriter, Node], Any]], Rule]:
+def rule(ops: Collection[Operator] | None, *, exact: bool = True, required: bool = False) -> Callable[[Rewrite], Rule]:
     """Make a `Rule` of a function that returns a node's replacement, or None to leave the node."""
-    return lambda rewrite: Rule(ops, rewrite, exact)
+    return lambda rewrite: Rule(ops, rewrite, exact, required)
 
 
 def _apply(rewriter: Rewriter, each: Rule, node: Node) -> bool:
     rewriter.root, rewriter.fresh = node, []
+    if each.required:
+        return each.rewrite(rewriter, node) is not None
     try:
         offer = each.rewrite(rewriter, node)
         pairs = {node: offer} if isinstance(offer, Node) else offer or {}
@@ -56,7 +61,7 @@ def _apply(rewriter: Rewriter, each: Rule, node: Node) -> bool:
 
 def _settle(rewriter: Rewriter, rules: Sequence[Rule]) -> bool:
     general = [each for each in rules if each.ops is None]
-    by_op: dict[Any, list[Rule]] = defaultdict(list)
+    by_op: dict[Operator, list[Rule]] = defaultdict(list)
     for each in rules:
         for op in each.ops or ():
             by_op[op].append(each)
@@ -70,9 +75,10 @@ def _settle(rewriter: Rewriter, rules: Sequence[Rule]) -> bool:
         while pending:
             node = pending.pop()
             candidates = table.get(op_of(node), general)
-            if not candidates or node._erased or not rewriter.is_free(node):
+            if not candidates or node._erased:
                 continue
-            if any(_apply(rewriter, each, node) for each in candidates):
+            is_free = rewriter.is_free(node)
+            if any(_apply(rewriter, each, node) for each in candidates if is_free or each.required):
                 changed = True
                 pending.extend(reversed(rewriter.fresh))
     return sweeps > 1
@@ -92,7 +98,8 @@ def graph_modules(module: GraphModule) -> Iterator[GraphModule]:
 
 def _run(module: GraphModule, stages: Sequence[Sequence[Rule]], program: ExportedProgram | None = None) -> bool:
     modified = False
-    for each in graph_modules(module):
+    is_required = all(each.required for rules in stages for each in rules)
+    for each in graphs(module) if is_required else graph_modules(module):
         rewriter = Rewriter(each, program if each is module else None, nested=each is not module)
         changed = [_settle(rewriter, list(dict.fromkeys(rules))) for rules in stages]
         rewriter.constants.drop_unused()
@@ -100,6 +107,11 @@ def _run(module: GraphModule, stages: Sequence[Sequence[Rule]], program: Exporte
             each.recompile()
             modified = True
     return modified
+
+
+def mend(program: ExportedProgram, *rules: Rule) -> bool:
+    """Apply `required` rules to `program`, in place. Return whether anything changed."""
+    return _run(program.graph_module, [rules])
 
 
 class RulePass(PassBase):
@@ -127,7 +139,7 @@ class ProgramPass(ExportedProgramPassBase):
         return ExportedProgramPassResult(exported_program, fuse(exported_program, [self]))
 
 
-def _rules_of(passes: Sequence[Any], kinds: tuple[type[RulePass | ProgramPass], ...]) -> list[Rule]:
+def _rules_of(passes: Sequence[RulePass | ProgramPass], kinds: tuple[type[RulePass | ProgramPass], ...]) -> list[Rule]:
     for each in passes:
         if not isinstance(each, kinds):
             expected = " or ".join(kind.__name__ for kind in kinds)

@@ -55,7 +55,7 @@ class Rewriter:
     """What a rule sees of a graph: the nodes that it may look through, and a way to make new ones."""
 
     def __init__(self, module: GraphModule, program: ExportedProgram | None = None, *, nested: bool = False) -> None:
-        self.graph = module.graph
+        self.graph, self.is_nested = module.graph, nested
         self.effects = Effects(self.graph, inputs_may_alias=nested)
         self.constants = Constants(self.graph, self.effects, program)
         self.memo: dict[Any, Any] = {}  # For rules that remember something. It is emptied before each sweep.

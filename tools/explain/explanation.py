@@ -19,6 +19,7 @@ from pomona.backends.partition.partitioner import DelegatePartitioner
 from pomona.backends.partition.plan import Plan, calls, is_scalar
 from pomona.backends.partition.refusals import Refusal, Source
 from pomona.backends.partition.unrunnable import without_kernel
+from pomona.backends.reasons import Kind, Reason
 from pomona.frontends.failures import reported_as
 from pomona.tools.explain import drawing
 from pomona.tools.explain.remedies import remedy
@@ -121,13 +122,13 @@ def _groups(plan: Plan) -> list[RefusalGroup]:
             name,
             len(found),
             _merged([each.reason for each in found])[0],
-            remedy(reason),
+            remedy(found[0].kind),
             source,
             _merged([each.module for each in found if each.module]),
             [each.node for each in found],
             has_fallback,
         )
-        for (name, reason, source, has_fallback), found in alike.items()
+        for (name, _, source, has_fallback), found in alike.items()
     ]
 
 
@@ -169,7 +170,7 @@ def _foreign_plan(exported: ExportedProgram, partitioner: Partitioner) -> tuple[
         members[tag].append(node)
         needs[tag] |= {owner[source] for source in node.all_input_nodes if source in owner} - {tag}
     partitions = [members[tag] for tag in graphlib.TopologicalSorter(needs).static_order() if isinstance(tag, str)]
-    reason = f"the {backend_name(partitioner)} partitioner did not claim it"
+    reason = Reason(Kind.UNCLAIMED, f"the {backend_name(partitioner)} partitioner did not claim it")
     return program, Plan(
         partitions, {node: reason for node, tag in owner.items() if tag is node and _is_operator(node)}
     )

@@ -17,6 +17,7 @@ from pomona.backends.fx.operators import bodies, operator_name
 from pomona.backends.fx.programs import constants, tensor_named, user_inputs
 from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.partition.plan import Partitions, calls, is_scalar
+from pomona.backends.reasons import Kind, Reason, in_body
 from pomona.errors import PomonaError
 
 BOUNDS = "pomona.bounds"  # In `node.meta`: the Interval of the node's elements, once the inputs have been checked.
@@ -69,7 +70,7 @@ class Analysis:
             inner.run(calls(body.graph), narrowing)
             self.known.update(inner.known)
             for culprit, reason in list(inner.failures.items())[:1]:
-                self.failures[node] = f"its body has {operator_name(culprit.target)}, and {reason}"
+                self.failures[node] = in_body(operator_name(culprit.target), reason)
             ends.append([self._of(result) for result in tree_leaves(body.graph.output_node().args[0])])
         if node.target is torch.ops.higher_order.cond:
             return [hull(*parts) for parts in zip(*ends, strict=True)]
@@ -89,10 +90,10 @@ class Analysis:
                     wide = True
                     if not span.within(INT32):
                         what = "result" if each is node else "operand"
-                        return f"Core AI has no int64, and its {what} may not fit in 32 bits"
+                        return Reason(Kind.INT64, f"Core AI has no int64, and its {what} may not fit in 32 bits")
         numbers = [n for n in tree_leaves((node.args, node.kwargs)) if isinstance(n, int) and abs(n) > INT32.high]
         if wide and numbers and name_of(node) not in ("slice", "slice_scatter"):
-            return f"Core AI has no int64, and {numbers[0]} does not fit in 32 bits"
+            return Reason(Kind.INT64, f"Core AI has no int64, and {numbers[0]} does not fit in 32 bits")
         return None
 
 

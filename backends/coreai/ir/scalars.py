@@ -11,10 +11,11 @@ import torch
 from torch.fx import Node
 from torch.utils._sympy.value_ranges import bound_sympy
 
-from pomona.backends.coreai.ir.bindings import INT32_MAX, INT32_MIN, ops
+from pomona.backends.coreai.ir.bindings import INT32_MAX, INT32_MIN
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.fx.operators import functional
 from pomona.backends.fx.sizes import linear_form, to_expression, to_sympy
+from pomona.backends.reasons import Kind, Reason
 from pomona.backends.table import Unsupported
 from pomona.compile_specs.expressions import OPERATORS, Expression, evaluate
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from pomona.backends.coreai.ir.graph import Graph
 
 _MOST_TRIALS = 1 << 16
-_ROUNDINGS = {"floor": Value.floor, "ceil": Value.ceil, "trunc": Value.trunc, "round": lambda x: x.map(ops.round_)}
+_ROUNDINGS = {"floor": Value.floor, "ceil": Value.ceil, "trunc": Value.trunc, "round": Value.round}
 _ON_VALUES: dict[str, Callable[..., Value]] = {
     "add": Value.__add__,
     "mul": Value.__mul__,
@@ -135,7 +136,7 @@ def refusal(scalar: Any) -> str | None:
     try:
         expression = to_expression(scalar)
     except Unsupported as error:
-        return str(error)
+        return Reason(Kind.DYNAMIC, str(error))
     if isinstance(scalar, torch.SymFloat | float) or not _has_fractions(expression):
         return None
     ranges = {str(symbol): scalar.node.shape_env.var_to_range[symbol] for symbol in to_sympy(scalar).free_symbols}
@@ -145,7 +146,7 @@ def refusal(scalar: Any) -> str | None:
             trials = (dict(zip(ranges, sizes, strict=True)) for sizes in itertools.product(*spans))
             if all(_agrees(expression, sizes) for sizes in trials):
                 return None
-    return "it rounds a fraction of a size, and float32 may round that differently"
+    return Reason(Kind.DYNAMIC, "it rounds a fraction of a size, and float32 may round that differently")
 
 
 def _has_fractions(expression: Expression) -> bool:

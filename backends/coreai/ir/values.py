@@ -115,11 +115,9 @@ class Value:
 
     def eq(self, other: Any) -> "Value":
         # Core AI folds its plain equal(x, x) to true, even for NaN. It leaves the broadcasting form and not_equal.
-        return (
-            ~self.ne(other)
-            if self.dtype.is_floating_point
-            else self._with(ops.broadcasting_equal, other, False, torch.bool)
-        )
+        if self.dtype.is_floating_point:
+            return ~self.ne(other)
+        return self._with(ops.broadcasting_equal, other, dtype=torch.bool)
 
     def ne(self, other: Any) -> "Value":
         return self._with(ops.broadcasting_not_equal, other, dtype=torch.bool)
@@ -133,9 +131,18 @@ class Value:
     def minimum(self, other: Any) -> "Value":
         return self & other if self.dtype == torch.bool else self._with(ops.broadcasting_minimum, other)
 
+    def where(self, test: "Value", other: Any) -> "Value":
+        return self.g.where(test, self, other)
+
+    def isnan(self) -> "Value":
+        return self.ne(self)
+
+    def round(self) -> "Value":
+        return self.map(ops.round_)
+
     def floor(self) -> "Value":
         # Not floor_divide(x, 1), which turns an infinity into NaN.
-        nearest = self.map(ops.round_)
+        nearest = self.round()
         return self.g.where(nearest > self, nearest - 1, nearest)
 
     def ceil(self) -> "Value":

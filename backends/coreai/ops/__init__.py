@@ -13,17 +13,3 @@ from pomona.backends.coreai.ops import (
     reductions,
     shapes,
 )
-
-__all__ = [
-    "attention",
-    "compression",
-    "control",
-    "creation",
-    "elementwise",
-    "indexing",
-    "linear",
-    "norms",
-    "pooling",
-    "reductions",
-    "shapes",
-]

@@ -9,12 +9,9 @@ from torch import Tensor
 from pomona.backends.coreai.ir.bindings import ops
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Value
-from pomona.backends.coreai.table import aten, decomposition, floats_only, is_static, lowering
-from pomona.backends.fx.fused_ops import PLAIN_FORMS, ROPE_AT
+from pomona.backends.coreai.table import aten, floats_only, is_static, lowering
+from pomona.backends.fx.fused_ops import ROPE_AT
 from pomona.backends.fx.sizes import to_sympy
-
-for _op, _plain in PLAIN_FORMS.items():
-    decomposition(_op)(_plain)
 
 
 def _fits_composite(

@@ -8,6 +8,7 @@ import torch
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Size, Value
 from pomona.backends.coreai.table import aten, is_static, lowering
+from pomona.backends.reasons import Kind, Reason
 
 
 @lowering(aten.full.default)
@@ -32,7 +33,7 @@ def scalar_tensor(g: Graph, value: Any, **options: Any) -> Value:
 
 def _countable(*ends: Any, **options: Any) -> str | None:
     whole = all(isinstance(each, int | torch.SymInt) for each in ends)
-    return None if whole or is_static(ends) else "its length is a rounded fraction of a size"
+    return None if whole or is_static(ends) else Reason(Kind.DYNAMIC, "its length is a rounded fraction of a size")
 
 
 @lowering(aten.arange.start_step, when=_countable)

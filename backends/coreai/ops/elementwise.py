@@ -3,17 +3,17 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from pomona.backends.coreai.ir.bindings import HALVES, narrowed, ops
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.resolvers import resolve, use_resolvers
-from pomona.backends.coreai.table import aten, decomposition, floats_only, lowering
-from pomona.backends.fallback import repairs
+from pomona.backends.coreai.table import aten, floats_only, lowering
+from pomona.backends.decompositions import semantics
 
 use_resolvers(
     *(getattr(aten, name).default for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh")),
@@ -47,7 +47,7 @@ def promoted(g: Graph, a: Any, b: Any) -> list[Value]:
     def example(each: Any) -> Any:
         if not isinstance(each, Value):
             return each
-        tensor = torch.zeros([1] * bool(each.ndim), dtype=each.dtype)
+        tensor = torch.zeros([1] if each.ndim else [], dtype=each.dtype)
         return tensor.item() if each.is_number else tensor
 
     dtype = narrowed(torch.result_type(example(a), example(b)))
@@ -63,78 +63,47 @@ def add(g: Graph, a: Any, b: Any, alpha: Any = 1) -> Value:
     if not _is_one(alpha):
         a, b, alpha = (g.operand(each, wide(g.dtype)) for each in (a, b, alpha))
         return a + b * alpha
-    a, b = operands(g, a, b)
-    return a + b
+    return operator.add(*operands(g, a, b))
 
 
 @lowering(aten.sub.Tensor, aten.sub.Scalar)
 def sub(g: Graph, a: Any, b: Any, alpha: Any = 1) -> Value:
-    if not _is_one(alpha):
-        return add(g, a, b, -alpha)
-    a, b = operands(g, a, b)
-    return a - b
+    return operator.sub(*operands(g, a, b)) if _is_one(alpha) else add(g, a, b, -alpha)
 
 
 @lowering(aten.mul.Tensor, aten.mul.Scalar)
 def mul(g: Graph, a: Any, b: Any) -> Value:
-    a, b = operands(g, a, b)
-    return a * b
+    return operator.mul(*operands(g, a, b))
 
 
-def _integer_operands(g: Graph, a: Any, b: Any) -> tuple[Value, Value, Value | None]:
-    """Dividend, divisor, and where the divisor was -1. Both 0 and the lowest integer over -1 would end the process."""
+def _divided(g: Graph, a: Any, b: Any, divide: semantics.Binary[Value]) -> Value:
+    """A quotient of integers. A divisor of 0 or -1 could end the process."""
     x, y = g.operand(a, g.dtype).to(torch.int32), g.operand(b, g.dtype).to(torch.int32)
     if not isinstance(b, Value) and b % 256 not in (0, 255):
-        return x, y, None
-    y = g.checks.divisor(y)
-    negates = y.eq(-1)
-    return x, g.where(negates, 1, y), negates
-
-
-def _signs_differ(rest: Value, divisor: Value) -> Value:
-    return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
+        return divide(x, y)
+    return semantics.wrapping_quotient(x, g.checks.divisor(y), divide)
 
 
 @lowering(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
 def div(g: Graph, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
-        a, b = operands(g, a, b)
-        return a / b
+        return operator.truediv(*operands(g, a, b))
     if not g.dtype.is_floating_point:
-        a, b, negates = _integer_operands(g, a, b)
-        quotient = a // b if rounding_mode == "floor" else a / b
-        return quotient if negates is None else g.where(negates, -quotient, quotient)
+        return _divided(g, a, b, operator.floordiv if rounding_mode == "floor" else operator.truediv)
     a, b = g.operand(a, torch.float32), g.operand(b, torch.float32)
-    if rounding_mode == "trunc":
-        return (a / b).to(g.dtype).trunc()
-    # As Python does it: 1 // 0.1 is 9, where the floor of the rounded quotient is 10.
-    rest = a.fmod(b)
-    quotient = ((a - rest) / b).map(ops.round_)
-    return g.where(b.eq(0), a / b, quotient - _signs_differ(rest, b))
-
-
-@decomposition(aten.floor_divide.default, aten.floor_divide.Scalar)
-def floor_divide(a: Tensor, b: Any) -> Tensor:
-    return torch.div(a, b, rounding_mode="floor")
-
-
-def _division_operands(g: Graph, a: Any, b: Any) -> tuple[Value, ...]:
-    if g.dtype.is_floating_point:
-        return g.operand(a, g.dtype).to(torch.float32), g.operand(b, g.dtype).to(torch.float32)
-    return _integer_operands(g, a, b)[:2]
+    return (a / b).to(g.dtype).trunc() if rounding_mode == "trunc" else semantics.floor_quotient(a, b, a.fmod(b))
 
 
 @lowering(aten.fmod.Tensor, aten.fmod.Scalar)
 def fmod(g: Graph, a: Any, b: Any) -> Value:
-    a, b = _division_operands(g, a, b)
-    return a.fmod(b)
+    x, y = (g.operand(each, g.dtype).to(torch.float32 if g.dtype.is_floating_point else torch.int32) for each in (a, b))
+    return x.fmod(y) if g.dtype.is_floating_point else x - _divided(g, a, b, operator.truediv) * y
 
 
 @lowering(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
 def remainder(g: Graph, a: Any, b: Any) -> Value:
-    a, b = _division_operands(g, a, b)
-    rest = a.fmod(b)
-    return g.where(_signs_differ(rest, b), rest + b, rest)
+    rest = fmod(g, a, b)
+    return semantics.remainder(rest, g.operand(b, g.dtype).to(rest.dtype))
 
 
 def _real_power(a: Any, b: Any) -> str | None:
@@ -151,14 +120,6 @@ def power(g: Graph, a: Any, b: Any) -> Value:
     for bit in f"{int(b):b}"[1:]:
         result = result * result * a if bit == "1" else result * result
     return result if b else g.broadcast(g.operand(1, g.dtype), g.sizes(a))
-
-
-@decomposition(aten.pow.Tensor_Tensor, aten.pow.Scalar)
-def integer_power(a: Any, b: Tensor) -> Any:
-    dtype = torch.result_type(a, b)
-    if dtype.is_floating_point or dtype in (torch.bool, torch.int64):
-        return NotImplemented
-    return repairs.power(a, b)
 
 
 def _compare(test: Callable[[Value, Value], Value]) -> Callable[..., Value]:
@@ -187,24 +148,18 @@ def invert(g: Graph, x: Value) -> Value:
     return ~x.to(g.dtype)
 
 
-def _shift_operands(g: Graph, a: Any, b: Any) -> tuple[Value, Value, Value]:
-    """The value, 2 to the power of the shift, and where the shift is within the type. Core AI has no shifts."""
-    a, b = (g.operand(each, g.dtype).to(torch.int32) for each in (a, b))
-    powers = g.constant((2 ** torch.arange(32)).to(torch.int32))
-    factor = powers.map(ops.gather_nd, g.unsqueeze(b & 31, -1))
-    return a, factor, (b >= 0) & (b < torch.iinfo(g.dtype).bits)
+def _shift(g: Graph, a: Any, b: Any, *, left: bool) -> Value:
+    def move(x: Value, count: Value) -> Value:
+        """Core AI has no shifts. The last power of 2 wraps around."""
+        factor = g.constant((2 ** torch.arange(32)).to(torch.int32)).map(ops.gather_nd, g.unsqueeze(count, -1))
+        return x * factor if left else g.where(factor > 0, x // factor, -(x < 0).to(torch.int32))
+
+    x, count = (g.operand(each, g.dtype).to(torch.int32) for each in (a, b))
+    return semantics.shift(x, count, torch.iinfo(g.dtype).bits, move, left=left)
 
 
-@lowering(aten.bitwise_left_shift, aten.__lshift__)
-def shift_left(g: Graph, a: Any, b: Any) -> Value:
-    a, factor, inside = _shift_operands(g, a, b)
-    return g.where(inside, a * factor, 0)
-
-
-@lowering(aten.bitwise_right_shift, aten.__rshift__)
-def shift_right(g: Graph, a: Any, b: Any) -> Value:
-    a, factor, inside = _shift_operands(g, a, b)
-    return g.where(inside & (factor > 0), a // factor, -(a < 0).to(torch.int32))
+lowering(aten.bitwise_left_shift, aten.__lshift__)(partial(_shift, left=True))
+lowering(aten.bitwise_right_shift, aten.__rshift__)(partial(_shift, left=False))
 
 
 @lowering(aten.where.self)
@@ -214,13 +169,7 @@ def where(g: Graph, condition: Value, a: Any, b: Any) -> Value:
 
 @lowering(aten.clamp.default, aten.clamp.Tensor)
 def clamp(g: Graph, x: Value, min: Any = None, max: Any = None) -> Value:
-    x = x.to(g.dtype)
-    if not g.dtype.is_floating_point and g.dtype != torch.bool:  # A bound beyond the type has no effect.
-        limits = torch.iinfo(g.dtype)
-        min = None if isinstance(min, int) and min < limits.min else min
-        max = None if isinstance(max, int) and max > limits.max else max
-    x = x if min is None else x.maximum(min)
-    return x if max is None else x.minimum(max)
+    return semantics.clamp(x.to(g.dtype), min, max)
 
 
 @lowering(aten.hardtanh.default)
@@ -250,11 +199,6 @@ def absolute(g: Graph, x: Value) -> Value:
     return x.map(ops.abs_) if x.dtype.is_floating_point else g.where(x < 0, -x, x) if x.dtype.is_signed else x
 
 
-@lowering(aten.sign.default)
-def sign(g: Graph, x: Value) -> Value:
-    return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0)
-
-
 def _rounding(round_floats: Callable[[Value], Value]) -> Callable[..., Value]:
     return lambda g, x: round_floats(x) if x.dtype.is_floating_point else x
 
@@ -262,18 +206,10 @@ def _rounding(round_floats: Callable[[Value], Value]) -> Callable[..., Value]:
 lowering(aten.floor.default)(_rounding(Value.floor))
 lowering(aten.ceil.default)(_rounding(Value.ceil))
 lowering(aten.trunc.default)(_rounding(Value.trunc))
-lowering(aten.round.default)(_rounding(lambda x: x.map(ops.round_)))
+lowering(aten.round.default)(_rounding(Value.round))
 
 
-@lowering(aten.round.decimals, when=floats_only)
-def round_decimals(g: Graph, x: Value, *, decimals: int) -> Value:
-    x, scale = x.to(torch.float32), 10.0 ** abs(decimals)
-    return (x * scale).map(ops.round_) / scale if decimals >= 0 else (x / scale).map(ops.round_) * scale
-
-
-@lowering(aten.isnan.default)
-def isnan(g: Graph, x: Value) -> Value:
-    return x.ne(x)
+lowering(aten.isnan.default)(lambda g, x: x.isnan())
 
 
 @lowering(aten.isinf.default)
@@ -285,15 +221,6 @@ def isinf(g: Graph, x: Value) -> Value:
 def signbit(g: Graph, x: Value) -> Value:
     x = x.to(torch.float32)
     return (x < 0) | (1 / x < 0)
-
-
-@decomposition(aten.copysign.Tensor, aten.copysign.Scalar)
-def copysign(x: Tensor, other: Any) -> Tensor:
-    dtype = torch.result_type(x, other)
-    size = x.to(dtype if dtype.is_floating_point else torch.float32).abs()
-    if not isinstance(other, Tensor):
-        return size * math.copysign(1, other)
-    return torch.where(torch.signbit(other), -size, size)
 
 
 @lowering(aten.expm1.default)

@@ -10,10 +10,11 @@ from pomona.backends.coreai.ir.bindings import ir, ops, tensor_type
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Size, Value
 from pomona.backends.coreai.ops.reductions import numeric
-from pomona.backends.coreai.table import TABLE, aten, decomposition, lowering
-from pomona.backends.fallback import repairs
+from pomona.backends.coreai.table import TABLE, aten, lowering
+from pomona.backends.decompositions.gathers import is_mask, is_one_scatter
+from pomona.backends.reasons import Kind, Reason
 
-_MODES = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
+_MODES = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
 
 def take(g: Graph, x: Value, dim: int, index: Value) -> Value:
@@ -99,14 +100,6 @@ def index_add(g: Graph, x: Value, dim: int, index: Value, source: Value, alpha: 
     return index_copy(g, x, dim, index, scaled, "add")
 
 
-@decomposition(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
-def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-    """ExecuTorch's decomposition goes through index_copy, which takes no negative index."""
-    fill = value.to(x.dtype) if isinstance(value, Tensor) else torch.scalar_tensor(value, dtype=x.dtype)
-    base = x if x.ndim else x.unsqueeze(0)
-    return aten.index_put(base, [None] * (dim % base.ndim) + [index.reshape(-1)], fill).reshape(x.shape)
-
-
 def _corner(g: Graph, x: Value, like: Value, skip: int | None = None) -> Value:
     """The part of `x` that has the sizes of `like`, in every dimension but `skip`."""
     original = x
@@ -124,38 +117,25 @@ def gather(g: Graph, x: Value, dim: int, index: Value, sparse_grad: bool = False
     return _with_result_rank(g, part.map(ops.gather_along_axis, places, dim))
 
 
-@lowering(aten.scatter, empty=True)
-def scatter(g: Graph, x: Value, dim: int, index: Value, src: Any, reduce: str | None = None) -> Value:
-    return scatter_reduce(g, x, dim, index, src, reduce)
-
-
 @lowering(aten.scatter_add.default, empty=True)
 def scatter_add(g: Graph, x: Value, dim: int, index: Value, src: Value) -> Value:
-    return scatter_reduce(g, x, dim, index, src, "sum")
+    return scatter(g, x, dim, index, src, "sum")
 
 
-@lowering(aten.scatter_reduce.two, empty=True)
-def scatter_reduce(
-    g: Graph, x: Value, dim: int, index: Value, src: Any, reduce: str | None, include_self: bool = True
+@lowering(aten.scatter, empty=True)
+@lowering(aten.scatter_reduce.two, when=is_one_scatter, empty=True)
+def scatter(
+    g: Graph, x: Value, dim: int, index: Value, src: Any, reduce: str | None = None, **options: object
 ) -> Value:
     if index.is_empty:
         return x
     x, dim = _as_vector(g, x, dim)
     places = g.with_rank(g.checks.index(index, x, dim), 1)
     like, sizes = index if index.ndim else places, g.sizes(places)
-    part = whole = _corner(g, x, like, dim)
+    whole = _corner(g, x, like, dim)
     is_tensor = isinstance(src, Value) and src.ndim
     updates = _corner(g, src, like) if is_tensor else g.broadcast(g.operand(src, x.dtype), sizes)
-    mode = _MODES[reduce] if reduce else "update"
-    if not include_self:  # Start each place that is hit from a value that changes nothing.
-        neutral = {"add": 0, "mul": 1}.get(mode)
-        start = updates if neutral is None else g.broadcast(g.operand(neutral, x.dtype), sizes)
-        part = _scatter(g, part, dim, places, start, "update")
-    part = _scatter(g, part, dim, places, updates, mode)
-    if reduce == "mean":
-        counts = g.broadcast(g.operand(int(include_self), torch.int32), g.sizes(part))
-        counts = _scatter(g, counts, dim, places, g.broadcast(g.operand(1, torch.int32), sizes), "add").maximum(1)
-        part = part / counts if x.dtype.is_floating_point else (part.to(torch.int32) // counts).to(x.dtype)
+    part = _scatter(g, whole, dim, places, updates, _MODES[reduce] if reduce else "update")
     if whole is not x:
         part = x.map(ops.slice_update, [0] * x.ndim, g.vector(g.sizes(part)), [1] * x.ndim, part)
     return _with_result_rank(g, part)
@@ -178,12 +158,8 @@ def _merge(g: Graph, x: Value, indices: Sequence[Value | None]) -> tuple[Value, 
     return x, at, flat, order
 
 
-def _is_mask(index: Any) -> bool:
-    return index is not None and index.dtype in (torch.bool, torch.uint8)
-
-
 def _integer_indices(x: Tensor, indices: Sequence[Tensor | None], *rest: Any, **options: Any) -> str | None:
-    return "it indexes with a mask" if any(map(_is_mask, indices)) else None
+    return Reason(Kind.DATA_DEPENDENT, "it indexes with a mask") if any(map(is_mask, indices)) else None
 
 
 def _one_mask_at_most(x: Tensor, indices: Sequence[Tensor | None]) -> str | None:
@@ -192,7 +168,7 @@ def _one_mask_at_most(x: Tensor, indices: Sequence[Tensor | None]) -> str | None
 
 @lowering(aten.index.Tensor, when=_one_mask_at_most)
 def index_tensor(g: Graph, x: Value, indices: Sequence[Any]) -> Value:
-    if _is_mask(indices[0]):
+    if is_mask(indices[0]):
         found = ops.non_zero(numeric(indices[0]).ir)
         return x.map(ops.gather_nd, ops.CastOp(tensor_type([None, indices[0].ndim], torch.int32), found).result)
     return take(g, *_merge(g, x, indices)[:3])
@@ -207,24 +183,6 @@ def index_put(g: Graph, x: Value, indices: Sequence[Value | None], values: Value
     if result.ndim != x.ndim:
         result = g.reshape(result, [g.size(x, each) for each in order])
     return g.permute(result, [order.index(each) for each in range(x.ndim)])
-
-
-@decomposition(aten.index_put.default)
-def put_under_mask(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Any:
-    """`x[mask] = values` without a size that depends on the mask, where every selected place gets the same values."""
-    *skipped, mask = indices
-    if not _is_mask(mask) or any(index is not None for index in skipped):
-        return NotImplemented
-    rest = x.ndim - len(skipped) - mask.ndim
-    if any(not isinstance(size, int) or size != 1 for size in values.shape[: max(values.ndim - rest, 0)]):
-        return NotImplemented
-    values = values.reshape(values.shape[max(values.ndim - rest, 0) :]).to(x.dtype)
-    return torch.where(mask.bool()[(..., *[None] * rest)], x + values if accumulate else values, x)
-
-
-@decomposition(aten.nonzero.default)
-def nonzero(x: Tensor) -> Any:
-    return repairs.nonzero(x) if x.ndim else NotImplemented
 
 
 TABLE.sized_by_data.add(aten.index.Tensor)

@@ -13,6 +13,7 @@ from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.ops.reductions import reduce
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, floats_only, is_static, lowering
+from pomona.backends.reasons import Kind, Reason
 
 
 def _terms(g: Graph, x: Value) -> int:
@@ -72,7 +73,9 @@ def addmm(g: Graph, bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any =
 
 
 def _static_kernel(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> str | None:
-    return floats_only(x) or (None if is_static(list(weight.shape), options) else "its kernel has a dynamic size")
+    if not is_static(list(weight.shape), options):
+        return Reason(Kind.DYNAMIC, "its kernel has a dynamic size")
+    return floats_only(x)
 
 
 @lowering(aten.convolution.default, when=_static_kernel)

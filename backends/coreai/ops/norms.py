@@ -12,7 +12,7 @@ from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.sums import Axes
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.resolvers import resolve
-from pomona.backends.coreai.table import aten, decomposition, floats_only, is_static, lowering
+from pomona.backends.coreai.table import aten, floats_only, is_static, lowering
 
 Affine: TypeAlias = Value | None  # A weight or a bias.
 
@@ -49,20 +49,6 @@ def layer_norm(
 
     inputs = {"input": x, "gamma": _or_filled(g, weight, x, 1, shape), "beta": _or_filled(g, bias, x, 0, shape)}
     return g.composite("layer_norm", inputs, {"eps": float(eps), "axes": list(axes.most)}, body)
-
-
-@decomposition(aten.native_layer_norm.default)
-def layer_norm_with_statistics(
-    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, ...]:
-    dims = list(range(x.ndim - len(shape), x.ndim))
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    mean = wide.mean(dims, keepdim=True)
-    scale = torch.rsqrt((wide - mean).square().mean(dims, keepdim=True) + eps)
-    result = (wide - mean) * scale
-    result = result if weight is None else result * weight
-    kept = x.dtype if weight is None else weight.dtype
-    return (result if bias is None else result + bias).to(x.dtype), mean.to(kept), scale.to(kept)
 
 
 def _last_axis(x: Tensor, normalized_shape: Sequence[int], *rest: object, **options: object) -> str | None:

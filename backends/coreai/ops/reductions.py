@@ -1,11 +1,9 @@
 """Reductions, scans and sorting."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from pomona.backends.coreai.ir.bindings import ops
 from pomona.backends.coreai.ir.graph import Graph
@@ -13,9 +11,9 @@ from pomona.backends.coreai.ir.sums import Axes
 from pomona.backends.coreai.ir.values import Size, Value
 from pomona.backends.coreai.ops.elementwise import wide
 from pomona.backends.coreai.resolvers import resolve
-from pomona.backends.coreai.table import aten, decomposition, floats_only, lowering
-
-Dims: TypeAlias = int | Sequence[int] | None  # None, or none listed, means all of them.
+from pomona.backends.coreai.table import aten, floats_only, lowering
+from pomona.backends.decompositions import semantics
+from pomona.backends.decompositions.registry import Dims
 
 
 def numeric(x: Value) -> Value:
@@ -83,32 +81,19 @@ def _reversed_order(x: Value) -> Value:
 def argmax(g: Graph, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     if dim is None or not x.ndim:
         flat = x.map(ops.reshape, [-1])
-        return g.reshape(argmax(g, flat, 0), [1] * x.ndim * keepdim)
+        return g.reshape(argmax(g, flat, 0), [1] * x.ndim if keepdim else [])
     dim %= x.ndim
 
     def first_largest(values: Value) -> Value:
         return g.wrap(ops.cast(ops.argmax(numeric(values).ir, dim), np.int32), torch.int32)
 
-    found = first_largest(x)
-    if x.dtype.is_floating_point:  # PyTorch takes the first NaN, which Core AI passes over.
-        is_nan = x.ne(x)
-        found = g.where(is_nan.map(ops.any_, [dim]), first_largest(is_nan), found)
+    found = semantics.nan_first(x, first_largest(x), first_largest, lambda flags: flags.map(ops.any_, [dim]))
     return found if keepdim else g.squeeze(found, dim)
 
 
 @lowering(aten.argmin.default)
 def argmin(g: Graph, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     return argmax(g, _reversed_order(x), dim, keepdim)
-
-
-@lowering(aten.max.dim)
-def max_along(g: Graph, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
-    return amax(g, x, dim, keepdim), argmax(g, x, dim, keepdim)
-
-
-@lowering(aten.min.dim)
-def min_along(g: Graph, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
-    return amin(g, x, dim, keepdim), argmin(g, x, dim, keepdim)
 
 
 @lowering(aten.cumsum.default)
@@ -131,24 +116,21 @@ def sort(
     if not x.ndim:
         return x, g.operand(0, torch.int32)
     dim %= x.ndim
-    # Core AI puts NaN last in both directions. Sorting the mirror image upward, and mirroring that, puts it first.
-    keys = numeric(x).map(ops.reverse, [dim]) if descending else numeric(x)
-    order = g.wrap(ops.argsort(keys.ir, dim, False, True), torch.int32)
+
+    def ascending(keys: Value) -> Value:  # Core AI's own descending sort puts NaN last.
+        return g.wrap(ops.argsort(numeric(keys).ir, dim, False, True), torch.int32)
+
     if descending:
-        order = (g.size(x, dim) - 1) - order.map(ops.reverse, [dim])
+        last = g.operand(g.size(x, dim) - 1, torch.int32)
+        order = semantics.descending_order(numeric(x), last, ascending, lambda each: each.map(ops.reverse, [dim]))
+    else:
+        order = ascending(x)
     return x.map(ops.gather_along_axis, order, dim), order
 
 
 @lowering(aten.topk.default)
 def topk(g: Graph, x: Value, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Value]:
     return [g.slice(part, dim, 0, k) if x.ndim else part for part in sort(g, x, dim, largest)]
-
-
-@decomposition(aten.kthvalue.default)
-def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
-    if not x.ndim:
-        return NotImplemented
-    return tuple(part.narrow(dim, k - 1, 1) if keepdim else part.select(dim, k - 1) for part in x.sort(dim))
 
 
 @lowering(aten._softmax.default, when=floats_only)

@@ -11,6 +11,7 @@ from pomona.backends.coreai.ir.values import Size, Value, larger, smaller
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, is_static, lowering
 from pomona.backends.fx.sizes import to_sympy
+from pomona.backends.reasons import Kind, Reason
 
 
 @lowering(aten.alias.default, aten.clone.default, aten.detach.default, aten.lift_fresh_copy.default)
@@ -132,7 +133,7 @@ def _pairs(pad: Sequence[Any]) -> list[tuple[Any, Any]]:
 
 def _keeps_some(x: torch.Tensor, pad: Sequence[Any], value: Any = 0) -> str | None:
     if not is_static(value):
-        return "its fill value is dynamic"
+        return Reason(Kind.DYNAMIC, "its fill value is dynamic")
     for size, pair in zip(x.shape[::-1], _pairs(pad)[::-1], strict=False):
         if is_static(size, pair) and size + sum(min(each, 0) for each in pair) <= 0:
             return "it crops all of its input away"

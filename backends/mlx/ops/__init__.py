@@ -1,6 +1,6 @@
 """The lowerings of ATen operators to MLX, a family in each module."""
 
-from pomona.backends.mlx.ops import (  # noqa: F401
+from pomona.backends.mlx.ops import (
     activations,
     arithmetic,
     attention,

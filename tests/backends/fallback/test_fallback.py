@@ -4,8 +4,10 @@ import math
 
 import pytest
 import torch
-from harness import Function, check, export, lower, on_both
+from harness import Function, assert_same, check, export, lower, on_both
 from torch import randn, tensor
+from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan
 from torch.nn import functional
 
 import pomona
@@ -172,3 +174,70 @@ def test_an_inner_size_from_the_data_has_to_be_known_not_to_be_0(backend):
     check(backend, model, inputs, whole=backend == "mlx")
     with pytest.raises(pomona.PomonaError, match=r"torch._check\(size >= 1\)"):
         lower(backend, export(lambda x, mask: model(x, mask, False), inputs))
+
+
+def test_a_loop_outside_may_view_its_operands():
+    def model(x, weight):
+        def step(state, now):
+            return (functional.linear(state, weight.view(4, 4)) + now.view(4)).tanh(), state[:].view(2, 2) * now
+
+        return scan(step, x.new_ones(4), x), map_rows(lambda row, w: row.view(4) @ w.view(4, 4), x, weight)
+
+    check("mlx", model, *[(randn(5, 2, 2), randn(16)) for _ in range(2)], whole=False)
+
+
+@pytest.mark.parametrize(("backend", "exclude"), [("coreai", []), ("mlx", ["conv", aten.sum, aten.add])])
+def test_channels_last_tensors_run_outside(backend, exclude):
+    def last(*shape, dtype=torch.float32):
+        return randn(shape, dtype=dtype).to(memory_format=torch.channels_last)
+
+    def model(m, x, y):
+        rows = m.conv(x).permute(0, 2, 3, 1).view(-1, 3)
+        turned = y.double().flip(1).contiguous(memory_format=torch.channels_last) + 1
+        return rows, m.total.add_(y).sum(1), turned.cumsum(2), turned.as_strided((2, 3), (1, 2)), y.mul_(2) + 1
+
+    conv = torch.nn.Conv2d(3, 3, 2).to(memory_format=torch.channels_last)
+    parts = Function(model, conv=conv, total=last(2, 3, 4, 4, dtype=torch.float64))
+    check(backend, parts, *[(last(2, 3, 4, 4), last(2, 3, 4, 4)) for _ in range(2)], whole=False, exclude=exclude)
+
+
+def test_a_transform_may_run_over_any_axes():
+    def model(x):
+        spectra = [
+            torch.fft.rfft(x, dim=0),
+            torch.fft.rfft(x, dim=1),
+            torch.fft.rfft2(x),
+            torch.fft.rfftn(x, dim=(2, 0)),
+        ]
+        signals = (
+            torch.fft.irfft(spectra[0], dim=0),
+            torch.fft.irfft2(spectra[2]),
+            torch.fft.irfftn(spectra[3], dim=(2, 0)),
+        )
+        return *map(torch.view_as_real, spectra), spectra[1].abs(), *signals
+
+    check("mlx", model, [randn(4, 6, 8)], whole=False)
+    with pytest.raises(pomona.PomonaError, match="_fft_r2c"):
+        lower("mlx", export(lambda x: torch.fft.fft(x).abs(), [randn(4)]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "side"), [(torch.float32, 1024), (torch.float16, 128), (torch.bfloat16, 32)], ids=str
+)
+def test_long_sums_outside_do_not_drift(dtype, side):
+    def model(x):
+        flat = x.flatten(1)
+        sums = x.sum(), x.mean(), x.mean((2, 3)), flat.T.sum(0), x.var() * 100, flat.cumsum(1)[:, -1], x.norm()
+        norms = functional.instance_norm(x), functional.group_norm(x, 1), functional.layer_norm(x, x.shape[2:])
+        pools = functional.avg_pool2d(x, side // 2), functional.adaptive_avg_pool2d(x, 2)
+        return *sums, *norms, *pools, flat.softmax(1) * side * side, flat.log_softmax(1)
+
+    page = torch.full((1, 1, side, side), 0.9)
+    page[..., : side // 8, : side // 4] = 0.1
+    page = page.to(dtype)
+    lowered = lower("mlx", export(Function(lambda m, x: m.part(x), part=Function(model)), [page]), exclude="part")
+    assert_same(lowered.load()(page), [each.to(dtype) for each in model(page.double())])
+
+
+def test_a_short_sum_outside_is_one_kernel():
+    assert lower("mlx", export(lambda x: x.mean(1), [randn(2000, 64)]), exclude=aten.mean).calls == (0, 1)

@@ -1,6 +1,7 @@
 """What ExecuTorch's own kernels can run, with eager's result."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +12,9 @@ from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from pomona.backends.fallback.faults import FAULTS
-from pomona.backends.fx.nodes import by_name
-
-aten = torch.ops.aten
+from pomona.backends.fx.nodes import aten, by_name
+from pomona.backends.reasons import Kind, Reason
+from pomona.backends.table import Args, Function, Kwargs, Operator, OperatorTable
 
 # ExecuTorch runs these itself, or drops them, without a kernel of the usual kind.
 _BUILT_IN = {
@@ -38,7 +38,7 @@ def _kernel_names() -> set[str]:
 
 
 @functools.cache
-def _has_kernel(op: Any) -> bool:
+def _has_kernel(op: Operator) -> bool:
     if op in _BUILT_IN:
         return True
     if not isinstance(op, OpOverload):
@@ -55,26 +55,51 @@ def _has_kernel(op: Any) -> bool:
     return any(op.namespace != "aten" or f"{out.name}.{out.overload_name}" in _kernel_names() for out in outs)
 
 
-def can_run(op: Any, args: Any, kwargs: Any, result: Any = None) -> bool:
-    """Whether this call of a functional operator, on fake values, gives eager's result outside a delegate."""
-    if not _has_kernel(op) or (op in FAULTS and FAULTS[op].applies(*args, **kwargs)):
-        return False
-    return result is None or not isinstance(op, OpOverload) or _has_edge_dtypes(op, args, kwargs, result)
+class PortableTable(OperatorTable):
+    """It takes what has a kernel, but for the calls that a fault applies to. Its decompositions are the repairs."""
+
+    def __init__(self) -> None:
+        super().__init__("ExecuTorch")
+        self.faults: dict[Operator, Callable[..., bool]] = {}
+
+    def refusal(self, op: Operator, args: Args, kwargs: Kwargs, result: object = None) -> str | None:
+        if not _has_kernel(op):
+            return "ExecuTorch has no kernel for it"
+        if op in self.faults and self.faults[op](*args, **kwargs):
+            return "ExecuTorch's kernel gets these arguments wrong"
+        if result is not None and isinstance(op, OpOverload) and not _has_edge_dtypes(op, args, kwargs, result):
+            return "ExecuTorch's kernel does not take these dtypes"
+        return None
+
+    def fault(self, *operators: Operator, when: Callable[..., bool] = lambda *args, **kwargs: True) -> None:
+        """Declare the calls that a kernel gets wrong or rejects. They need a decomposition, or cannot run."""
+        self._declare(self.faults, operators, when, replaces=False)
+
+    def repair(self, *operators: Operator, **condition: Callable[..., bool]) -> Callable[[Function], Function]:
+        """Decorator that declares a fault, and what to compute in its place."""
+        self.fault(*operators, **condition)
+        return self.decomposition(*operators)
 
 
-def why_not_held(values: Any) -> str | None:
+TABLE = PortableTable()
+fault, repair = TABLE.fault, TABLE.repair
+
+
+def why_not_held(values: object) -> str | None:
     """Why ExecuTorch cannot plan one of these tensors, whose sizes may depend on the data."""
     shapes = (each.shape for each in tree_leaves(values) if isinstance(each, torch.Tensor))
     for axis, size in (pair for shape in shapes for pair in enumerate(shape) if has_free_unbacked_symbols(pair[1])):
-        start = f"the data decides dimension {axis} of its result, and ExecuTorch"
         if not statically_known_true(size < 2**62):
-            return f"{start} plans memory ahead. Give it a maximum with torch._check(size <= ...)"
-        if axis and not statically_known_true(size >= 1):  # It could not sort the strides.
-            return f"{start} lets only the first be 0. Move it there, or say torch._check(size >= 1)"
+            end = "plans memory ahead. Give it a maximum with torch._check(size <= ...)"
+        elif axis and not statically_known_true(size >= 1):  # It could not sort the strides.
+            end = "lets only the first be 0. Move it there, or say torch._check(size >= 1)"
+        else:
+            continue
+        return Reason(Kind.DATA_DEPENDENT, f"the data decides dimension {axis} of its result, and ExecuTorch {end}")
     return None
 
 
-def _has_edge_dtypes(op: OpOverload, args: Any, kwargs: Any, result: Any) -> bool:
+def _has_edge_dtypes(op: OpOverload, args: Args, kwargs: Kwargs, result: Any) -> bool:
     """The edge dialect allows each operator some combinations of dtypes. Few have a complex or a wide unsigned one."""
     schema, allowed = op._schema, aten_to_edge(op)._schema.dtype_constraint
     names = [each.name or f"__ret_{place}" for place, each in enumerate(schema.returns)]
