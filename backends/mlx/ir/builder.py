@@ -28,7 +28,7 @@ class Builder:
         return Value(cast(Any, self), dtype, tuple(map(to_sympy, shape)), **facts)
 
     def emit(self, primitive: str, *arguments: Any, dtype: torch.dtype, shape: Shape) -> Value:
-        """Apply one primitive of runtime_bridge/native/mlx_backend/primitives.cpp. Equal steps are made once."""
+        """Apply one primitive of runtime_bridge/native/mlx_backend/ops/primitives.cpp. Equal steps are made once."""
         key = (primitive, _key(arguments))
         if key not in self._known:
             sources = list(nested(arguments, Value))

@@ -105,6 +105,12 @@ class Graph(Builder):
         x = (x.made_by("reshape") or [x])[0]
         return x if x.shape == tuple(shape) else self.emit("reshape", x, list(shape), dtype=x.dtype, shape=tuple(shape))
 
+    def underlying(self, x: Value) -> Value:
+        """The array that `x` is a reshape or a transpose of."""
+        while (view := x.made_by("reshape") or x.made_by("transpose")) is not None:
+            x = view[0]
+        return x
+
     def with_rank(self, x: Value, rank: int) -> Value:
         """`x` with leading axes of size 1 added."""
         return x if x.ndim >= rank else self.reshape(x, (1,) * (rank - x.ndim) + x.shape)

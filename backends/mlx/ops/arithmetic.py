@@ -13,8 +13,8 @@ from pomona.backends.mlx.table import lowering
 aten = torch.ops.aten
 
 _REAL_FUNCTIONS = {
-    **{name: name for name in ("sqrt", "rsqrt", "reciprocal", "expm1", "log", "log2", "log10", "log1p")},
-    **{name: name for name in ("erfinv", "sin", "cos", "tan", "sinh", "cosh", "tanh", "sigmoid")},
+    **{name: name for name in ("sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log", "log2", "log10", "log1p")},
+    **{name: name for name in ("erf", "erfinv", "sin", "cos", "tan", "sinh", "cosh", "tanh", "sigmoid")},
     **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
 }
 _ON_COMMON_TYPE = {
@@ -34,18 +34,6 @@ for _name in ("floor", "ceil", "round"):
     lowering(getattr(aten, _name).default)(
         lambda g, x, *, name=_name: g.map(name, x) if x.dtype.is_floating_point else x
     )
-
-
-@lowering(aten.exp)
-def exp(g: Graph, x: Value) -> Value:
-    return g.square(g.exp(floating(g, x) * 0.5))  # On the CPU, MLX overflows from 88, and eager from 88.7.
-
-
-@lowering(aten.erf)
-def erf(g: Graph, x: Value) -> Value:
-    x = floating(g, x)
-    square = x * x  # Near 0, MLX's error on the CPU is as large as the result, so take the series there.
-    return g.where(square < 0.01, ((square * 0.1 - 1 / 3) * square + 1) * x * (2 / math.sqrt(math.pi)), g.erf(x))
 
 
 @lowering(aten.round.decimals)

@@ -9,6 +9,7 @@ import torch
 from pomona.backends.fx.fused_ops import ROPE, ROPE_AT
 from pomona.backends.mlx.ir.graph import Graph, broadcast_shapes, floor_div, numel
 from pomona.backends.mlx.ir.values import Shape, Value
+from pomona.backends.mlx.ops.indexing import within
 from pomona.backends.mlx.table import lowering
 from pomona.backends.table import Unsupported
 
@@ -45,6 +46,7 @@ def attention(
         mask = mask if mask.dtype == torch.bool else g.cast(mask, q.dtype)
         if attn_mask and attn_mask.dtype not in (torch.bool, q.dtype):  # A narrower mask could overflow.
             q, k, v, mask = (g.cast(x, torch.float32) for x in (q, k, v, g.reshape(attn_mask, mask.shape)))
+        mask = scalable(g, mask)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
 
     def attend(k: Value, v: Value, mask: Value | None, causal: bool = False) -> Value:
@@ -69,6 +71,16 @@ def attention(
     else:
         result = attend_masked(k, v, mask)
     return g.reshape(result, shape)
+
+
+def scalable(g: Graph, mask: Value) -> Value:
+    """Metal multiplies an added mask by log2(e), so the lowest float overflows, and a row of them gives NaN.
+
+    This halves the steps below -2**126. Entries that low absorb any score, so only their order counts, and that stays.
+    """
+    if mask.dtype not in (torch.float32, torch.bfloat16):
+        return mask
+    return g.maximum(mask, mask * 0.5 - 2.0**125)
 
 
 def _batched(g: Graph, x: Value, batch: Shape, heads: Any) -> Value:
@@ -96,13 +108,21 @@ def rope(g: Graph, x: Value, cos: Value, sin: Value) -> Value:
     return x * cos + g.concatenate([-g.slice(x, last, half, width), g.slice(x, last, 0, half)], last) * sin
 
 
+def _offsets(g: Graph, positions: Value) -> Value:
+    """The kernel counts in 32 bits, so a call with a position beyond them fails."""
+    narrow = g.underlying(positions).made_by("astype")
+    if positions.dtype == torch.int64 and not (narrow and narrow[0].dtype == torch.int32):
+        positions = within(g, positions, -(2**31), 2**31, "RoPE", "position", "MLX's kernel, which ends at")
+    return g.cast(positions, torch.int32)
+
+
 @lowering(ROPE_AT)
 def rope_at(g: Graph, x: Value, positions: Value, inv_freq: Value, scale: float) -> Value:
     """MLX's kernel counts on from one offset for each batch, so every token becomes a batch of its own."""
     batch, heads, length, width = x.shape
     rotated = 2 * inv_freq.shape[0]
     tokens = g.reshape(g.move_axis(x, 2, 1), (batch * length, heads, 1, width))
-    offsets = g.reshape(g.broadcast(g.cast(positions, torch.int32), (batch, length)), [batch * length])
+    offsets = g.reshape(g.broadcast(_offsets(g, positions), (batch, length)), [batch * length])
     known = inv_freq.constant
     periods = g.reciprocal(inv_freq) if known is None else g.once(("periods", inv_freq), lambda: g.constant(1 / known))
     y = g.emit("rope", tokens, rotated, offsets, periods, dtype=x.dtype, shape=tokens.shape)

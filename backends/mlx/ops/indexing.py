@@ -20,26 +20,23 @@ Indices = Sequence[Value | None]
 
 def checked(g: Graph, index: Value, size: Size, what: str, *, from_end: bool = False) -> Value:
     """`index`, safe to use. A call in which it is out of range fails before any state is written."""
-    low = -size if from_end else 0
-    if (
-        index.constant is not None
-        and isinstance(size, int)
-        and ((index.constant >= low) & (index.constant < size)).all()
-    ):
-        return index
-    if index.light:
-        source = index
-        while (view := source.made_by("reshape") or source.made_by("transpose")) is not None:
-            source = view[0]
-        message = f"{what}: the index {{}} is out of range for a dimension of size {{}}."
+    return within(g, index, -size if from_end else 0, size, what, "index", "a dimension of size")
+
+
+def within(g: Graph, x: Value, low: Size, end: Size, what: str, noun: str, limit: str) -> Value:
+    """`x`, with a check that low <= x < end. The words make the message."""
+    if x.constant is not None and isinstance(end, int) and ((x.constant >= low) & (x.constant < end)).all():
+        return x
+    if x.light:
+        source, message = g.underlying(x), f"{what}: the {noun} {{}} is out of range for {limit} {{}}."
         g.once(
-            ("indices", source, low, size), lambda: g.statement("check_indices", g.for_host(source), low, size, message)
+            ("indices", source, low, end), lambda: g.statement("check_indices", g.for_host(source), low, end, message)
         )
-        return index
-    index = g.cast(index, torch.int64)
-    is_bad = (index < low) | (index >= size)
-    g.check(is_bad, f"{what}: a computed index is out of range.")
-    return g.where(is_bad, 0, index)
+        return x
+    x = g.cast(x, torch.int64)
+    is_bad = (x < low) | (x >= end)
+    g.check(is_bad, f"{what}: a computed {noun} is out of range.")
+    return g.where(is_bad, 0, x)
 
 
 @lowering(aten.embedding.default)

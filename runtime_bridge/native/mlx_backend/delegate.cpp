@@ -1,7 +1,6 @@
 #include "mlx_backend/delegate.h"
 
 #include <mlx/ops.h>
-#include <mlx/transforms.h>
 
 #include <algorithm>
 #include <cstring>
@@ -85,6 +84,7 @@ Delegate::Delegate(Bytes payload, const et::NamedDataMap* store)
 void Delegate::execute(et::Span<et::EValue*> arguments) {
   size_t first_output = program_.inputs.size();
   if (arguments.size() != first_output + program_.outputs.size()) fail("The MLX payload belongs to another call.");
+  auto precision = whole_float32();
   Arrays inputs, outputs;  // Holding the inputs keeps MLX from computing into ExecuTorch's memory.
   Frame frame = begin(arguments, inputs);
   program_.block.run(frame);
@@ -102,7 +102,7 @@ void Delegate::execute(et::Span<et::EValue*> arguments) {
     was_strided_[i] = true;
     outputs[i] = dense(outputs[i]);
   }
-  mx::eval(outputs);
+  evaluate(outputs);
   for (size_t i = 0; i < outputs.size(); ++i) {
     void* target = arguments[first_output + i]->toTensor().mutable_data_ptr();
     if (outputs[i].size()) std::memcpy(target, outputs[i].data<uint8_t>(), outputs[i].nbytes());

@@ -1,9 +1,6 @@
 // The registers of one call, and the steps that work on them.
 #pragma once
 
-#include <mlx/array.h>
-#include <mlx/stream.h>
-
 #include <functional>
 #include <optional>
 #include <string>
@@ -11,11 +8,9 @@
 
 #include "core/error.h"
 #include "mlx_backend/scalars.h"
+#include "mlx_backend/streams.h"
 
 namespace pomona::mlx {
-
-namespace mx = ::mlx::core;
-using Arrays = std::vector<mx::array>;
 
 // A fault that only the computation can find: `failed` is read along with the outputs.
 struct Check {
@@ -53,14 +48,5 @@ struct Block {
     }
   }
 };
-
-// The GPU where there is one, and the CPU for what Metal lacks or the host has to read. Any thread may use
-// these streams, one at a time.
-mx::Stream device_stream();
-mx::Stream host_stream();
-
-// Whether steps on `stream` use MLX's own fused operations and compiler. On the CPU those are slower, so there it
-// takes POMONA_MLX_LIKE_METAL, which lets a machine with no GPU test what a Mac will run.
-bool works_like_metal(mx::Stream stream);
 
 }  // namespace pomona::mlx

@@ -3,7 +3,6 @@
 #include <executorch/extension/data_loader/file_data_loader.h>
 #include <executorch/extension/flat_tensor/flat_tensor_data_map.h>
 #include <mlx/ops.h>
-#include <mlx/transforms.h>
 
 #include <cstring>
 
@@ -63,7 +62,7 @@ mx::array from_payload(const Weight& weight) {
   mx::array repeated = mx::broadcast_to(copied(weight.data.data(), {}, weight.dtype), weight.shape, host_stream());
   // An empty cache needs no memory until it is written. A kernel's operand is best laid out once.
   if (weight.state.empty()) repeated = mx::contiguous(repeated, false, host_stream());
-  mx::eval(repeated);
+  evaluate({repeated});
   return repeated;
 }
 

@@ -16,6 +16,7 @@
 #include "core/session.h"
 #include "mlx_backend/backend.h"
 #include "python/coreai_backend.h"
+#include "python/recording.h"
 #include "python/tensors.h"
 
 namespace pomona::python {
@@ -171,6 +172,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // A model that lives until exit is no leak.
   nb::register_exception_translator(translate);
   module.def("register_backends", register_backends);
+  bind_recording(module.def_submodule("recording"));
   nb::class_<Program>(module, "Program")
       .def(nb::init<const std::filesystem::path&, const std::vector<std::filesystem::path>&,
                     const std::filesystem::path&, nb::object>())

@@ -9,7 +9,7 @@
 #include "mlx_backend/cpu/kernels.h"
 #include "mlx_backend/cpu/launch.h"
 #include "mlx_backend/cpu/rows.h"
-#include "mlx_backend/views.h"
+#include "mlx_backend/ops/views.h"
 
 namespace pomona::mlx::cpu {
 namespace {
@@ -92,13 +92,11 @@ mx::array matmul(mx::Stream stream, mx::array x, mx::array y) { return product(s
 
 mx::array addmm(mx::Stream stream, mx::array bias, mx::array x, mx::array y) { return product(stream, x, y, bias); }
 
-mx::array quantized_matmul(mx::Stream stream, mx::array x, mx::array packed, mx::array scales, mx::array biases,
-                           int group, int bits) {
-  // Unevaluated, this costs nothing. It checks the arguments, and gives the shape.
-  mx::array general = mx::quantized_matmul(x, packed, scales, biases, true, group, bits, "affine", stream);
+MaybeArray quantized_matmul(mx::Stream stream, mx::array x, mx::array packed, mx::array scales, mx::array biases,
+                            int group, int bits, const mx::array& general) {
   bool is_layer = packed.ndim() == 2 && packed.size() && packed.is_available() && packed.flags().row_contiguous;
   bool is_taken = (bits == 2 || bits == 4 || bits == 8) && group % 32 == 0 && general.dtype() == x.dtype();
-  if (!has_product(stream, x) || !is_layer || !is_taken) return general;
+  if (!has_product(stream, x) || !is_layer || !is_taken) return std::nullopt;
   auto kernel = [group, bits](const Arrays& inputs, float* result, size_t rows, int width) {
     const mx::array& packed = inputs[1];
     Rows scales(inputs[2]), biases(inputs[3]);

@@ -1,8 +1,5 @@
 // The kernels that make each row of the result from one row of the input.
 
-#include <mlx/fast.h>
-#include <mlx/ops.h>
-
 #include <algorithm>
 #include <cmath>
 
@@ -13,7 +10,8 @@
 namespace pomona::mlx::cpu {
 namespace {
 
-mx::array for_each_row(mx::Stream stream, const mx::array& x, void (*apply)(const float*, float*, int)) {
+MaybeArray for_each_row(mx::Stream stream, const mx::array& x, void (*apply)(const float*, float*, int)) {
+  if (!has_kernel(stream, x)) return std::nullopt;
   return launch(stream, {x}, [apply](const Arrays& inputs, float* result, size_t rows, int width) {
     Rows all(inputs[0]);
     for (size_t row = 0; row < rows; ++row) apply(all[row], result + row * width, width);
@@ -26,21 +24,16 @@ bool fits_rows(const MaybeArray& factor, const mx::array& x) {
 
 }  // namespace
 
-mx::array sigmoid(mx::Stream stream, mx::array x) {
-  return has_kernel(stream, x) ? for_each_row(stream, x, sigmoid_of) : mx::sigmoid(x, stream);
+MaybeArray sigmoid(mx::Stream stream, const mx::array& x) { return for_each_row(stream, x, sigmoid_of); }
+
+MaybeArray erf(mx::Stream stream, const mx::array& x) { return for_each_row(stream, x, erf_of); }
+
+MaybeArray softmax(mx::Stream stream, const mx::array& x, int axis) {
+  return axis == -1 ? for_each_row(stream, x, softmax_of) : std::nullopt;
 }
 
-mx::array erf(mx::Stream stream, mx::array x) {
-  return has_kernel(stream, x) ? for_each_row(stream, x, erf_of) : mx::erf(x, stream);
-}
-
-mx::array softmax(mx::Stream stream, mx::array x, int axis) {
-  if (!has_kernel(stream, x) || axis != -1) return mx::softmax(x, std::vector{axis}, true, stream);
-  return for_each_row(stream, x, softmax_of);
-}
-
-mx::array rms_norm(mx::Stream stream, mx::array x, MaybeArray weight, float eps) {
-  if (!has_kernel(stream, x) || !fits_rows(weight, x)) return mx::fast::rms_norm(x, weight, eps, stream);
+MaybeArray rms_norm(mx::Stream stream, mx::array x, MaybeArray weight, float eps) {
+  if (!has_kernel(stream, x) || !fits_rows(weight, x)) return std::nullopt;
   return launch(stream, {x, *weight}, [eps](const Arrays& inputs, float* result, size_t rows, int width) {
     Rows all(inputs[0]), weights(inputs[1]);
     const float* weight = weights[0];
@@ -52,10 +45,8 @@ mx::array rms_norm(mx::Stream stream, mx::array x, MaybeArray weight, float eps)
   });
 }
 
-mx::array layer_norm(mx::Stream stream, mx::array x, MaybeArray weight, MaybeArray bias, float eps) {
-  if (!has_kernel(stream, x) || !fits_rows(weight, x) || !fits_rows(bias, x)) {
-    return mx::fast::layer_norm(x, weight, bias, eps, stream);
-  }
+MaybeArray layer_norm(mx::Stream stream, mx::array x, MaybeArray weight, MaybeArray bias, float eps) {
+  if (!has_kernel(stream, x) || !fits_rows(weight, x) || !fits_rows(bias, x)) return std::nullopt;
   return launch(stream, {x, *weight, *bias}, [eps](const Arrays& inputs, float* result, size_t rows, int width) {
     Rows all(inputs[0]), weights(inputs[1]), biases(inputs[2]);
     const float *weight = weights[0], *bias = biases[0];
@@ -67,11 +58,11 @@ mx::array layer_norm(mx::Stream stream, mx::array x, MaybeArray weight, MaybeArr
   });
 }
 
-mx::array rope(mx::Stream stream, mx::array x, int dims, mx::array offsets, mx::array periods) {
+MaybeArray rope(mx::Stream stream, mx::array x, int dims, mx::array offsets, mx::array periods) {
   int half = dims / 2;
   if (!has_kernel(stream, x) || x.ndim() != 4 || x.shape(2) != 1 || half < 1 || dims > x.shape(3) ||
       !is_vector(offsets, mx::int32, x.shape(0)) || !is_vector(periods, mx::float32, half)) {
-    return mx::fast::rope(x, dims, false, std::nullopt, 1, offsets, periods, stream);
+    return std::nullopt;
   }
   return launch(stream, {x, offsets, periods}, [half](const Arrays& inputs, float* result, size_t rows, int width) {
     Rows all(inputs[0]), offsets(inputs[1]), periods(inputs[2]);

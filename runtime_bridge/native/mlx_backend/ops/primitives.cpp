@@ -1,21 +1,24 @@
 // The array operations that a payload may use. Each is one line: its name, its parameters, and the call to MLX.
 
-#include <mlx/fast.h>
 #include <mlx/ops.h>
 
 #include "mlx_backend/cpu/kernels.h"
 #include "mlx_backend/decoder.h"
-#include "mlx_backend/views.h"
+#include "mlx_backend/ops/fast.h"
+#include "mlx_backend/ops/sums.h"
+#include "mlx_backend/ops/views.h"
 
 namespace pomona::mlx {
 namespace {
 
 using S = mx::Stream;
 using A = mx::array;
-using MaybeA = std::optional<mx::array>;
 using Ints = std::vector<int>;
 using mx::Dtype;
 using mx::Shape;
+
+// An empty array needs no kernel, and not all of Metal's expect one.
+A unless_empty(A x) { return x.size() ? x : A(std::initializer_list<bool>(), x.shape(), x.dtype()); }
 
 template <typename... Parameters, size_t... I>
 Builder builder(A (*call)(S, Parameters...), std::index_sequence<I...>) {
@@ -23,7 +26,7 @@ Builder builder(A (*call)(S, Parameters...), std::index_sequence<I...>) {
     if (step.arguments.size() != sizeof...(I) || step.results.size() != 1) fail("a primitive has the wrong arity");
     std::tuple operands{decoder.operand<Parameters>(step.arguments[I])...};
     return [call, operands = std::move(operands), stream = step.stream, result = step.results[0]](Frame& frame) {
-      frame.arrays[result] = call(stream, std::get<I>(operands)(frame)...);
+      frame.arrays[result] = unless_empty(call(stream, std::get<I>(operands)(frame)...));
     };
   };
 }
@@ -41,28 +44,10 @@ A scalar(S, Number value, Dtype dtype) {
 // MLX would broadcast the indices on the calling thread's default stream.
 Arrays together(const Arrays& indices, S s) { return mx::broadcast_arrays(indices, s); }
 
-// Whether Metal runs this attention as one kernel, which accumulates in float32.
-bool has_attention_kernel(S s, const A& q, const A& v) {
-  int width = q.shape(-1);
-  bool is_taken =
-      width == 64 || width == 96 || width == 128 || (q.shape(-2) > 8 ? width == 72 || width == 80 : width == 256);
-  return s.device == mx::Device::gpu && width == v.shape(-1) && is_taken;
-}
-
-A attention(S s, A q, A k, A v, float scale, bool causal, MaybeA mask) {
-  if (MaybeA result = cpu::attention(s, q, k, v, scale, causal, mask)) return *result;
-  static const std::string kCausal = "causal", kNone;
-  Dtype dtype = q.dtype();
-  // Without the kernel MLX would keep the scores in half precision, where they overflow. It widens k and v to match.
-  if (!has_attention_kernel(s, q, v)) q = mx::astype(q, mx::float32, s);
-  A result = mx::fast::scaled_dot_product_attention(q, k, v, scale, -1, causal ? kCausal : kNone, mask, {}, false, s);
-  return mx::astype(result, dtype, s);
-}
-
 }  // namespace
 
 #define PRIMITIVE(name, call, ...) {#name, builder(+[](S s, __VA_ARGS__) -> A { return call; })}
-#define KERNEL(name) {#name, builder(cpu::name)}
+#define OWN(name) {#name, builder(mlx::name)}
 #define UNARY(name) PRIMITIVE(name, mx::name(x, s), A x)
 #define BINARY(name) PRIMITIVE(name, mx::name(x, y, s), A x, A y)
 #define REDUCTION(name) PRIMITIVE(name, mx::name(x, axes, keep, s), A x, Ints axes, bool keep)
@@ -73,7 +58,7 @@ Builders primitives() {
   // clang-format off
   return {
       UNARY(abs), UNARY(negative), UNARY(sign), UNARY(square), UNARY(sqrt), UNARY(rsqrt), UNARY(reciprocal),
-      UNARY(floor), UNARY(ceil), UNARY(round), UNARY(exp), UNARY(expm1), UNARY(log), UNARY(log2), UNARY(log10),
+      UNARY(floor), UNARY(ceil), UNARY(round), UNARY(expm1), UNARY(log), UNARY(log2), UNARY(log10),
       UNARY(log1p), UNARY(erfinv), UNARY(sin), UNARY(cos), UNARY(tan), UNARY(sinh),
       UNARY(cosh), UNARY(tanh), UNARY(arcsin), UNARY(arccos), UNARY(arctan), UNARY(arcsinh), UNARY(arccosh),
       UNARY(arctanh), UNARY(isnan), UNARY(isinf), UNARY(logical_not), UNARY(bitwise_invert),
@@ -82,17 +67,16 @@ Builders primitives() {
       BINARY(less), BINARY(less_equal), BINARY(greater), BINARY(greater_equal), BINARY(logical_and),
       BINARY(logical_or), BINARY(bitwise_and), BINARY(bitwise_or), BINARY(bitwise_xor), BINARY(left_shift),
       BINARY(right_shift),
-      REDUCTION(sum), REDUCTION(prod), REDUCTION(mean), REDUCTION(max), REDUCTION(min), REDUCTION(any),
-      REDUCTION(all), REDUCTION(logsumexp),
-      SCAN(cummax), SCAN(cummin), SCAN(logcumsumexp),
+      REDUCTION(prod), REDUCTION(max), REDUCTION(min), REDUCTION(any), REDUCTION(all),
+      SCAN(cummax), SCAN(cummin),
       SCATTER(scatter), SCATTER(scatter_add), SCATTER(scatter_prod), SCATTER(scatter_max), SCATTER(scatter_min),
       {"scalar", builder(scalar)},
-      {"reshape", builder(reshape)},
-      {"transpose", builder(transpose)},
-      {"attention", builder(attention)},
-      KERNEL(sigmoid), KERNEL(erf), KERNEL(softmax), KERNEL(rms_norm), KERNEL(layer_norm), KERNEL(rope),
-      KERNEL(matmul), KERNEL(addmm), KERNEL(quantized_matmul), KERNEL(convolution),
-      PRIMITIVE(cumsum, mx::cumsum(x, axis, false, true, x.dtype(), s), A x, int axis),
+      {"matmul", builder(cpu::matmul)},
+      {"addmm", builder(cpu::addmm)},
+      {"convolution", builder(cpu::convolution)},
+      OWN(reshape), OWN(transpose), OWN(sum), OWN(mean), OWN(logsumexp), OWN(cumsum), OWN(logcumsumexp),
+      OWN(exp), OWN(erf), OWN(sigmoid), OWN(softmax), OWN(rms_norm), OWN(layer_norm), OWN(rope), OWN(attention),
+      OWN(quantized_matmul),
       PRIMITIVE(cumprod, mx::cumprod(x, axis, false, true, x.dtype(), s), A x, int axis),
       PRIMITIVE(where, mx::where(test, x, y, s), A test, A x, A y),
       PRIMITIVE(astype, mx::astype(x, dtype, s), A x, Dtype dtype),

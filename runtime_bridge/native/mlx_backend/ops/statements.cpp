@@ -1,12 +1,11 @@
 // The steps that are no array operation: scalars, checks and control flow.
 
-#include <mlx/compile.h>
 #include <mlx/ops.h>
-#include <mlx/transforms.h>
 
 #include <memory>
 
 #include "mlx_backend/decoder.h"
+#include "mlx_backend/ops/fusion.h"
 
 namespace pomona::mlx {
 namespace {
@@ -21,7 +20,7 @@ std::string filled(std::string message, int64_t value) {
 mx::array readable(mx::array values, mx::Dtype dtype) {
   if (values.is_available() && values.dtype() == dtype && values.flags().row_contiguous) return values;
   values = mx::contiguous(mx::astype(values, dtype, host_stream()), false, host_stream());
-  mx::eval(values);
+  evaluate({values});
   return values;
 }
 
@@ -125,14 +124,14 @@ Step fused(Decoder& d, const Instruction& step) {
   if (!works_like_metal(step.stream)) {
     return [body, results = step.results](Frame& frame) { store(frame, results, body->run(frame)); };
   }
-  auto trace = [body, sources, registers = d.array_count()](const Arrays& inputs) {
+  auto steps = [body, sources, registers = d.array_count()](const Arrays& inputs) {
     Frame scratch;
     scratch.arrays.resize(registers);
     store(scratch, sources, inputs);
     return body->run(scratch);
   };
-  return [kernel = mx::compile(std::function(trace), true), inputs = d.operand<Arrays>(step.arguments.at(0)),
-          results = step.results](Frame& frame) { store(frame, results, kernel(inputs(frame))); };
+  return [chain = std::make_shared<FusedChain>(steps), inputs = d.operand<Arrays>(step.arguments.at(0)),
+          results = step.results](Frame& frame) { store(frame, results, (*chain)(inputs(frame))); };
 }
 
 }  // namespace

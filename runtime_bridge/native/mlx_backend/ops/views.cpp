@@ -1,4 +1,4 @@
-#include "mlx_backend/views.h"
+#include "mlx_backend/ops/views.h"
 
 #include <mlx/ops.h>
 #include <mlx/primitives.h>

@@ -1,0 +1,104 @@
+#include "mlx_backend/recording.h"
+
+#include <mlx/primitives.h>
+#include <mlx/utils.h>
+
+#include <atomic>
+#include <mutex>
+#include <sstream>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+namespace pomona::mlx::recording {
+namespace {
+
+struct Kernel {
+  const char* name;
+  mx::array result;  // Held, so that no other array gets its id.
+  Arrays inputs;
+};
+
+struct Recorder {
+  std::atomic<bool> is_running = false;
+  std::mutex lock;
+  Record record;
+  std::unordered_map<uintptr_t, Kernel> kernels;  // By the id of the result, until that is read.
+};
+
+Recorder& recorder() {
+  static auto* one = new Recorder;  // Never destroyed: its arrays would outlive MLX's allocator.
+  return *one;
+}
+
+std::string dtype_name(const mx::array& x) { return (std::ostringstream() << x.dtype()).str(); }
+
+// Appends what it takes to compute `pending`, other than the arrays in `seen`.
+void read(Arrays pending, std::unordered_set<uintptr_t> seen, std::vector<Operation>& operations) {
+  while (!pending.empty()) {
+    mx::array x = std::move(pending.back());
+    pending.pop_back();
+    if (x.status() != mx::array::Status::unscheduled || !x.has_primitive() || !seen.insert(x.id()).second) continue;
+    for (const auto& sibling : x.siblings()) seen.insert(sibling.id());
+    auto kernel = recorder().kernels.extract(x.id());
+    Operation operation{kernel ? kernel.mapped().name : x.primitive().name(),
+                        {},
+                        dtype_name(x),
+                        works_like_metal(x.primitive().stream())};
+    for (const auto& input : kernel ? kernel.mapped().inputs : x.inputs()) {
+      operation.inputs.push_back(dtype_name(input));
+      pending.push_back(input);
+    }
+    operations.push_back(std::move(operation));
+  }
+}
+
+void update(auto change) {
+  if (!is_running()) return;
+  std::lock_guard guard(recorder().lock);
+  change(recorder().record);
+}
+
+}  // namespace
+
+void start() { recorder().is_running = true; }
+
+Record take() {
+  std::lock_guard guard(recorder().lock);
+  recorder().kernels.clear();
+  return std::exchange(recorder().record, {});
+}
+
+void stop() {
+  recorder().is_running = false;
+  take();
+}
+
+bool is_running() { return recorder().is_running; }
+
+void note_evaluation(const Arrays& wanted) {
+  update([&](Record& record) {
+    Evaluation evaluation{{}, mx::env::enable_tf32()};
+    read(wanted, {}, evaluation.operations);
+    if (!evaluation.operations.empty()) record.evaluations.push_back(std::move(evaluation));
+  });
+}
+
+void note_trace() {
+  update([](Record& record) { ++record.traces; });
+}
+
+void note_fused(const Arrays& results, const Arrays& inputs) {
+  update([&](Record& record) {
+    std::unordered_set<uintptr_t> given;
+    for (const auto& input : inputs) given.insert(input.id());
+    read(results, std::move(given), record.fused);
+  });
+}
+
+mx::array as_one_kernel(const char* name, mx::array result, const Arrays& inputs) {
+  update([&](Record&) { recorder().kernels.insert_or_assign(result.id(), Kernel{name, result, inputs}); });
+  return result;
+}
+
+}  // namespace pomona::mlx::recording

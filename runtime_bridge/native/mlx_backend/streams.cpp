@@ -1,0 +1,43 @@
+#include "mlx_backend/streams.h"
+
+#include <mlx/transforms.h>
+
+#include <cstdlib>
+#include <string_view>
+
+#include "mlx_backend/recording.h"
+
+namespace pomona::mlx {
+namespace {
+
+bool is_switched_on(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value && *value && value != std::string_view("0");
+}
+
+}  // namespace
+
+mx::Stream host_stream() {
+  static const mx::Stream stream = mx::new_thread_unsafe_stream(mx::Device::cpu);
+  return stream;
+}
+
+mx::Stream device_stream() {
+  static const bool has_gpu = mx::is_available(mx::Device::gpu);
+  if (!has_gpu && !is_switched_on("POMONA_MLX_LIKE_METAL")) return host_stream();
+  static const mx::Stream stream = mx::new_thread_unsafe_stream(has_gpu ? mx::Device::gpu : mx::Device::cpu);
+  return stream;
+}
+
+mx::config::ScopedUpdate whole_float32() {
+  constexpr const char* kSetting = "MLX_ENABLE_TF32";
+  // Not config::get, which remembers the first default that it is given, and would change the caller's own MLX code.
+  return mx::config::scoped_update({{kSetting, is_switched_on(kSetting)}});
+}
+
+void evaluate(Arrays arrays) {
+  recording::note_evaluation(arrays);
+  mx::eval(std::move(arrays));
+}
+
+}  // namespace pomona::mlx

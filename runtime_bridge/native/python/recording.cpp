@@ -1,0 +1,27 @@
+#include "python/recording.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "mlx_backend/recording.h"
+
+namespace pomona::python {
+
+void bind_recording(nanobind::module_ module) {
+  using namespace mlx::recording;
+  nanobind::class_<Operation>(module, "Operation")
+      .def_ro("name", &Operation::name)
+      .def_ro("inputs", &Operation::inputs)
+      .def_ro("result", &Operation::result)
+      .def_ro("on_device", &Operation::on_device);
+  nanobind::class_<Evaluation>(module, "Evaluation")
+      .def_ro("operations", &Evaluation::operations)
+      .def_ro("allows_tf32", &Evaluation::allows_tf32);
+  nanobind::class_<Record>(module, "Record")
+      .def_ro("evaluations", &Record::evaluations)
+      .def_ro("fused", &Record::fused)
+      .def_ro("traces", &Record::traces);
+  module.def("start", start).def("take", take).def("stop", stop);
+}
+
+}  // namespace pomona::python
