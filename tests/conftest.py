@@ -1,12 +1,48 @@
 import gc
 import logging
+import os
+import re
+import sys
+import zlib
 
+import metal
 import pytest
 import torch
 
 import pomona
 
 pomona.register_backends()  # Before anything imports mlx, so that it gets the tuned BLAS.
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--mlx-calls",
+        choices=["share", "mac", "linux"],
+        default="share",
+        help="Which calls MLX gets. `share` is a Mac's for the tests of state and threads, and a quarter of the rest.",
+    )
+
+
+@pytest.fixture(autouse=True)
+def mlx_calls(request, monkeypatch):
+    """Whatever the choice, harness.check also runs a model with dynamic shapes or state on a Mac's calls."""
+    choice, name = request.config.getoption("--mlx-calls"), request.node.nodeid
+    is_in_share = bool(re.search("state|thread|fork|dynamic|test_model", name)) or zlib.crc32(name.encode()) % 4 == 0
+    monkeypatch.setenv(metal.SWITCH, str(int(is_in_share if choice == "share" else choice == "mac")))
+    with metal.watched():
+        yield
+
+
+@pytest.fixture
+def on_a_mac(mlx_calls, monkeypatch):
+    monkeypatch.setenv(metal.SWITCH, "1")
+
+
+@pytest.fixture(params=[False, True], ids=["cpu", "like_metal"])
+def like_metal(request, mlx_calls, monkeypatch):
+    """Runs a test on our CPU kernels, and on the calls to MLX that a Mac makes."""
+    monkeypatch.setenv(metal.SWITCH, str(int(request.param)))
+    return request.param
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +54,9 @@ def seeded():
 def private_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("POMONA_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        if sys.platform == "linux" and "PYTEST_XDIST_WORKER" in os.environ:  # A run of many tests.
+            for name, value in metal.quick_compiler(tmp_path_factory.mktemp("kernels")).items():
+                patch.setenv(name, value)
         yield
 
 

@@ -1,5 +1,6 @@
 """Lower a model, run it on a real runtime, and compare it with eager PyTorch."""
 
+import contextlib
 import copy
 import tempfile
 from collections import Counter
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import metal
 import pytest
 import torch
 from executorch.exir import to_edge_transform_and_lower
@@ -79,28 +81,61 @@ def lower(backend, exported, **options):
     return Lowered(to_edge_transform_and_lower(exported, partitioner=[chosen]).to_executorch(), chosen.refusals)
 
 
+def _size_of(result):
+    """The root mean square of the finite elements. Zeros have no size, so they get that of rounding noise."""
+    finite = result[result.isfinite()].abs().double()
+    return float(finite.square().mean().sqrt()) if finite.any() else 1e-3
+
+
 def assert_same(actual, expected, tolerance=None):
+    """An element may be off by the tolerance times its own size, and times the result's where that is below 1."""
     for got, want in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
-        if isinstance(want, torch.Tensor):
-            slack = TOLERANCES.get(want.dtype, 0) and (tolerance or TOLERANCES[want.dtype])
-            torch.testing.assert_close(got, want.detach(), rtol=slack, atol=slack, equal_nan=True)
-        else:
+        if not isinstance(want, torch.Tensor):
             assert got == want
+        elif want.dtype not in TOLERANCES:
+            torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+        else:
+            want, slack = want.detach(), TOLERANCES[want.dtype] if tolerance is None else tolerance
+            torch.testing.assert_close(got, want, rtol=slack, atol=slack * min(_size_of(want), 1), equal_nan=True)
 
 
-def check(backend, model, *calls, dynamic=None, whole=True, tolerance=None, **options):
-    """Export for the first call, then run all of them in order. Where eager raises, the model has to."""
-    reference = copy.deepcopy(as_module(model))
-    lowered = lower(backend, export(model, calls[0], dynamic), **options)
-    if whole:
-        assert lowered.calls == (1, 0), [str(refusal) for refusal in lowered.refusals]
-    loaded = lowered.load()
+class Rejected(tuple):
+    """The inputs of a call that eager rejects. The lowered model has to reject it too."""
+
+
+def _run(loaded, reference, calls, tolerance):
     for inputs in calls:
-        try:
-            expected = reference(*copy.deepcopy(inputs))
-        except (IndexError, RuntimeError):
+        if isinstance(inputs, Rejected):
+            with pytest.raises((IndexError, RuntimeError)):
+                reference(*copy.deepcopy(inputs))
             with pytest.raises(pomona.PomonaError):
                 loaded(*copy.deepcopy(inputs))
         else:
+            expected = reference(*copy.deepcopy(inputs))
             assert_same(loaded(*copy.deepcopy(inputs)), expected, tolerance)
+
+
+def _at_size_one(inputs, dynamic):
+    inputs = list(copy.deepcopy(inputs))
+    for place, dims in enumerate(dynamic):
+        for axis, dim in (dims or {}).items():
+            inputs[place] = inputs[place].narrow(axis, 0, max(dim.min or 1, 1)).clone()
+    return inputs
+
+
+def check(backend, model, *calls, dynamic=None, whole=True, tolerance=None, **options):
+    """Export for the first call, then run all of them in order."""
+    reference, exported = copy.deepcopy(as_module(model)), export(model, calls[0], dynamic)
+    lowered = lower(backend, exported, **options)
+    if whole:
+        assert lowered.calls == (1, 0), [str(refusal) for refusal in lowered.refusals]
+    if backend == "mlx" and (dynamic or exported.graph_signature.buffers):
+        with metal.calls_of_a_mac(True):
+            loaded = lowered.load()
+            if dynamic:  # A first call at size 1, where everything broadcasts, must not decide the later ones.
+                with contextlib.suppress(pomona.PomonaError):
+                    loaded(*_at_size_one(calls[0], dynamic))
+                loaded.reset()
+            _run(loaded, copy.deepcopy(reference), calls, tolerance)
+    _run(lowered.load(), reference, calls, tolerance)
     return lowered

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Function, check, on_both
+from harness import Function, Rejected, check, on_both
 from torch import arange, nn, randn, tensor
 from torch.export import Dim
 
@@ -224,14 +224,14 @@ def test_bad_indices_raise_and_the_model_carries_on(backend):
 
     good = [tensor([0, 7]), tensor([2]), tensor([0.5, 3.0, 7.9])]
     spoiled = [(0, [8, 0]), (0, [-1, 0]), (0, [2**32 + 1, 0]), (1, [-1]), (1, [3]), (2, [0.0, 8.0, 1.0])]
-    calls = [[tensor(values) if i == place else x for i, x in enumerate(good)] for place, values in spoiled]
+    calls = [Rejected(tensor(values) if i == place else x for i, x in enumerate(good)) for place, values in spoiled]
     check(backend, Function(model, table=nn.Embedding(8, 4)), good, *calls, good, whole=backend == "mlx")
 
 
 @on_both
 def test_integer_division_by_zero_raises(backend):
     calls = [[tensor([7, -9], dtype=torch.int32), tensor(y, dtype=torch.int32)] for y in ([2, -1], [0, 1], [3, 3])]
-    check(backend, lambda x, y: (x // y, x % y), *calls)
+    check(backend, lambda x, y: (x // y, x % y), calls[0], Rejected(calls[1]), calls[2])
 
 
 @on_both
@@ -259,6 +259,7 @@ def test_an_index_of_rank_0(backend):
         return x[i] * 2, x[:, x[0].argmax()], m.rows + 1
 
     calls = [(randn(3, 4), tensor(i)) for i in (1, -1, 3, 0)]
+    calls[2] = Rejected(calls[2])
     check(backend, Function(model, rows=randn(3, 4)), *calls, whole=backend == "mlx")
 
 
@@ -269,4 +270,5 @@ def test_sizes_that_depend_on_the_data():
         torch._check(count <= 4)
         return x[x > 0] * 2, x.nonzero(), x[:count].sum(0)
 
-    check("mlx", model, *[(randn(4, 3).relu() * scale, tensor(n)) for scale, n in ((1, 2), (0, 0), (1, 5), (1, 4))])
+    calls = [(randn(4, 3).relu() * scale, tensor(n)) for scale, n in ((1, 2), (0, 0), (1, 5), (1, 4))]
+    check("mlx", model, *calls[:2], Rejected(calls[2]), calls[3])

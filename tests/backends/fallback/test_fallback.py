@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from harness import Function, assert_same, check, export, lower, on_both
+from harness import Function, Rejected, assert_same, check, export, lower, on_both
 from torch import randn, tensor
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan
@@ -101,6 +101,7 @@ def test_a_size_from_the_data_needs_a_maximum(backend):
         return repeated, repeated.sum(0)
 
     calls = [(randn(3, 2), tensor(repeats)) for repeats in ([1, 0, 3], [2, 2, 4], [0, 0, 0], [9, 0, 0])]
+    calls[3] = Rejected(calls[3])
     check(backend, model, *calls, whole=backend == "mlx")
     with pytest.raises(pomona.PomonaError, match="Give it a maximum"):
         lower(backend, export(lambda x, repeats: model(x, repeats, None), calls[0]))

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from harness import Function, assert_same, check, export, lower, on_both
+from harness import Function, Rejected, assert_same, check, export, lower, on_both
 from torch import nn, randn, tensor
 from torch.export import Dim
 
@@ -22,6 +22,7 @@ def attend_to_cache(m, x, at):
 def test_a_cache_is_filled_rolled_back_and_kept_whole_after_a_bad_position(backend):
     places = [[0, 1, 2], [3], [4, 12], [-1], [4, 5], [2], [11], [7, 3]]
     calls = [(randn(1, 2, len(at), 8), tensor(at)) for at in places]
+    calls[2:4] = map(Rejected, calls[2:4])
     length = Dim("n", min=1, max=8)
     check(backend, Function(attend_to_cache, cache=randn(1, 2, 12, 8)), *calls, dynamic=[{2: length}, {0: length}])
 

@@ -1,0 +1,182 @@
+"""The calls that a Mac makes: its compiled kernels, its attention, its precision, and what each call costs."""
+
+import gc
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import metal
+import mlx.core as mx
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from harness import Function, assert_same, check, export, lower
+from torch import randn
+from torch.export import Dim
+
+import pomona
+from pomona.backends.mlx import register_lowering
+from pomona.backends.mlx.ops.attention import scalable
+from pomona.frontends.hub import export_pretrained
+
+from .test_kernels import kernels
+
+pytestmark = pytest.mark.usefixtures("on_a_mac")
+
+
+def loaded(model, *inputs, dynamic=None):
+    lowered = lower("mlx", export(model, inputs, dynamic))
+    assert lowered.calls == (1, 0)
+    return lowered.load()
+
+
+def test_a_thread_never_runs_the_kernel_of_a_deleted_model(tmp_path):
+    x, y, functions = randn(3), randn(3), [lambda x, y: (x + y) * y, lambda x, y: (x - y) * y]
+    for number, function in enumerate(functions):
+        pomona.save(lower("mlx", export(function, [x, y])).program, tmp_path / f"{number}.pte")
+    with ThreadPoolExecutor(1) as worker:
+        for turn in range(40):
+            model = pomona.load(tmp_path / f"{turn % 2}.pte")
+            assert_same(worker.submit(model, x, y).result(), functions[turn % 2](x, y))
+            del model
+            gc.collect()
+
+
+def test_a_chain_is_compiled_once_for_each_way_to_broadcast_whatever_the_sizes_and_threads():
+    def chain(x, y, other):
+        gate = y + y
+        return (x + gate) * gate, gate, other + other
+
+    rows, length = Dim("rows", min=0, max=999), Dim("length", min=0, max=999)
+    model = loaded(chain, randn(3, 4), randn(1, 4), randn(2, 4), dynamic=[{0: rows}, None, {0: length}])
+
+    def call(*sizes):
+        for n, m in sizes:
+            inputs = randn(n, 4), randn(1, 4), randn(m, 4)
+            assert_same(model(*inputs), chain(*inputs))
+
+    first = metal.read(call, (1, 1), (4, 4), (0, 3), (5, 2), (1, 3), (3, 1))
+    assert first.traces == 5
+    assert metal.read(call, *((n, 999 - n) for n in range(1000))).traces == 0
+    with ThreadPoolExecutor(1) as worker:
+        assert metal.read(lambda: worker.submit(call, (7, 7)).result()).traces == 0
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    sizes = {"hidden_size": 128, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1}
+    folder = tmp_path_factory.mktemp("llama")
+    config = transformers.LlamaConfig(num_hidden_layers=3, vocab_size=50, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return lower("mlx", export_pretrained(str(folder), max_context=200))
+
+
+def test_a_token_compiles_nothing_and_waits_once(llama):
+    model, token = llama.load(), torch.tensor([[3]])
+    model(token, torch.tensor([0]))
+    for position in range(1, 140):
+        calls = metal.read(model, token, torch.tensor([position]))
+        assert (calls.traces, calls.waits) == (0, 1)
+    assert [calls.kernels[name] for name in ("Matmul", "RMSNorm", "ScaledDotProductAttention")] == [13, 7, 3]
+    assert calls.kernels.total() <= 3 * 14 + 4
+
+
+def test_reading_a_value_that_the_device_computes_is_one_more_wait():
+    def model(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, [x])
+
+    assert metal.read(loaded(model, randn(3)), randn(3)).waits == 2
+
+
+def test_what_metal_lacks_goes_to_the_host():
+    inputs = randn(3).double(), torch.arange(3), torch.tensor([1, 1]), randn(3)
+    model = loaded(lambda x, counts, at, y: (x * x, counts.index_add(0, at, at), -y), *inputs)
+    calls = metal.read(model, *inputs)
+    assert calls.kernels == {"Negative": 1}
+    assert (calls.on_host["Multiply"], calls.on_host["Scatter Sum"]) == (1, 1)
+
+
+@torch.library.custom_op("mac_calls::misplaced", mutates_args=())
+def misplaced(x: torch.Tensor) -> torch.Tensor:
+    return x.index_add(0, x, x)
+
+
+@torch.library.custom_op("mac_calls::scalable", mutates_args=())
+def scalable_mask(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+misplaced.register_fake(lambda x: torch.empty_like(x))
+scalable_mask.register_fake(lambda x: torch.empty_like(x))
+register_lowering(torch.ops.mac_calls.scalable.default)(scalable)
+
+
+@register_lowering(torch.ops.mac_calls.misplaced.default)
+def _on_the_device(g, x):
+    result = g.emit("scatter_add", x, [x], g.reshape(x, (*x.shape, 1)), [0], dtype=x.dtype, shape=x.shape)
+    result.step.on_host = False
+    return result
+
+
+def test_the_reading_fails_on_what_metal_has_no_kernel_for():
+    model = loaded(misplaced, torch.arange(3))
+    with pytest.raises(AssertionError, match=r"Metal has no kernel for.*Scatter Sum.*int64"):
+        metal.read(model, torch.arange(3))
+
+
+def test_float32_is_whole_unless_tf32_is_asked_for(monkeypatch):
+    x = randn(4, 4)
+    model = loaded(torch.mm, x, x)
+
+    def allows_tf32():
+        return [evaluation.allows_tf32 for evaluation in metal.read(model, x, x).evaluations]
+
+    monkeypatch.delenv("MLX_ENABLE_TF32", raising=False)
+    assert allows_tf32() == [False]
+    assert mx.config.get("MLX_ENABLE_TF32", 1) == 1  # The caller's own MLX code keeps MLX's default.
+    monkeypatch.setenv("MLX_ENABLE_TF32", "1")
+    assert allows_tf32() == [True]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_added_mask_survives_metals_scaling_in_its_order(dtype):
+    lowest = torch.finfo(dtype).min
+    mask = torch.tensor([-math.inf, lowest, lowest * 0.9, lowest / 2, -1e37, -1e4, -0.3, 0, 5], dtype=dtype)
+    given = loaded(scalable_mask, mask)(mask)
+    assert (given.float() * math.log2(math.e)).isfinite().tolist() == mask.isfinite().tolist()
+    assert (given.diff() > 0).all()
+    assert_same(given[4:], mask[4:], 0)
+
+
+def test_a_row_masked_wholly_with_the_lowest_float_is_a_mean():
+    x, mask = randn(1, 2, 10, 64), torch.zeros(10, 10)
+    mask[:3], mask[1, 4:], mask[2, :5] = torch.finfo().min, -math.inf, torch.finfo().min * 0.75
+    found = kernels(check("mlx", lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask), [x, mask]))
+    assert found["maximum"] == 1
+
+
+@pytest.mark.parametrize(("queries", "heads"), [(1, 40), (8, 8), (12, 2)])
+def test_half_precision_scores_do_not_overflow_where_mlx_has_no_kernel(queries, heads):
+    q, k = (torch.full((1, *shape, 64), 200.0).half() for shape in ((heads, queries), (1, 4)))
+    check("mlx", lambda *qkv: F.scaled_dot_product_attention(*qkv, enable_gqa=True), [q, k, randn(k.shape).half()])
+
+
+def test_exp_and_erf_are_one_step_and_right_at_their_edges(like_metal):
+    x = torch.tensor([-100, -88.5, -1e-3, 0, 1e-20, 1e-6, 0.09, 0.11, 2, 88.5, 89, math.nan])
+    lowered = lower("mlx", export(lambda x: (x.exp(), x.erf()), [x]))
+    assert kernels(lowered) == {"fused": 1, "exp": 1, "erf": 1}
+    torch.testing.assert_close(lowered.load()(x), (x.exp(), x.erf()), rtol=1e-5, atol=1e-43, equal_nan=True)
+
+
+def test_a_position_beyond_the_rope_kernel_is_an_error():
+    def rotated(m, x, positions):
+        angles = positions[:, None].float() * m.rates
+        angles = torch.cat([angles, angles], -1)
+        return x * angles.cos() + torch.cat([-x[..., 2:], x[..., :2]], -1) * angles.sin()
+
+    model, x = Function(rotated, rates=torch.tensor([2.0**-28, 2.0**-30])), randn(1, 1, 2, 4)
+    lowered = check("mlx", model, [x, torch.tensor([2**31 - 1, -(2**31)])])
+    assert kernels(lowered)["rope"] == 1
+    for position in (2**31, -(2**31) - 1):
+        with pytest.raises(pomona.PomonaError, match=f"RoPE: the position {position} is out of range"):
+            lowered.load()(x, torch.tensor([0, position]))

@@ -1,0 +1,91 @@
+"""Makes the calls to MLX that a Mac makes, and reads them for what Metal would refuse and what they would cost."""
+
+import contextlib
+import importlib.metadata
+import json
+import os
+import shlex
+import shutil
+import subprocess
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+from pomona.runtime_bridge.registry import native
+
+SWITCH = "POMONA_MLX_LIKE_METAL"
+
+_LISTED = json.loads((Path(__file__).parent / "backends/mlx/metal_kernels.json").read_text())
+_KERNELS = {primitive: set(dtypes.split()) for primitive, dtypes in _LISTED.items()}
+_ANY = _KERNELS["AsType"]
+# These only set strides, or else copy.
+_VIEWS = {"Broadcast", "Contiguous", "ExpandDims", "Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unflatten"}
+_VIEWS |= {"View"}
+_KERNELS |= dict.fromkeys(_VIEWS, _ANY)
+# These are compiled when they first run, so the wheel's library does not name them. Metal has no 64-bit atomics.
+_KERNELS |= dict.fromkeys(["Gather", "GatherAxis", "Compiled"], _ANY)
+_KERNELS |= {f"Scatter{how}": _ANY - {"int64", "uint64", "complex64"} for how in ("", " Sum", " Prod", " Max", " Min")}
+# A kernel is named for the dtype of its first input, but for these.
+_BY_RESULT = {"Arange", "Quantize", "Select"}
+
+
+def _has_kernel(operation):
+    name = "Compiled" if operation.name.startswith("Compiled") else operation.name
+    dtype = operation.result if name in _BY_RESULT else operation.inputs[0]
+    return dtype in _KERNELS.get(name, ()) and {operation.result, *operation.inputs} <= _ANY
+
+
+class Calls:
+    """What the device was asked to do since the last reading."""
+
+    def __init__(self):
+        record = native().recording.take()
+        self.evaluations, self.traces = record.evaluations, record.traces
+        batches = [[each for each in evaluation.operations if each.on_device] for evaluation in self.evaluations]
+        operations = [each for batch in batches for each in batch]
+        self.waits = sum(map(bool, batches))
+        self.kernels = Counter(each.name for each in operations if each.name not in _VIEWS)
+        self.on_host = Counter(each.name for one in self.evaluations for each in one.operations if not each.on_device)
+        refused = {(each.name, *each.inputs) for each in (*operations, *record.fused) if not _has_kernel(each)}
+        assert not refused, f"Metal has no kernel for {sorted(refused)}"
+
+
+def read(function, *arguments):
+    """The calls that one use of a model makes."""
+    Calls()
+    function(*arguments)
+    return Calls()
+
+
+def calls_of_a_mac(wanted):
+    """Models that are loaded in this context make a Mac's calls, or those of Linux. On a Mac it changes nothing."""
+    return mock.patch.dict(os.environ, {SWITCH: str(int(wanted))})
+
+
+def quick_compiler(folder):
+    """The environment in which MLX compiles its CPU kernels in `folder`, with their one header compiled beforehand.
+
+    That header is most of each kernel's second. And MLX's cache of kernels is not safe to share between processes.
+    """
+    include, header = (
+        importlib.metadata.distribution("mlx").locate_file("mlx/include"),
+        "mlx/backend/cpu/compiled_preamble.h",
+    )
+    compiler, compiled, wrapper = shutil.which("g++"), folder / f"{header}.gch", folder / "g++"
+    compiled.parent.mkdir(parents=True)
+    flags = ["-std=c++17", "-O3", "-Wall", "-fPIC", "-I", include]
+    subprocess.run([compiler, *flags, "-x", "c++-header", include / header, "-o", compiled], check=True)
+    wrapper.write_text(f'#!/bin/sh\nexec {shlex.join([compiler, "-I", str(folder)])} "$@"\n')
+    wrapper.chmod(0o700)
+    return {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "TMPDIR": str(folder)}
+
+
+@contextlib.contextmanager
+def watched():
+    """Fails if anything goes to the device that Metal has no kernel for."""
+    native().recording.start()
+    try:
+        yield
+        Calls()
+    finally:
+        native().recording.stop()
