@@ -32,6 +32,7 @@ class Request:
     group_size: int = 32
     compress: Callable[[torch.nn.Module], Any] | None = None
     rank: int | None = None
+    task: str | None = None
 
 
 def open_model(name: str, request: Request) -> Imported:
@@ -45,9 +46,9 @@ def open_model(name: str, request: Request) -> Imported:
         given = {key: value for key, value in vars(request).items() if value is not None}
         return import_pretrained(name, **given)
     require_file(path)
-    if request.max_context or request.max_batch or request.compress:
+    if request.max_context or request.max_batch or request.compress or request.task:
         raise PomonaError(
-            f"--max-context, --max-batch and --palettize are for Hugging Face models. {name} is already traced."
+            f"--task, --max-context, --max-batch and --palettize are for Hugging Face models. {name} is already traced."
         )
     if suffix not in (".pt2", *hlo.SUFFIXES):
         raise PomonaError(

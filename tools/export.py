@@ -18,6 +18,7 @@ from pomona.tools.contents import inspect_file
 from pomona.tools.lowering import backend_name, lower_to_file, why_not_here
 from pomona.tools.reports import Report, counted, facts, in_bytes, text
 from pomona.tools.verify.check import Verification, check_model
+from pomona.tools.verify.probes import Call
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def export(
     tolerance: float | None = None,
     progress: Callable[[str], object] = len,
 ) -> Export:
-    """The check leaves out the upper end of each dynamic range, which `verify` covers."""
+    """The check leaves out the upper end of each dynamic range, which `verify` covers, and adds the model's trials."""
     with scratch_folder(beside=path) as folder:
         staged = folder / "model.pte"
         progress(f"Lowering to {backend_name(partitioner)}")
@@ -75,7 +76,8 @@ def export(
         result = None
         if not not_checked:
             progress("Comparing with eager")
-            result, _ = check_model(load(staged), model.program, partitioner, tolerance, largest=False)
+            trials = [Call(*each) for each in model.trials.items()]
+            result, _ = check_model(load(staged), model.program, partitioner, tolerance, largest=False, more=trials)
         contents = inspect_file(staged)
         sidecars = sorted(each.name for each in folder.iterdir() if each != staged)
         ok = result is None or result.ok

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.utils._pytree import tree_leaves
 
 from pomona.compile_specs.tokenizer import METHOD, Tokenizer
 from pomona.frontends.failures import reported_as, require_extra
@@ -22,6 +23,8 @@ class Imported:
     program: ExportedProgram
     tokenizer: Tokenizer | None = None
     loss: Loss | None = None  # Of compressed weights.
+    # The inputs on which the program was found to equal the source model, in order, by what they are.
+    trials: dict[str, list[Tensor]] = field(default_factory=dict)
 
     @property
     def constant_methods(self) -> dict[str, Any] | None:
@@ -37,6 +40,7 @@ def export_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) ->
 def import_pretrained(
     name_or_folder: str | os.PathLike[str],
     *,
+    task: str | None = None,
     dtype: torch.dtype = torch.float32,
     max_context: int | None = None,
     max_batch: int = 8,
@@ -46,44 +50,37 @@ def import_pretrained(
 ) -> Imported:
     """Export a model with its natural dynamic dimensions. Its remote code is never run.
 
-    `max_context` is the most tokens, by default 1024 or the model's limit if that is less. `quantize` is "int4" or
-    "int8". `compress` changes the module in place before export, as `pomona.backends.coreai.palettize` does.
+    The program is compared with the model in transformers, and one that differs is refused. `task` names another
+    head than the model's own. `max_context` is the most tokens, by default 1024 or the model's limit if that is
+    less. `quantize` is "int4" or "int8". `compress` changes the module in place before export, as
+    `pomona.backends.coreai.palettize` does.
     """
     require_extra("hub", "transformers", f"Loading {name_or_folder} as a Hugging Face model")
-    from pomona.frontends.hub import pretrained
+    from pomona.frontends.hub import language, pretrained, traceable
 
+    name = os.fspath(name_or_folder)
     if quantize:
         affine.check_options(quantize, group_size)
-    loaded = pretrained.load(name_or_folder, dtype, max_context, max_batch)
+    loaded = pretrained.load(name, task, dtype, traceable.Limits(max_context, max_batch))
     module, example = loaded.module, loaded.example
     scored: nn.Module = module
     ids = None
-    if isinstance(module, pretrained.CachedLanguageModel):
+    if isinstance(module, language.CachedLanguageModel):
         ids = torch.tensor([loaded.tokenizer.encode(SAMPLE)[: module.max_context]]) if loaded.tokenizer else None
-        scored, example = _EveryPosition(module), (example[0] if ids is None else ids,)
+        scored, example = language.EveryPosition(module), (example[0] if ids is None else ids,)
 
     def outputs(weights: dict[str, Tensor]) -> list[Tensor]:
         with torch.no_grad():
-            return [torch.func.functional_call(scored, weights, example, tie_weights=False)]
+            return tree_leaves(torch.func.functional_call(scored, weights, example, tie_weights=False))
 
     before = outputs({}) if quantize or compress else None
     if compress:
+        traceable.require_faithful(name, module, loaded.trials)
         compress(module)
-    with reported_as(f"torch.export cannot trace {name_or_folder}"), torch.no_grad():
+    with reported_as(f"torch.export cannot trace {name}"), torch.no_grad():
         program = torch.export.export(module, loaded.example, dynamic_shapes=loaded.dynamic)
+    if not compress:
+        traceable.require_faithful(name, program.module(), loaded.trials)
     packed = affine.quantize_weights(program, quantize, group_size) if quantize else {}
     loss = before and Loss.between(before, outputs({name: each.unpack() for name, each in packed.items()}), ids)
-    return Imported(program, loaded.tokenizer, loss or None)
-
-
-class _EveryPosition(nn.Module):
-    """A language model's logits for a whole text. Its weights have the names that they have in the program."""
-
-    def __init__(self, cached: Any) -> None:
-        super().__init__()
-        self.model, self.logits, self.reset = cached.model, cached.logits, cached.reset
-
-    def forward(self, ids: Tensor) -> Tensor:
-        result = self.logits(ids, torch.arange(ids.shape[1]), keep=0)
-        self.reset()
-        return result
+    return Imported(program, loaded.tokenizer, loss or None, {each.label: [*each.inputs] for each in loaded.trials})

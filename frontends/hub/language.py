@@ -1,18 +1,25 @@
 """A transformers causal language model as `forward(input_ids, cache_position)`, with its KV cache in buffers."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.export import Dim
 from transformers.cache_utils import get_layer_types_and_kwargs
 from transformers.pytorch_utils import Conv1D
 
+from pomona.compile_specs.tokenizer import Tokenizer
 from pomona.errors import PomonaError
+from pomona.frontends.hub import rotary
+from pomona.frontends.hub.checkpoint import Pretrained, read_tokenizer
+from pomona.frontends.hub.traceable import Limits, Traceable, Trial, random_ids
+from pomona.frontends.quantization.loss import SAMPLE
 
 _ATTENTION = "pomona_cached"
-_CHECKED_TOKENS = 4
+_EXAMPLE_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -30,20 +37,15 @@ class CachedLanguageModel(nn.Module):
     position rolls the cache back. It takes `model` over.
     """
 
-    def __init__(self, model: Any, max_context: int) -> None:
+    def __init__(self, model: Pretrained, max_context: int) -> None:
         super().__init__()
         self.model, self.max_context = model, max_context
         self.windows = _windows(model, max_context)
-        ids = torch.arange(1, 1 + min(_CHECKED_TOKENS, max_context))[None]
-        with torch.no_grad():
-            expected = model(ids, use_cache=False).logits[:, -1:]
-            _use_linears(model)
-            model.set_attn_implementation(_ATTENTION)
-            for position in range(ids.shape[1]):  # This also makes the buffers, in the shapes that the layers use.
-                actual = self(ids[:, position, None], torch.tensor([position]))
-        slack = max(1e-3, 16 * torch.finfo(model.dtype).eps) * expected.abs().max()
-        if not (actual - expected).abs().max() <= slack:
-            raise PomonaError(f"{type(model).__name__} gives other logits with a plain KV cache than without one.")
+        rotary.fix_frequencies(model, max_context)
+        self.long_from = rotary.rotate_both_ways(model)
+        _use_linears(model)
+        model.set_attn_implementation(_ATTENTION)
+        self(torch.zeros(1, 1, dtype=torch.int64), torch.arange(1))  # This makes the buffers, in the layers' shapes.
         self.reset()
 
     def forward(self, input_ids: Tensor, cache_position: Tensor) -> Tensor:
@@ -56,7 +58,10 @@ class CachedLanguageModel(nn.Module):
         masks = {size: causal & (slots > column - size) if size else causal for size in dict.fromkeys(self.windows)}
         step = _Step(positions, [masks[size] for size in self.windows])
         options = {"use_cache": False, "logits_to_keep": keep, "pomona_step": step}
-        return self.model(input_ids, position_ids=positions[None], **options).logits
+        if self.long_from is None:
+            return self.model(input_ids, position_ids=positions[None], **options).logits
+        both = self.model(input_ids.expand(2, -1), position_ids=positions[None], **options).logits
+        return torch.where(positions[-1:] < self.long_from, both[:1], both[1:])
 
     def reset(self) -> None:
         for name, buffer in self.named_buffers():
@@ -64,7 +69,46 @@ class CachedLanguageModel(nn.Module):
                 buffer.zero_()
 
 
-def _windows(model: Any, max_context: int) -> list[int | None]:
+class EveryPosition(nn.Module):
+    """A language model's logits for a whole text. Its weights have the names that they have in the program."""
+
+    def __init__(self, cached: CachedLanguageModel) -> None:
+        super().__init__()
+        self.model, self.logits, self.reset = cached.model, cached.logits, cached.reset
+
+    def forward(self, ids: Tensor) -> Tensor:
+        result = self.logits(ids, torch.arange(ids.shape[1]), keep=0)
+        self.reset()
+        return result
+
+
+def prepare(name: str, model: Pretrained, limits: Limits) -> Traceable:
+    context = limits.context(getattr(model.config.get_text_config(), "max_position_embeddings", None))
+    theirs = read_tokenizer(name)
+    tokenizer = Tokenizer.of(theirs, model.generation_config) if theirs else None
+    ids = random_ids(model, 1, context)
+    if theirs:
+        ids = torch.tensor([list(itertools.islice(itertools.cycle(theirs(SAMPLE).input_ids), context))])
+    count, length = min(_EXAMPLE_TOKENS, context), Dim("tokens", min=1, max=context)
+    trials = _trials(model, ids, {count, *filter(None, _windows(model, context)), *rotary.thresholds(model)})
+    module, example = CachedLanguageModel(model, context).eval(), (ids[:, :count].clone(), torch.arange(count))
+    return Traceable(module, example, ({1: length}, {0: length}), trials, tokenizer)
+
+
+def _trials(model: Pretrained, ids: Tensor, lengths: set[int]) -> list[Trial]:
+    """Read up to each of the lengths, and then one token past it. The model itself reads all anew, with no cache."""
+    stops = sorted({0, 1, *(stop for length in lengths for stop in (length, length + 1) if stop <= ids.shape[1])})
+    return [
+        Trial(
+            f"token {stop} of a text",
+            (ids[:, start:stop], torch.arange(start, stop)),
+            model(ids[:, :stop], use_cache=False, logits_to_keep=1).logits[:, -1:],
+        )
+        for start, stop in itertools.pairwise(stops)
+    ]
+
+
+def _windows(model: Pretrained, max_context: int) -> list[int | None]:
     """For each layer, how far back it sees, or None if that is the whole context."""
     kinds, options = get_layer_types_and_kwargs(model.config.get_text_config(decoder=True))
     if others := set(kinds) - {"full_attention", "sliding_attention"}:
@@ -86,7 +130,7 @@ def _use_linears(model: nn.Module) -> None:
 
 def _written(layer: nn.Module, name: str, new: Tensor, positions: Tensor, length: int) -> Tensor:
     if not hasattr(layer, name):
-        layer.register_buffer(name, new.new_zeros(1, new.shape[1], length, new.shape[3]))
+        layer.register_buffer(name, new.new_zeros(*new.shape[:2], length, new.shape[3]))
     return getattr(layer, name).index_copy_(2, positions, new)
 
 

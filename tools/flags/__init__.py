@@ -54,6 +54,7 @@ Tolerance = Annotated[float | None, option("The error to allow. By default it fo
 
 @dataclass(frozen=True)
 class ModelFlags:
+    task: Annotated[str | None, _model("Another head than the model's own, such as feature-extraction.")] = None
     dtype: Annotated[DType | None, _model("Of a Hugging Face model. float32 by default.", case_sensitive=False)] = None
     max_context: Annotated[int | None, _model("The most tokens. 1024 by default, if the model allows.", min=2)] = None
     max_batch: Annotated[int | None, _model("Of a text encoder or an image classifier. 8 by default.", min=1)] = None

@@ -43,7 +43,9 @@ def load_model(name: str, flags: ModelFlags, backend: Backend | None) -> Importe
         dtype, compress = DType.FLOAT16, functools.partial(palettize, bits=flags.palettize)
     quantize, group_size = flags.quantize and flags.quantize.value, 32 if flags.group_size is None else flags.group_size
     torch_dtype = getattr(torch, dtype) if dtype else None
-    request = Request(torch_dtype, flags.max_context, flags.max_batch, quantize, group_size, compress, flags.rank)
+    request = Request(
+        torch_dtype, flags.max_context, flags.max_batch, quantize, group_size, compress, flags.rank, flags.task
+    )
     return open_model(name, request)
 
 

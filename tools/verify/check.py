@@ -1,9 +1,10 @@
 """Compare a lowered model with eager PyTorch, and trace a mismatch to its first wrong operator."""
 
+import itertools
 import math
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ from pomona.tools.verify.comparison import Difference, worst
 from pomona.tools.verify.eager import Eager, copied
 from pomona.tools.verify.oracle import EAGER_FAILURES, Oracle
 from pomona.tools.verify.pieces import Cutter
-from pomona.tools.verify.probes import Probes
+from pomona.tools.verify.probes import Call, Probes
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,12 @@ def verify(
 
 
 def check_model(
-    model: Model, program: ExportedProgram, partitioner: Partitioner, tolerance: float | None, largest: bool = True
+    model: Model,
+    program: ExportedProgram,
+    partitioner: Partitioner,
+    tolerance: float | None,
+    largest: bool = True,
+    more: Sequence[Call] = (),
 ) -> tuple[Verification, list[list[Any]]]:
     """Call a freshly loaded model until it differs from eager. Also return the inputs of the calls that were made."""
     if tolerance is not None and not 0 <= tolerance < math.inf:
@@ -144,9 +150,10 @@ def check_model(
     oracle, signature = Oracle(program, tolerance), model.signature()
     checks: list[Check] = []
     made: list[list[Any]] = []
-    for call in probes_for(program, partitioner).calls(
-        has_state=not signature or bool(signature.state), largest=largest
-    ):
+    calls = probes_for(program, partitioner).calls(has_state=not signature or bool(signature.state), largest=largest)
+    if getattr(partitioner, "input_enumerations", None):  # They would have other sizes.
+        more = ()
+    for call in itertools.chain(calls, more):
         shapes = [list(value.shape) for value in call.inputs or () if isinstance(value, torch.Tensor)]
         if call.inputs is None:
             checks.append(Check(call.label, shapes, None, True, "the inputs would be too large"))

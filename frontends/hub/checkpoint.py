@@ -1,0 +1,43 @@
+"""Read a Hugging Face model's configuration, weights and tokenizer, without its remote code."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from pomona.errors import PomonaError
+from pomona.frontends.failures import reported_as
+
+# Each has its own attributes, which transformers' base classes do not declare.
+Config = Any
+Pretrained = Any
+Processor = Any
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
+
+
+def read_config(name: str) -> Config:
+    if Path(name).is_dir() and not Path(name, "config.json").is_file():
+        raise PomonaError(f"{name} is a folder with no config.json, so it is not a Hugging Face model.")
+    where = "" if Path(name).is_dir() else " is no file or folder here, and as a Hugging Face id it"
+    with reported_as(f"{name}{where} cannot be read"):
+        stored, _ = transformers.PreTrainedConfig.get_config_dict(name)
+        if "auto_map" in stored and stored.get("model_type") not in transformers.CONFIG_MAPPING:
+            raise PomonaError(f"{name} needs its own remote code, which pomona never runs.")
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def read_weights(kind: type[Pretrained], name: str, dtype: torch.dtype) -> tuple[Pretrained, list[str]]:
+    """The model, and the names of the weights that it lacks, which transformers fills with random numbers."""
+    with reported_as(f"The weights of {name} cannot be loaded"):
+        model, found = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False, output_loading_info=True)
+    return model.eval(), sorted(found["missing_keys"])
+
+
+def read_tokenizer(name: str) -> Processor | None:
+    # With no files, transformers would make up an empty one.
+    if Path(name).is_dir() and not any(Path(name, file).is_file() for file in _TOKENIZER_FILES):
+        return None
+    with reported_as(f"The tokenizer of {name} cannot be loaded"):
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)

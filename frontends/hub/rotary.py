@@ -1,0 +1,60 @@
+"""Rotary embeddings whose frequencies depend on the length of the text."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from pomona.frontends.hub.checkpoint import Pretrained
+
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def thresholds(model: Pretrained) -> set[int]:
+    """The lengths up to which the model was first trained. Past one, it may treat positions in another way."""
+    settings = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    return {each[_ORIGINAL] for each in (settings, *settings.values()) if isinstance(each, dict) and _ORIGINAL in each}
+
+
+def fix_frequencies(model: Pretrained, context: int) -> None:
+    """Where no text within `context` changes them, so that they are constants and not state.
+
+    Dynamic NTK scaling starts past `max_position_embeddings`, which no context exceeds.
+    """
+    fixed = {"dynamic", "longrope"} if context <= min(thresholds(model), default=context) else {"dynamic"}
+    for module in model.modules():
+        kinds = getattr(module, "rope_type", None)
+        if isinstance(kinds, dict):  # By the kind of layer.
+            module.rope_type = {layer: "default" if kind in fixed else kind for layer, kind in kinds.items()}
+        elif kinds in fixed:
+            _fix(module, 1)
+
+
+def _fix(module: Pretrained, length: int) -> nn.Module:
+    module(torch.zeros(1), torch.tensor([[length - 1]]))  # Each call sets the frequencies for its length.
+    module.rope_type = "default"
+    return module
+
+
+class _ShortAndLong(nn.Module):
+    def __init__(self, rotary: nn.Module, threshold: int) -> None:
+        super().__init__()
+        self.long, self.short = _fix(copy.deepcopy(rotary), threshold + 1), _fix(rotary, 1)
+
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.cat, zip(self.short(x, position_ids), self.long(x, position_ids), strict=True)))
+
+
+def rotate_both_ways(model: Pretrained) -> int | None:
+    """Give a batch's first row long RoPE's short frequencies, and its second the long. Return where the second holds.
+
+    Once a text passes that length, all of it is rotated anew, which changes the keys and values of every later
+    layer. So no cache of the short form can be carried over, and the long form has to be kept from the start.
+    """
+    found = {name: each for name, each in model.named_modules() if getattr(each, "rope_type", None) == "longrope"}
+    if not found:
+        return None
+    threshold = min(thresholds(model))
+    for name, module in found.items():
+        model.set_submodule(name, _ShortAndLong(module, threshold))
+    return threshold
