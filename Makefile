@@ -9,7 +9,9 @@ PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 VECLIB_MAXIMUM_THREADS=1 $(BI
 .PHONY: demo test test-all check-mac lint format docs bench bench-device clean
 
 demo: $(INSTALLED)
-	@$(BIN)/python examples/semantic_search.py
+	@mkdir -p build
+	@echo "Lowering a sentence encoder, which the first run downloads. Its dependencies' logs go to build/demo.log."
+	@$(BIN)/python examples/semantic_search.py 2>build/demo.log || { cat build/demo.log >&2; exit 1; }
 
 test: $(INSTALLED)
 	$(PYTEST)
@@ -19,6 +21,7 @@ test-all: $(INSTALLED)
 
 check-mac: $(INSTALLED)
 	$(BIN)/python .ci/check_mac.py
+	$(BIN)/python tests/backends/mlx/metal_kernels.py build/mac/wheels
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

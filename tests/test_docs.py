@@ -21,6 +21,20 @@ def test_the_readmes_example_runs(tmp_path, monkeypatch):
     assert pomona.load("model.pte").assets == ["portable"]
 
 
+def test_the_devtools_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/devtools.md").read_text(), re.DOTALL)[1], names := {})
+    assert names["table"].set_index("event_name").op_types["DELEGATE_CALL"] == ["aten.linear.default"]
+
+
+@pytest.mark.parametrize("kind", [pomona.MLXPartitioner, pomona.CoreAIPartitioner])
+def test_the_inspector_tells_delegates_from_the_operators_between_them(tmp_path, kind):
+    inspector = runpy.run_path(ROOT / "examples/devtools.py")["profile"](kind(exclude=["aten.tanh.default"]), tmp_path)
+    calls = [event for block in inspector.event_blocks for event in block.events if event.name.endswith("_CALL")]
+    assert [event.name for event in calls] == ["DELEGATE_CALL", "OPERATOR_CALL", "DELEGATE_CALL"]
+    assert calls[1].op_types == ["aten.tanh.default"] and all(event.perf_data.avg > 0 for event in calls)
+
+
 def test_the_operator_page_is_current_and_a_custom_operator_reaches_both_delegates():
     # In one process of their own, because registering an operator changes the tables.
     script = (
