@@ -198,6 +198,7 @@ def _check_signature(manifest: Manifest) -> None:
     tensors: list[Slot | State] = [*(slot for slot in inputs if slot.dtype), *signature.outputs, *manifest.state]
     sources = {index for index, slot in enumerate(inputs) if slot.dtype} | {each.argument for each in manifest.state}
     expressions = [size for each in tensors for size in each.shape] + [slot.value for slot in inputs if slot.symbolic]
+    expressions += [guard.holds for guard in signature.guards]
     positions = {index for index, slot in enumerate(inputs) if slot.dtype in ("int32", "int64")}
     longest = max((math.prod(each.shape) for each in manifest.state), default=0)
     for variant in manifest.variants:

@@ -56,6 +56,11 @@ def _add_extents(body: Any) -> None:
         variant["extents"] = []
 
 
+def _add_guards(signature: Any) -> None:
+    del signature["buffers"]
+    signature.update(guards=[], tied_inputs=[])
+
+
 MLX_PAYLOAD = Format("MLX payload", b"PMLX", 1)
-COREAI_PAYLOAD = Format("Core AI payload", b"PCAI", 2, (_add_extents,))
-SIGNATURE = Format("method signature", b"PSIG", 1)
+COREAI_PAYLOAD = Format("Core AI payload", b"PCAI", 3, (_add_extents, lambda body: _add_guards(body["signature"])))
+SIGNATURE = Format("method signature", b"PSIG", 2, (_add_guards,))

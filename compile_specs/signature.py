@@ -8,7 +8,13 @@ from pomona.compile_specs.envelope import SIGNATURE
 from pomona.compile_specs.expressions import Expression, evaluate
 from pomona.errors import PomonaError
 
-SIGNATURE_KEY = "pomona.signature"  # The compile spec, on each delegate, that describes the whole method.
+# The compile spec, on each delegate, that describes the whole method. A method with no delegate has a constant method
+# in its place, named "pomona.signature.<method>".
+SIGNATURE_KEY = "pomona.signature"
+# The compile spec whose value is the same on all delegates of the methods that share state.
+SHARED_STATE_KEY = "pomona.shared_state"
+
+Tree = Any  # A nest of [kind, keys, children], with None for a leaf.
 
 
 @dataclass(frozen=True)
@@ -36,24 +42,33 @@ class Symbol:
 
 
 @dataclass(frozen=True)
+class Guard:
+    """A condition on the symbols that export took for granted, such as the side of a branch."""
+
+    holds: Any  # An Expression.
+    message: str
+
+
+@dataclass(frozen=True)
 class Signature:
     inputs: list[Slot]
     symbols: list[Symbol]
     outputs: list[Slot]
-    # Nests of [kind, keys, children], with None for a leaf. The input nest is (args, kwargs).
-    input_tree: Any = None
-    output_tree: Any = None
+    input_tree: Tree = None  # Of (args, kwargs).
+    output_tree: Tree = None
     mutated_inputs: list[int] = field(default_factory=list)  # ExecuTorch returns these before the outputs.
     state: list[Slot] = field(default_factory=list)  # Mutated buffers, in a delegate or not.
-    outside_buffers: list[str] = field(default_factory=list)  # Buffers that ExecuTorch holds, mutated or not.
-    buffers: list[str] = field(default_factory=list)  # Every buffer that the method uses.
+    outside_buffers: list[str] = field(default_factory=list)  # Those of them that ExecuTorch holds.
+    guards: list[Guard] = field(default_factory=list)
+    # Pairs of inputs that were one tensor at export, so that the method reads the second in place of the first.
+    tied_inputs: list[list[int]] = field(default_factory=list)
 
     def to_data(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_data(cls, data: Any) -> "Signature":
-        kinds = {"inputs": Slot, "outputs": Slot, "state": Slot, "symbols": Symbol}
+        kinds = {"inputs": Slot, "outputs": Slot, "state": Slot, "symbols": Symbol, "guards": Guard}
         try:
             return cls(**{**data, **{key: [kind(**item) for item in data[key]] for key, kind in kinds.items()}})
         except (TypeError, KeyError) as error:
@@ -74,12 +89,16 @@ class Signature:
         for slot, given in zip(self.inputs, inputs, strict=True):
             if slot.dtype is None:
                 expected = evaluate(slot.value, sizes) if slot.symbolic else slot.value
-                if given != expected:
+                # A constant 1 is not 1.0 or True, nor is 0.0 -0.0, but NaN is NaN.
+                if given != expected if slot.symbolic else repr(given) != repr(expected):
                     raise PomonaError(f"Input {slot.name!r} is {given!r}, but the model was exported for {expected!r}.")
                 continue
             shape = [evaluate(size, sizes) for size in slot.shape]
             if list(given.shape) != shape:
                 raise PomonaError(f"Input {slot.name!r} has shape {list(given.shape)}, expected {shape}.")
+        for guard in self.guards:
+            if not _holds(guard, sizes):
+                raise PomonaError(guard.message)
         return sizes
 
     def describe(self, slot: Slot) -> str:
@@ -108,6 +127,8 @@ class Signature:
 
     def _size(self, symbol: Symbol, given: Any) -> int:
         actual = given if symbol.axis is None else given.shape[symbol.axis]
+        if type(actual) is not int:
+            raise PomonaError(f"Input {self.inputs[symbol.input].name!r} is {actual!r}, expected an int.")
         size, rest = divmod(actual - symbol.offset, symbol.scale)
         if rest or not symbol.min <= size <= symbol.max:
             raise PomonaError(self.range_message(symbol).replace("{}", str(actual)))
@@ -119,3 +140,10 @@ class Signature:
         place = "Input" if symbol.axis is None else f"Dimension {symbol.axis} of input"
         steps = f" in steps of {symbol.scale}" if symbol.scale != 1 else ""
         return f"{place} {self.inputs[symbol.input].name!r} is {{}}, outside the exported range {low} to {high}{steps}."
+
+
+def _holds(guard: Guard, sizes: dict[str, int]) -> bool:
+    try:
+        return bool(evaluate(guard.holds, sizes))
+    except ZeroDivisionError:
+        return False

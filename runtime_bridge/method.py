@@ -9,17 +9,17 @@ from torch.utils._pytree import tree_leaves
 
 from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
-from pomona.runtime_bridge import trees
+from pomona.runtime_bridge import aliasing, trees
 
 _REMEMBERED_CALLS = 1024
 
 
 class Method:
-    """A method with no delegate of ours has no signature. It returns flat values, as ExecuTorch does."""
+    """A method that no partitioner of ours lowered has no signature. It returns flat values, as ExecuTorch does."""
 
-    def __init__(self, name: str, signature: Signature | None, dim_orders: list[list[int] | None]) -> None:
+    def __init__(self, name: str, signature: Signature | None, dim_orders: list[list[int]]) -> None:
         self.name, self.signature = name, signature
-        self._orders = [order if order and order != sorted(order) else None for order in dim_orders]
+        self._orders = [order if order != sorted(order) else None for order in dim_orders]
         self._is_flat = not signature or signature.input_tree[2] == [
             ["tuple", None, [None] * len(dim_orders)],
             ["dict", [], []],
@@ -55,20 +55,22 @@ class Method:
             if not isinstance(value, torch.Tensor):
                 value = self._converted(value, len(inputs))
             if isinstance(value, torch.Tensor):
-                if value.requires_grad or not value.is_cpu or value.is_neg():
-                    value = value.detach().cpu().resolve_neg()
+                if type(value) is not torch.Tensor or not _is_plain(value):
+                    value = self._plain(value, len(inputs))
                 if order and len(order) == value.dim():
                     value = value.permute(order).contiguous().permute(np.argsort(order).tolist())
                 else:
                     value = value.contiguous()
                 kinds.append((value.dtype, value.shape))
             else:
-                kinds.append((type(value), value))
+                kinds.append(repr(value))  # Which tells 1 from 1.0 and True, and 0.0 from -0.0.
             inputs.append(value)
         if self.signature and (kind := tuple(kinds)) not in self._accepted:
             self.signature.bind(inputs)
             if len(self._accepted) < _REMEMBERED_CALLS:
                 self._accepted.add(kind)
+        if self.signature and (self.signature.mutated_inputs or self.signature.tied_inputs):
+            aliasing.check(self.signature, leaves, inputs)
         return inputs
 
     def result(self, outputs: list[Any], leaves: Sequence[Any]) -> Any:
@@ -83,14 +85,35 @@ class Method:
                 target[...] = value.numpy()
         return trees.build(self.signature.output_tree, iter(outputs))
 
+    def _plain(self, value: torch.Tensor, index: int) -> torch.Tensor:
+        """A tensor whose memory holds its values as they are."""
+        if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_meta:
+            raise self._wrong(index, "a sparse, nested, quantized or meta tensor")
+        if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise self._wrong(index, f"a {type(value).__name__}")
+        return value.detach().cpu().resolve_conj().resolve_neg()
+
     def _converted(self, value: Any, index: int) -> Any:
-        slot = self.signature.inputs[index] if self.signature else None
-        if isinstance(value, np.generic) and slot and slot.dtype is None:
-            return value.item()
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-            return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+        if isinstance(value, np.generic) and self.signature and self.signature.inputs[index].dtype is None:
+            value = value.item()
+        if isinstance(value, np.ndarray | np.generic):
+            try:
+                return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+            except TypeError:
+                raise self._wrong(index, f"an array of {value.dtype}") from None
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            raise self._wrong(index, "beyond 64 bits")
         if value is None or isinstance(value, int | float | str):
             return value
-        expected = self.signature.describe(slot) if self.signature and slot else "a tensor or a number"
-        kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else f"of type {type(value).__name__}"
-        raise PomonaError(f"Input {slot.name if slot else index!r} is {kind}, expected {expected}.")
+        raise self._wrong(index, f"of type {type(value).__name__}")
+
+    def _wrong(self, index: int, given: str) -> PomonaError:
+        if not self.signature:
+            return PomonaError(f"Input {index} is {given}, expected a tensor or a number.")
+        slot = self.signature.inputs[index]
+        return PomonaError(f"Input {slot.name!r} is {given}, expected {self.signature.describe(slot)}.")
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    is_odd = x.requires_grad or x.is_neg() or x.is_conj() or x.is_nested or x.is_quantized
+    return x.is_cpu and x.layout is torch.strided and not is_odd

@@ -2,12 +2,13 @@
 
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
-from pomona.runtime_bridge.context import LoadContext
+from pomona.runtime_bridge import shutdown
 from pomona.runtime_bridge.method import Method
 from pomona.runtime_bridge.registry import native
 from pomona.runtime_bridge.saving import external_constants
@@ -21,13 +22,12 @@ class Model:
         if not self.path.is_file():
             raise PomonaError(f"{self.path}: {'it is a folder' if self.path.is_dir() else 'there is no such file'}.")
         folder = Path(self.path.parent if sidecar_dir is None else sidecar_dir).absolute()
-        self._context = LoadContext(folder)
-        self._lock = threading.Lock()
-        self._half_written = False
-        open_program = native().Program
+        self._lock = threading.Lock()  # Forks share it, as they share the loaded methods.
+        load_model = native().Model
         try:
-            self._program = open_program(self.path, external_constants(self.path, folder), folder, self._context)
-            self._methods = {name: self._method(name) for name in self._program.methods}
+            with shutdown.waiting_for_it:
+                self._native = load_model(self.path, external_constants(self.path, folder), folder)
+            self._methods = {name: self._method(name) for name in self._native.methods}
         except (PomonaError, UnicodeDecodeError) as error:
             raise PomonaError(f"{self.path}: {error}") from None
 
@@ -38,10 +38,10 @@ class Model:
     @property
     def assets(self) -> list[str]:
         """What Core AI loaded: "portable", or the architecture of a compiled bundle. Empty for MLX."""
-        return list(self._context.assets)
+        return list(self._native.session.assets.values())
 
     def signature(self, method: str = "forward") -> Signature | None:
-        """The method's inputs, outputs and state. None if it has no delegate of ours."""
+        """The method's inputs, outputs and state. None if no partitioner of ours lowered it."""
         return self._find(method).signature
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
@@ -50,42 +50,47 @@ class Model:
     def run(self, method: str, /, *inputs: Any, **named: Any) -> Any:
         """Run a method. The result has eager's structure, and its tensors are the caller's to keep."""
         found = self._find(method)
-        leaves = found.leaves(inputs, named)
-        checked = found.inputs(leaves)
-        with self._lock:
-            if self._half_written:
-                raise PomonaError("An earlier call failed after it had changed part of the state. Call reset().")
-            writes = self._program.writes + self._context.writes
-            try:
-                outputs = self._program.run(method, checked)
-            except PomonaError:
-                self._half_written = self._program.writes + self._context.writes != writes
-                raise
-        return found.result(outputs, leaves)
+        with shutdown.waiting_for_it:
+            leaves = found.leaves(inputs, named)
+            return found.result(self._in_turn(self._native.run, method, found.inputs(leaves)), leaves)
 
     def reset(self) -> None:
         """Restore every mutated buffer, such as a KV cache, to the value that it was exported with."""
-        with self._lock:
-            self._context.state.clear()
-            self._program.reset([name for name, method in self._methods.items() if _has_outside_state(method)])
-            self._half_written = False
+        with shutdown.waiting_for_it:
+            self._in_turn(self._native.reset)
+
+    def fork(self) -> "Model":
+        """Another model on the same weights, with its own copy of the state as it is now."""
+        twin = object.__new__(type(self))
+        with shutdown.waiting_for_it:
+            vars(twin).update(vars(self), _native=self._in_turn(self._native.fork))
+        return twin
+
+    def __deepcopy__(self, memo: object) -> "Model":
+        return self.fork()
+
+    def __copy__(self) -> "Model":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise PomonaError(f"A Model cannot be pickled. Send its path, {str(self.path)!r}, and load it there.")
 
     def __repr__(self) -> str:
         return f"<pomona.Model {str(self.path)!r}: {', '.join(self._methods)}>"
 
+    def _in_turn(self, work: Callable[..., Any], *arguments: object) -> Any:
+        self._native.require_own_process()  # A forked process may have inherited the lock held.
+        with self._lock:
+            return work(*arguments)
+
     def _method(self, name: str) -> Method:
-        stored = self._program.signature(name)
-        return Method(name, Signature.from_bytes(stored) if stored else None, self._program.dim_orders(name))
+        stored = self._native.signature(name)
+        return Method(name, Signature.from_bytes(stored) if stored else None, self._native.dim_orders(name))
 
     def _find(self, name: str) -> Method:
         if name not in self._methods:
             raise PomonaError(f"{self.path} has no method {name!r}. It has: {', '.join(self._methods)}.")
         return self._methods[name]
-
-
-def _has_outside_state(method: Method) -> bool:
-    signature = method.signature
-    return signature is None or any(slot.name in signature.outside_buffers for slot in signature.state)
 
 
 def load(path: str | os.PathLike[str], *, sidecar_dir: str | os.PathLike[str] | None = None) -> Model:

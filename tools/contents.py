@@ -120,7 +120,7 @@ def inspect_file(path: Path, sidecar_dir: Path | None = None) -> Contents:
     names = {MLX_PAYLOAD.open(_payload(program, each)).get("sidecar") for each in on_mlx} - {None}
     names |= {asset.name for asset in assets if asset.in_sidecar}
     sidecars = [Sidecar(name, (saved.sidecar_dir / name).exists()) for name in sorted(names)]
-    methods = [_method(program, plan) for plan in program.execution_plan]
+    methods = [_method(program, plan) for plan in program.execution_plan if not plan.name.startswith(SIGNATURE_KEY)]
     return Contents(path, path.stat().st_size, sum(map(len, named.buffers)) if named else 0, methods, assets, sidecars)
 
 

@@ -1,7 +1,6 @@
 """The partitioner for Core AI."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from executorch.exir.backend.compile_spec_schema import CompileSpec
@@ -13,7 +12,6 @@ from pomona.backends import passes
 from pomona.backends.coreai.assets import aot, storage
 from pomona.backends.coreai.defaults import fusions
 from pomona.backends.coreai.int64 import narrowing
-from pomona.backends.coreai.int64.intervals import Interval, hull
 from pomona.backends.coreai.ir import scalars
 from pomona.backends.coreai.preprocess import PomonaCoreAI
 from pomona.backends.coreai.shapes import enumerations
@@ -45,7 +43,7 @@ class CoreAIPartitioner(DelegatePartitioner):
         input_enumerations: Sequence[Mapping[int, Sequence[int]] | None] | None = None,
         take_over_constant_data: bool = True,
         take_over_mutable_buffer: bool = True,
-        exclude: Any = (),
+        exclude: object = (),
     ) -> None:
         super().__init__(
             take_over_constant_data=take_over_constant_data,
@@ -57,7 +55,6 @@ class CoreAIPartitioner(DelegatePartitioner):
         version = deployment_version(min_deployment_version)
         self.options = AssetOptions(flag("uses_sidecar", uses_sidecar), aot_compile_config, version)
         self.input_enumerations = enumerations.checked(input_enumerations)
-        self._stored: dict[str, Interval] = {}  # Kept from `prepare`, because `partition` sees only fake weights.
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         # Find out now what would fail only after the conversion.
@@ -72,10 +69,9 @@ class CoreAIPartitioner(DelegatePartitioner):
         passes.fuse(program, fusions(self.take_over_constant_data))
 
     def review(self, program: ExportedProgram, partitions: Partitions, reasons: dict[Node, str]) -> dict[Node, str]:
-        for name, span in narrowing.stored_bounds(program).items() if self.take_over_constant_data else ():
-            self._stored[name] = hull(span, self._stored.get(name, span))  # Methods may use one name for two.
+        stored = narrowing.stored_bounds(program) if self.take_over_constant_data else {}
         crossing = {node: why for nodes in partitions for node, why in _crossing_numbers(nodes).items()}
-        return crossing or narrowing.refusals(program, partitions, self._stored)
+        return crossing or narrowing.refusals(program, partitions, stored)
 
     def compile_specs(self, program: ExportedProgram) -> list[CompileSpec]:
         options = CoreAIOptions(self.options, enumerations.by_symbol(program, self.input_enumerations))

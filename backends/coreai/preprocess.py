@@ -1,12 +1,11 @@
 """The lowering backend PomonaCoreAI: from partitions to assets and their manifests."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
 
 import torch
 from executorch.exir._serialize._named_data_store import NamedDataStore
-from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
-from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.backend.backend_details import BackendDetails
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
@@ -20,64 +19,41 @@ from pomona.backends.coreai.ir.bindings import narrowed
 from pomona.backends.coreai.shapes.variants import Boundary
 from pomona.backends.fx import programs
 from pomona.backends.fx.operators import to_functional
-from pomona.backends.partition.partitioner import require_shareable_state
+from pomona.backends.partition.backend import DelegateBackend, Part
+from pomona.backends.partition.state import drop_idle_writes
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.coreai_manifest import Blob, Manifest, State
 from pomona.compile_specs.files import scratch_folder
 from pomona.compile_specs.options import OPTIONS_KEY, AssetOptions, CoreAIOptions
+from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
 
 
 @dataclass(frozen=True)
 class _Job:
-    method: str
-    index: int
     partition: Partition
+    signature: Signature
     state: list[State]
 
 
-class PomonaCoreAI(BackendDetails):
+class PomonaCoreAI(DelegateBackend, BackendDetails):
     @classmethod
-    def copy_exported_program_for_preprocess(
-        cls, edge_program: ExportedProgram, compile_specs: list[CompileSpec]
-    ) -> ExportedProgram:
-        return programs.private_copy(edge_program)
-
-    @staticmethod
-    def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
-        results = PomonaCoreAI.preprocess_multimethod({"forward": [edge_program]}, {"forward": [compile_specs]})
-        return results["forward"][0]
-
-    @classmethod
-    def preprocess_multimethod(
-        cls, edge_programs: dict[str, list[ExportedProgram]], compile_specs: dict[str, list[list[CompileSpec]]]
-    ) -> dict[str, list[PreprocessResult]]:
-        require_shareable_state(compile_specs)
-        places = [(method, index) for method, parts in edge_programs.items() for index in range(len(parts))]
-        shared_state = programs.state_names(edge_programs[method][index] for method, index in places)
+    def convert(cls, parts: list[Part], named: NamedDataStore) -> list[bytes]:
         blobs: dict[str, bytes] = {}
-        jobs: dict[AssetOptions, list[_Job]] = defaultdict(list)
-        for (method, index), names in zip(places, shared_state, strict=True):
-            program, options = edge_programs[method][index], _options(compile_specs[method][index])
-            state = _state(program, names, blobs)
-            # "main" is what Apple's tools and samples look for.
-            name = ("main" if method == "forward" else method) + f"_part{index}" * (len(edge_programs[method]) > 1)
-            jobs[options.asset].append(_Job(method, index, _prepared(name, program, state, options), [*state.values()]))
-
-        payloads = {}
-        for asset_options, group in jobs.items():
-            for job, manifest in zip(group, _manifests(group, asset_options, blobs), strict=True):
-                payloads[job.method, job.index] = PreprocessResult(manifest.to_bytes())
-        if blobs:
-            named = NamedDataStore()
-            for key, data in blobs.items():
-                named.add_named_data(key, data)
-            payloads[places[0]].data_store_output = named.get_named_data_store_output()
-        return {method: [payloads[method, i] for i in range(len(parts))] for method, parts in edge_programs.items()}
-
-
-def _options(specs: list[CompileSpec]) -> CoreAIOptions:
-    return next((CoreAIOptions.from_bytes(spec.value) for spec in specs if spec.key == OPTIONS_KEY), CoreAIOptions())
+        groups: dict[AssetOptions, dict[int, _Job]] = defaultdict(dict)
+        counts = Counter(part.method for part in parts)
+        for place, part in enumerate(parts):
+            given = part.options.get(OPTIONS_KEY)
+            options = CoreAIOptions.from_bytes(given) if given else CoreAIOptions()
+            name = "main" if part.method == "forward" else part.method  # What Apple's tools and samples look for.
+            name += f"_part{part.index}" if counts[part.method] > 1 else ""
+            groups[options.asset][place] = _job(name, part, options, blobs)
+        manifests: dict[int, Manifest] = {}
+        for asset_options, jobs in groups.items():
+            manifests.update(zip(jobs, _manifests(list(jobs.values()), asset_options, blobs), strict=True))
+        for key, data in blobs.items():
+            named.add_named_data(key, data)
+        return [manifests[place].to_bytes() for place in range(len(parts))]
 
 
 def _state(program: ExportedProgram, names: dict[Node, str], blobs: dict[str, bytes]) -> dict[Node, State]:
@@ -100,14 +76,19 @@ def _state(program: ExportedProgram, names: dict[Node, str], blobs: dict[str, by
     return found
 
 
-def _prepared(name: str, program: ExportedProgram, state: dict[Node, State], options: CoreAIOptions) -> Partition:
-    targets = programs.placeholders(program, InputKind.BUFFER)
-    # As a bare graph, so that no pass takes a buffer that only another method writes for a constant.
+def _job(name: str, part: Part, options: CoreAIOptions, blobs: dict[str, bytes]) -> _Job:
+    program = part.program
     passes.PassGroup(get_default_passes())(program.graph_module)
+    buffers = list(programs.mutated_buffers(program).values())
+    drop_idle_writes(program)
     to_functional(program.graph_module)
-    NarrowToCoreAIDtypesPass([targets[node] for node in state]).call(program)
-    arguments = {node: each.argument for node, each in state.items()}
-    return Partition(name, program, arguments, Boundary(program), options.enumerations)
+    state = _state(program, part.state, blobs)
+    NarrowToCoreAIDtypesPass(buffers).call(program)
+    boundary, arguments = Boundary(program), {node: each.argument for node, each in state.items()}
+    known = {symbol.name for symbol in boundary.signature.symbols}
+    guards = [guard for condition, guard in part.guards.items() if known >= set(map(str, condition.free_symbols))]
+    partition = Partition(name, program, arguments, boundary, options.enumerations)
+    return _Job(partition, replace(boundary.signature, guards=guards), list(state.values()))
 
 
 def _manifests(jobs: list[_Job], options: AssetOptions, blobs: dict[str, bytes]) -> list[Manifest]:
@@ -123,4 +104,4 @@ def _manifests(jobs: list[_Job], options: AssetOptions, blobs: dict[str, bytes])
         else:
             assets = storage.store(built, folder, blobs)
     pairs = zip(jobs, variants, strict=True)
-    return [Manifest(job.partition.boundary.signature, each, job.state, assets, version) for job, each in pairs]
+    return [Manifest(job.signature, each, job.state, assets, version) for job, each in pairs]

@@ -1,8 +1,7 @@
 """The parts of an ExportedProgram that lowering needs: weights, state, inputs and outputs."""
 
 import copy
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable
 
 import torch
 from torch.export import ExportedProgram
@@ -24,17 +23,17 @@ def private_copy(program: ExportedProgram) -> ExportedProgram:
     return twin
 
 
-def placeholders(program: ExportedProgram, *kinds: InputKind) -> dict[Node, Any]:
+def placeholders(program: ExportedProgram, *kinds: InputKind) -> dict[Node, str]:
     """The placeholders of these kinds, each with the name of the tensor behind it."""
     pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
-    return {node: spec.target for node, spec in pairs if spec.kind in kinds}
+    return {node: spec.target or node.name for node, spec in pairs if spec.kind in kinds}
 
 
 def tensor_named(program: ExportedProgram, target: str) -> torch.Tensor:
     return (program.state_dict[target] if target in program.state_dict else program.constants[target]).detach()
 
 
-def identity(tensor: torch.Tensor) -> Any:
+def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for two names of one tensor."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
@@ -43,6 +42,11 @@ def writers(program: ExportedProgram) -> dict[str, Node]:
     """The node that gives each mutated buffer its new value, by the buffer's name."""
     pairs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
     return {str(spec.target): node for spec, node in pairs if spec.kind == OutputKind.BUFFER_MUTATION}
+
+
+def mutated_buffers(program: ExportedProgram) -> dict[Node, str]:
+    mutated = writers(program)
+    return {node: target for node, target in placeholders(program, InputKind.BUFFER).items() if target in mutated}
 
 
 def constants(program: ExportedProgram) -> dict[Node, str]:
@@ -56,28 +60,7 @@ def user_inputs(program: ExportedProgram) -> list[Node]:
     return list(placeholders(program, InputKind.USER_INPUT))
 
 
-def user_outputs(program: ExportedProgram) -> list[Any]:
+def user_outputs(program: ExportedProgram) -> list[Node]:
+    """A method may also return plain constants, but a partition never does."""
     pairs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
     return [value for spec, value in pairs if spec.kind == OutputKind.USER_OUTPUT]
-
-
-def state_names(programs: Iterable[ExportedProgram]) -> list[dict[Node, str]]:
-    """For each partition of a .pte, its placeholders that are state, with a name that holds across the file.
-
-    A buffer is state if any method writes it, even in a method that only reads it. Two buffers are one
-    when they are one tensor in eager PyTorch, whatever each method calls it.
-    """
-    programs = list(programs)
-    names: dict[Any, str] = {}
-    for program in programs:
-        for target in writers(program):
-            name = f"{target}#{len(names)}" if target in names.values() else target
-            names.setdefault(identity(tensor_named(program, target)), name)
-    return [
-        {
-            node: names[key]
-            for node, target in placeholders(program, InputKind.BUFFER).items()
-            if (key := identity(tensor_named(program, target))) in names
-        }
-        for program in programs
-    ]

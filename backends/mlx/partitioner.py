@@ -1,7 +1,5 @@
 """The partitioner for MLX."""
 
-from typing import Any
-
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 
@@ -24,7 +22,7 @@ class MLXPartitioner(DelegatePartitioner):
         uses_sidecar: bool = False,
         take_over_constant_data: bool = True,
         take_over_mutable_buffer: bool = True,
-        exclude: Any = (),
+        exclude: object = (),
     ) -> None:
         super().__init__(
             take_over_constant_data=take_over_constant_data,

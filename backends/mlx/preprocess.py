@@ -2,13 +2,12 @@
 
 import functools
 import hashlib
-from typing import Any
+from typing import TypeAlias
 
 import sympy
 import torch
 from executorch.exir._serialize._named_data_store import NamedDataStore
-from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
-from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.backend.backend_details import BackendDetails
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -18,63 +17,45 @@ from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.mlx.defaults import get_default_passes
 from pomona.backends.mlx.ir.graph import Graph
 from pomona.backends.mlx.ir.schedule import schedule
-from pomona.backends.mlx.ir.values import Body
+from pomona.backends.mlx.ir.values import Body, Value
 from pomona.backends.mlx.payload import Encoder, WeightStore
 from pomona.backends.mlx.translate import translate
-from pomona.backends.partition.partitioner import require_shareable_state
+from pomona.backends.partition.backend import DelegateBackend, Part
 from pomona.backends.partition.signatures import partition_signature
+from pomona.backends.partition.state import drop_idle_writes
 from pomona.backends.passes import FoldConstantsPass, fuse
 from pomona.compile_specs.envelope import MLX_PAYLOAD
 
 SIDECAR_KEY = "pomona.mlx.sidecar"
 _ALIGNMENT = 16
 
+Operand: TypeAlias = Value | sympy.Basic
+Place = tuple[int, int | None]  # An input and its axis, or none for a number.
 
-class PomonaMLX(BackendDetails):
+
+class PomonaMLX(DelegateBackend, BackendDetails):
     @classmethod
-    def copy_exported_program_for_preprocess(
-        cls, edge_program: ExportedProgram, compile_specs: list[CompileSpec]
-    ) -> ExportedProgram:
-        return programs.private_copy(edge_program)
-
-    @staticmethod
-    def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
-        return PomonaMLX.preprocess_multimethod({"": [edge_program]}, {"": [compile_specs]})[""][0]
-
-    @classmethod
-    def preprocess_multimethod(
-        cls, edge_programs: dict[str, list[ExportedProgram]], compile_specs: dict[str, list[list[CompileSpec]]]
-    ) -> dict[str, list[PreprocessResult]]:
-        require_shareable_state(compile_specs)
-        parts = [part for method in edge_programs for part in edge_programs[method]]
-        specs = [spec for method in edge_programs for spec in compile_specs[method]]
-        external = [any(spec.key == SIDECAR_KEY for spec in options) for options in specs]
-        stores = {False: WeightStore(), True: WeightStore()}
-        rows = zip(parts, programs.state_names(parts), external, strict=True)
-        bodies = [_lower(part, states, stores[outside]) for part, states, outside in rows]
-
-        named = NamedDataStore()
-        sidecar = "pomona-" + hashlib.sha256("".join(sorted(stores[True].blobs)).encode()).hexdigest()[:24]
-        for outside, store in stores.items():
+    def convert(cls, parts: list[Part], named: NamedDataStore) -> list[bytes]:
+        inline, external = WeightStore(), WeightStore()
+        bodies = [_lower(part, external if SIDECAR_KEY in part.options else inline) for part in parts]
+        sidecar = "pomona-" + hashlib.sha256("".join(sorted(external.blobs)).encode()).hexdigest()[:24]
+        for store, tag in ((inline, None), (external, sidecar)):
             for key, data in store.blobs.items():
-                named.add_named_data(key, data, _ALIGNMENT, external_tag=sidecar if outside else None)
-        for body, outside in zip(bodies, external, strict=True):
-            if outside and stores[True].blobs:
+                named.add_named_data(key, data, _ALIGNMENT, external_tag=tag)
+        for body, part in zip(bodies, parts, strict=True):
+            if SIDECAR_KEY in part.options and external.blobs:
                 body["sidecar"] = f"{sidecar}.ptd"
-        results = [PreprocessResult(MLX_PAYLOAD.seal(body)) for body in bodies]
-        if results:
-            results[0].data_store_output = named.get_named_data_store_output()
-        return {method: [results.pop(0) for _ in edge_programs[method]] for method in edge_programs}
+        return [MLX_PAYLOAD.seal(body) for body in bodies]
 
 
-def _lower(program: ExportedProgram, states: dict[Node, str], store: WeightStore) -> dict[str, Any]:
-    # A buffer that only another method writes would look constant to the folding.
-    can_fold = len(states) == len(programs.writers(program))
-    fuse(program, [*get_default_passes(), *[FoldConstantsPass()] * can_fold])
+def _lower(part: Part, store: WeightStore) -> dict[str, object]:
+    program, states = part.program, part.state
+    fuse(program, [*get_default_passes(), FoldConstantsPass()])
+    drop_idle_writes(program)
     to_functional(program.graph_module)
 
     g = Graph()
-    values: dict[Node, Any] = {}
+    values: dict[Node, Operand] = {}
     initial, names = {}, {}
     for node, target in programs.placeholders(program, *programs.STORED).items():
         tensor = programs.tensor_named(program, target)
@@ -85,17 +66,20 @@ def _lower(program: ExportedProgram, states: dict[Node, str], store: WeightStore
         else:
             values[node] = g.once(("weight", programs.identity(tensor)), functools.partial(g.constant, tensor))
     inputs = _inputs(g, program, values)
+    for condition, guard in part.guards.items():
+        if condition.free_symbols <= g.symbols:
+            g.require(condition, guard.message)
     yields = translate(g, program.graph_module, [values[node] for node in program.graph.find_nodes(op="placeholder")])
     updates = [names[target] for target in programs.writers(program)]
     return Encoder(store, initial).program(inputs, schedule(Body(g.steps, yields)), updates)
 
 
-def _inputs(g: Graph, program: ExportedProgram, values: dict[Node, Any]) -> dict[str, Any]:
+def _inputs(g: Graph, program: ExportedProgram, values: dict[Node, Operand]) -> dict[str, Operand]:
     """Declare the inputs, with the steps that read their dynamic sizes and check them."""
     signature, nodes = partition_signature(program), programs.user_inputs(program)
-    declared: dict[str, Any] = {}
-    actual: dict[tuple[int, int | None], Any] = {}  # What a call gives for each place that is symbolic,
-    traced: dict[tuple[int, int | None], Any] = {}  # and what export says it is.
+    declared: dict[str, Operand] = {}
+    actual: dict[Place, sympy.Basic] = {}  # What a call gives for each place that is symbolic,
+    traced: dict[Place, sympy.Basic] = {}  # and what export says it is.
     for index, node in enumerate(nodes):
         example = node.meta["val"]
         if isinstance(example, torch.Tensor):

@@ -5,14 +5,12 @@ from collections.abc import Callable, Iterable
 import torch
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from torch.fx import Node
 
 from pomona.backends import fallback
 from pomona.backends.fallback import layouts, rules
-from pomona.backends.fx.nodes import aten
 from pomona.backends.fx.operators import graphs, shielded
-from pomona.backends.fx.programs import constants, placeholders
+from pomona.backends.fx.programs import constants
 from pomona.backends.fx.tags import do_not_delegate, is_tagged, tag_reason
 from pomona.backends.partition.decompose import decompose, standard_decompositions
 from pomona.backends.partition.exclusions import Exclusions
@@ -84,22 +82,6 @@ def _needs_expanding(node: Node, table: OperatorTable) -> bool:
         return False
     has_rewrite = op in table.decompositions or op in fallback.TABLE.decompositions
     return op in standard_decompositions() or (has_rewrite and without_kernel(node) is not None)
-
-
-def give_buffers_own_writers(program: ExportedProgram) -> None:
-    """A delegate can hold a buffer only if it reads it, and makes a new value that serves nothing else."""
-    buffers = {name: node for node, name in placeholders(program, InputKind.BUFFER).items()}
-    output = program.graph.output_node()
-    values = list(output.args[0])
-    for index, spec in enumerate(program.graph_signature.output_specs):
-        if spec.kind == OutputKind.BUFFER_MUTATION:
-            buffer, value = buffers[spec.target], values[index]
-            if value.op == "placeholder" or values.count(value) > 1 or not buffer.users:
-                with program.graph.inserting_before(output):
-                    values[index] = program.graph.call_function(shielded(aten.copy.default), (buffer, value))
-                values[index].meta = {"val": buffer.meta["val"], "nn_module_stack": {}}
-                spec.arg = TensorArgument(values[index].name)
-    output.args = (tuple(values),)
 
 
 def drop_unused_tensors(program: ExportedProgram) -> None:

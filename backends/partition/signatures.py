@@ -1,25 +1,28 @@
 """Read the Signature of a method, or of one partition, off its program."""
 
-import json
+import re
 from collections import namedtuple
-from dataclasses import astuple, dataclass, replace
-from typing import Any
+from dataclasses import replace
 
+import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import OutputKind
 from torch.fx import Node
-from torch.utils._pytree import TreeSpec
+from torch.utils._pytree import TreeSpec, tree_leaves
+from torch.utils._sympy.printers import PythonPrinter
 
-from pomona.backends.fx.programs import placeholders, user_inputs, user_outputs, writers
+from pomona.backends.fx.guards import conditions
+from pomona.backends.fx.programs import mutated_buffers, user_inputs, user_outputs
 from pomona.backends.fx.sizes import SYMBOLIC, linear_form, to_expression
-from pomona.compile_specs.signature import Signature, Slot, Symbol
+from pomona.backends.partition.state import WRITE_SIDE
+from pomona.compile_specs.signature import Guard, Signature, Slot, Symbol, Tree
 from pomona.errors import PomonaError
 
 _UNBOUNDED = 2**62
 
 
-def slot(name: str, value: Any) -> Slot:
+def slot(name: str, value: object) -> Slot:
     value = value.meta.get("val") if isinstance(value, Node) else value
     if isinstance(value, torch.Tensor):
         return Slot(name, str(value.dtype).removeprefix("torch."), [to_expression(size) for size in value.shape])
@@ -30,14 +33,14 @@ def slot(name: str, value: Any) -> Slot:
 
 def symbols(program: ExportedProgram) -> list[Symbol]:
     """Each dynamic size that follows from the inputs, tied to the first place that gives it."""
-    found: dict[Any, Symbol] = {}
+    found: dict[sympy.Symbol, Symbol] = {}
     for index, node in enumerate(user_inputs(program)):
         value = node.meta.get("val")
-        sizes: Any = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
+        sizes = [*enumerate(value.shape)] if isinstance(value, torch.Tensor) else [(None, value)]
         for axis, size in sizes:
             if (form := linear_form(size)) and form[0] not in found:
                 symbol, scale, offset = form
-                known = program.range_constraints.get(symbol) or size.node.shape_env.var_to_range[symbol]
+                known = program.range_constraints.get(symbol) or size.node.shape_env.var_to_range[symbol]  # type: ignore[union-attr]
                 low, high = int(max(known.lower, -_UNBOUNDED)), int(min(known.upper, _UNBOUNDED))
                 found[symbol] = Symbol(str(symbol), index, axis, scale, offset, low, high)
     return list(found.values())
@@ -60,65 +63,66 @@ def partition_signature(program: ExportedProgram) -> Signature:
     return Signature(inputs, symbols(program), outputs)
 
 
-@dataclass(frozen=True)
-class Origin:
-    """What the edge program cannot tell of the user's own. It travels as text on the nodes."""
-
-    input_names: list[str]  # Tracing renames one that shadows a builtin, such as "input".
-    dynamic_axes: list[list[int]]  # For each input.
-    folded_buffers: list[str]  # Wrong to have folded, if another method turns out to write one.
-
-    @classmethod
-    def of(cls, exported: ExportedProgram, prepared: ExportedProgram) -> "Origin":
-        before, after = (
-            {name for node, name in placeholders(each, InputKind.BUFFER).items() if node.users}
-            for each in (exported, prepared)
-        )
-        inputs = user_inputs(exported)
-        shapes = [getattr(node.meta.get("val"), "shape", ()) for node in inputs]
-        ranged = {symbol for symbol, span in exported.range_constraints.items() if span.lower != span.upper}
-
-        def is_dynamic(size: Any) -> bool:
-            # `_expr` keeps the symbol, even after a guard has tied it to a number.
-            return not isinstance(size, int) and not ranged.isdisjoint(size.node._expr.free_symbols)
-
-        axes = [[axis for axis, size in enumerate(shape) if is_dynamic(size)] for shape in shapes]
-        return cls([node.name for node in inputs], axes, sorted(before - after))
-
-    def to_text(self) -> str:
-        return json.dumps(astuple(self))
-
-    @classmethod
-    def from_text(cls, text: str) -> "Origin":
-        return cls(*json.loads(text))
+def guards(exported: ExportedProgram, program: ExportedProgram) -> dict[sympy.Basic, Guard]:
+    """What export assumed of the sizes of the inputs. `program` is what has become of `exported`."""
+    names, places, found = [node.name for node in user_inputs(exported)], {}, {}
+    for each in symbols(program):
+        place = names[each.input] + ("" if each.axis is None else f".shape[{each.axis}]")
+        place = f"({place} - {each.offset})" if each.offset else place
+        places[each.name] = place if each.scale == 1 else f"({place} // {each.scale})"
+    for condition in conditions(exported, program):
+        if places.keys() >= set(map(str, condition.free_symbols)):  # Any other is on the data, and stays in the graph.
+            text = re.sub(r"\w+", lambda word: places.get(word[0], word[0]), PythonPrinter().doprint(condition))
+            message = f"Export assumed that {text}, which these inputs break. Export the model for such sizes too."
+            found[condition] = Guard(to_expression(condition), message)
+    return found
 
 
-def method_signature(program: ExportedProgram, origin: Origin) -> Signature:
-    """How a user calls the method. The program's placeholders already carry their delegation tags."""
-    plain, folded_buffers = partition_signature(program), origin.folded_buffers
-    inputs = [replace(each, name=name) for each, name in zip(plain.inputs, origin.input_names, strict=True)]
-    for each, axes in zip(inputs, origin.dynamic_axes, strict=True):
-        if frozen := [axis for axis in axes if isinstance(each.shape[axis], int)]:
-            raise PomonaError(
-                f"Dimension {frozen[0]} of input {each.name!r} is dynamic, but decomposing the model fixes it at "
-                f"{each.shape[frozen[0]]}, as unrolling a recurrent layer does. Export that dimension as static."
-            )
-    names = [node.name for node in user_inputs(program)]
-    specs, written = program.graph_signature.output_specs, writers(program)
-    used = {n: name for n, name in placeholders(program, InputKind.BUFFER).items() if n.users or name in written}
-    return replace(
-        plain,
-        inputs=inputs,
-        input_tree=_tree(program.call_spec.in_spec),
-        output_tree=_tree(program.call_spec.out_spec),
+def method_signature(exported: ExportedProgram, program: ExportedProgram, guards: list[Guard]) -> Signature:
+    """How a user calls the method. The placeholders of `program` already carry their delegation tags."""
+    plain, originals = partition_signature(program), user_inputs(exported)
+    # Tracing renames an input that shadows a builtin, such as "input".
+    inputs = [replace(each, name=node.name) for each, node in zip(plain.inputs, originals, strict=True)]
+    _require_dynamic(exported, inputs)
+    names, specs = [node.name for node in user_inputs(program)], program.graph_signature.output_specs
+    state = {node: name for node, name in mutated_buffers(program).items() if not name.endswith(WRITE_SIDE)}
+    return Signature(
+        inputs,
+        plain.symbols,
+        plain.outputs[: len(user_outputs(exported))],
+        input_tree=_tree(exported.call_spec.in_spec),
+        output_tree=_tree(exported.call_spec.out_spec),
         mutated_inputs=[names.index(str(s.target)) for s in specs if s.kind == OutputKind.USER_INPUT_MUTATION],
-        state=[slot(name, node) for name, node in written.items()],
-        outside_buffers=[name for node, name in used.items() if "delegation_tag" not in node.meta] + folded_buffers,
-        buffers=[*used.values(), *folded_buffers],
+        state=[slot(name, node) for node, name in state.items()],
+        outside_buffers=[name for node, name in state.items() if "delegation_tag" not in node.meta],
+        guards=guards,
+        tied_inputs=_tied_inputs(exported),
     )
 
 
-def _tree(spec: TreeSpec) -> Any:
+def _require_dynamic(exported: ExportedProgram, inputs: list[Slot]) -> None:
+    ranged = {symbol for symbol, span in exported.range_constraints.items() if span.lower != span.upper}
+    for node, each in zip(user_inputs(exported), inputs, strict=True):
+        for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
+            # `_expr` keeps the symbol, even after a guard has tied it to a number.
+            was_dynamic = not isinstance(size, int) and not ranged.isdisjoint(size.node._expr.free_symbols)
+            if was_dynamic and isinstance(each.shape[axis], int):
+                raise PomonaError(
+                    f"Dimension {axis} of input {each.name!r} is dynamic, but decomposing the model fixes it at "
+                    f"{each.shape[axis]}, as unrolling a recurrent layer does. Export that dimension as static."
+                )
+
+
+def _tied_inputs(exported: ExportedProgram) -> list[list[int]]:
+    """Given one tensor for two inputs, export reads it through one of them, and leaves the other unused."""
+    examples, nodes = tree_leaves(exported.example_inputs or ()), user_inputs(exported)
+    if len(examples) != len(nodes):
+        return []
+    read = {id(x): i for i, x in enumerate(examples) if isinstance(x, torch.Tensor) and nodes[i].users}
+    return [[i, read[id(x)]] for i, x in enumerate(examples) if id(x) in read and not nodes[i].users]
+
+
+def _tree(spec: TreeSpec) -> Tree:
     """A pytree's shape in plain data, so that loading a model imports none of the user's classes."""
     if spec.is_leaf():
         return None

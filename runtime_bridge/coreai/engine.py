@@ -1,9 +1,10 @@
-"""Run one Core AI partition, with its state."""
+"""Run one Core AI partition, on the state of a session."""
 
 import math
 import threading
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,24 +14,39 @@ from pomona.compile_specs.coreai_assets import Fetch, fetch_checked
 from pomona.compile_specs.coreai_manifest import FAILED, Manifest, State, Variant, extent_name, input_name, output_name
 from pomona.compile_specs.signature import Slot
 from pomona.errors import PomonaError
-from pomona.runtime_bridge.context import LoadContext
+from pomona.runtime_bridge import shutdown
 from pomona.runtime_bridge.coreai import loop
 from pomona.runtime_bridge.coreai.calls import Call, check_ranges, extent_length, plan_call
-from pomona.runtime_bridge.coreai.loading import LoadedAsset, load_best
+from pomona.runtime_bridge.coreai.loading import LoadedAsset, load_best, still_loaded
 
 _REMEMBERED_CALLS = 256
 
 
-def open_engine(payload: bytes, fetch: Fetch, context: LoadContext | None, method: str) -> "Engine":
+class Session(Protocol):
+    """native/core/session.h describes it. An engine may use it only during the call that it came with."""
+
+    sidecar_dir: Path | None
+    assets: dict[str, str]
+
+    def get(self, name: str) -> NDArray | None: ...
+    def put(self, name: str, array: NDArray, /) -> None: ...
+    def begin_write(self) -> None: ...
+    def end_write(self, has_changed: bool, /) -> None: ...
+
+
+def open_engine(payload: bytes, fetch: Fetch, session: Session) -> "Engine":
     """`fetch` reads the .pte's named data. Neither it nor its results are used after this returns."""
-    manifest = Manifest.from_bytes(payload)
-    shared = context.shared if context else {}
-    key = "coreai " + " ".join(asset.name for asset in manifest.assets)
-    if key not in shared and any(variant.function for variant in manifest.variants):
-        shared[key] = load_best(manifest.assets, fetch, context.sidecar_dir if context else None)
-        if context:
-            context.assets.append(shared[key].asset.kind)
-    return Engine(manifest, shared.get(key), {each.name: _initial(each, fetch) for each in manifest.state}, context)
+    manifest, loaded = Manifest.from_bytes(payload), None
+    if any(variant.function for variant in manifest.variants):
+        key = " ".join(asset.name for asset in manifest.assets)
+        loaded = still_loaded(manifest.assets, session.assets.get(key))
+        loaded = loaded or load_best(manifest.assets, fetch, session.sidecar_dir)
+        session.assets = {**session.assets, key: loaded.asset.kind}
+    return Engine(manifest, loaded, {each.name: _initial(each, fetch) for each in manifest.state})
+
+
+def copy_state(array: NDArray) -> NDArray:
+    return _as_array(_as_tensor(array).clone())
 
 
 def _held_as(dtype: str) -> torch.dtype:
@@ -47,28 +63,24 @@ def _initial(state: State, fetch: Fetch) -> torch.Tensor | None:
     return torch.frombuffer(bytearray(data), dtype=dtype).reshape(state.shape)
 
 
+def _as_array(tensor: torch.Tensor) -> NDArray:
+    return NDArray(tensor)  # type: ignore[arg-type]  # It takes a tensor too.
+
+
 def _as_tensor(array: Any) -> torch.Tensor:
     return torch.from_dlpack(array._tensor.to_dlpack())  # NumPy, the public way, has no bfloat16.
 
 
 class Engine:
-    def __init__(
-        self,
-        manifest: Manifest,
-        asset: LoadedAsset | None,
-        initial: dict[str, torch.Tensor | None],
-        context: LoadContext | None,
-    ) -> None:
+    def __init__(self, manifest: Manifest, asset: LoadedAsset | None, initial: dict[str, torch.Tensor | None]) -> None:
         self.manifest, self.input_count = manifest, len(manifest.signature.inputs)
-        self._asset, self._initial, self._context = asset, initial, context
-        self._state = context.state if context else {}
+        self._asset, self._initial = asset, initial
         self._functions = {each.function: self._load(each) for each in manifest.variants if each.function}
         self._outputs = [
             (output_name(i), getattr(torch, s.dtype or "")) for i, s in enumerate(manifest.signature.outputs)
         ]
         self._calls: dict[Any, Call] = {}
         self._lock = threading.Lock()
-        self._is_broken = False
 
     def _load(self, variant: Variant) -> tuple[Any, list[str]]:
         """A function and its inputs' names, checked against the manifest: Core AI may abort on a wrong argument."""
@@ -89,13 +101,13 @@ class Engine:
             raise PomonaError(f"The Core AI payload is damaged: it does not describe the function {name!r}.")
         return function, list(description.input_names)
 
-    def __call__(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+    def __call__(self, inputs: Sequence[Any], session: Session) -> list[torch.Tensor]:
         kind = tuple((x.dtype, x.shape) if isinstance(x, torch.Tensor) else x for x in inputs)
-        with self._lock:
+        with shutdown.waiting_for_it, self._lock:
             call = self._calls.get(kind) or plan_call(self.manifest, inputs)
             if len(self._calls) < _REMEMBERED_CALLS:
                 self._calls[kind] = call
-            results = self._run(call, inputs) if call.variant.function else {}
+            results = self._run(call, inputs, session) if call.variant.function else {}
         try:
             return [
                 torch.empty(call.empty_outputs[name], dtype=dtype)
@@ -106,9 +118,7 @@ class Engine:
         except (KeyError, RuntimeError) as error:
             raise PomonaError(f"The Core AI payload is damaged: it names a wrong output: {error}.") from error
 
-    def _run(self, call: Call, inputs: Sequence[Any]) -> dict[str, Any]:
-        if self._is_broken:
-            raise PomonaError("An earlier call failed while it was writing the state. Load the method again.")
+    def _run(self, call: Call, inputs: Sequence[Any], session: Session) -> dict[str, Any]:
         function, names = self._functions[call.variant.function]  # type: ignore[index]
         arguments, written = dict[str, Any](), dict[str, Any]()
         for index, (slot, value) in enumerate(zip(self.manifest.signature.inputs, inputs, strict=True)):
@@ -122,32 +132,27 @@ class Engine:
                 arguments[extent_name(index)] = NDArray(np.zeros(length, np.int32))
         for state in self.manifest.state:
             if state.argument in names or (state.written and 0 not in state.shape):
-                held = (written if state.written else arguments)[state.argument] = self._held(state)
+                held = (written if state.written else arguments)[state.argument] = self._held(state, session)
                 if state.argument in call.ranges:
                     check_ranges(held.numpy(), call.ranges[state.argument], f"The buffer {state.name!r}")
+        if written:
+            session.begin_write()
         try:
             results = loop.run(function(arguments, written))
-        except BaseException as error:
-            self._note_write(bool(written))
-            self._is_broken = bool(written) and self._context is None  # A Model asks for reset() by itself.
-            if isinstance(error, Exception):
-                raise PomonaError(f"Core AI failed in {call.variant.function!r}: {error}") from error
-            raise
-        if FAILED in results and (code := results[FAILED].numpy().item()):  # The graph has kept the old state.
+        except Exception as error:
+            raise PomonaError(f"Core AI failed in {call.variant.function!r}: {error}") from error
+        code = results[FAILED].numpy().item() if FAILED in results else 0
+        session.end_write(bool(written) and not code)  # A graph that fails a check keeps the old state.
+        if code:
             raise PomonaError((call.variant.failures[code - 1 : code] or ["A check of the model failed."])[0])
-        self._note_write(bool(written))
         return results
 
-    def _note_write(self, wrote: bool) -> None:
-        if self._context:
-            self._context.writes += wrote
-
-    def _held(self, state: State) -> Any:
-        if state.name not in self._state:
+    def _held(self, state: State, session: Session) -> NDArray:
+        if (held := session.get(state.name)) is None:
             initial = self._initial[state.name]
-            first: Any = torch.zeros(state.shape, dtype=_held_as(state.dtype)) if initial is None else initial
-            self._state[state.name] = NDArray(first)
-        return self._state[state.name]
+            held = _as_array(torch.zeros(state.shape, dtype=_held_as(state.dtype)) if initial is None else initial)
+            session.put(state.name, held)
+        return held
 
 
 def _fits(declared: Any, descriptor: Any) -> bool:

@@ -40,6 +40,10 @@ _loaded: weakref.WeakValueDictionary[str, LoadedAsset] = weakref.WeakValueDictio
 _own_architecture: set[str] = set()  # Python cannot ask for it. It is the one that has loaded before.
 
 
+def still_loaded(assets: list[Asset], kind: str | None) -> LoadedAsset | None:
+    return next((_loaded.get(asset.name) for asset in assets if asset.kind == kind), None)
+
+
 def load_best(assets: list[Asset], fetch: Fetch, sidecar_dir: Path | None) -> LoadedAsset:
     """The bundle that loads on this machine, or else the portable asset."""
     problems: dict[str, str] = {}

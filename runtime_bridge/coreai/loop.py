@@ -1,20 +1,20 @@
 """The one thread that drives Core AI's asynchronous API, so that a call works from any thread and any event loop."""
 
 import asyncio
-import atexit
-import os
+import functools
 import threading
 import time
 from collections.abc import Coroutine
 from concurrent.futures import wait
 from typing import Any, TypeVar
 
+from pomona.runtime_bridge import shutdown
+
 Result = TypeVar("Result")
 
 _SETTLING_SECONDS = 0.05
 
 _lock = threading.Lock()
-_loops: dict[int, asyncio.AbstractEventLoop] = {}  # By process: a fork inherits the loop, but not its thread.
 
 
 class _Loop(asyncio.SelectorEventLoop):
@@ -34,19 +34,20 @@ class _Loop(asyncio.SelectorEventLoop):
         time.sleep(_SETTLING_SECONDS)
 
 
+@functools.cache
 def _loop() -> asyncio.AbstractEventLoop:
-    with _lock:
-        if os.getpid() not in _loops:
-            loop = _loops[os.getpid()] = _Loop()
-            atexit.register(loop.settle)
-            threading.Thread(target=loop.run_forever, name="pomona-coreai", daemon=True).start()
-        return _loops[os.getpid()]
+    loop = _Loop()
+    shutdown.last_steps.append(loop.settle)
+    threading.Thread(target=loop.run_forever, name="pomona-coreai", daemon=True).start()
+    return loop
 
 
 def run(work: Coroutine[Any, Any, Result]) -> Result:
-    future = asyncio.run_coroutine_threadsafe(work, _loop())
+    with _lock:
+        loop = _loop()
+    future = asyncio.run_coroutine_threadsafe(work, loop)
     try:
         return future.result()
-    except KeyboardInterrupt:
-        wait([future])  # Core AI cannot be stopped, and the next call must not overlap this one's writes.
+    except BaseException:
+        wait([future])  # Core AI cannot be interrupted, and the next call must not overlap this one's writes.
         raise

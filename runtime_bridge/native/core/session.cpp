@@ -3,6 +3,8 @@
 #include <executorch/runtime/core/exec_aten/util/tensor_util.h>
 #include <executorch/runtime/platform/log.h>
 
+#include <mutex>
+#include <optional>
 #include <string_view>
 #include <utility>
 
@@ -10,7 +12,55 @@
 
 namespace pomona {
 namespace {
+
 thread_local Session* active = nullptr;
+
+std::optional<std::string> find_spec(et::ArrayRef<et::CompileSpec> specs, std::string_view key) {
+  for (const auto& spec : specs) {
+    if (spec.key && spec.key == key) return std::string(static_cast<char*>(spec.value.buffer), spec.value.nbytes);
+  }
+  return std::nullopt;
+}
+
+std::shared_ptr<Session> shared_session(const et::MemoryAllocator* allocator, const std::string& state) {
+  static std::mutex lock;
+  static std::map<std::pair<const et::MemoryAllocator*, std::string>, std::weak_ptr<Session>> sessions;
+  std::lock_guard guard(lock);
+  std::erase_if(sessions, [](const auto& entry) { return entry.second.expired(); });
+  auto& known = sessions[{allocator, state}];
+  auto session = known.lock();
+  if (!session) known = session = std::make_shared<Session>();
+  return session;
+}
+
+}  // namespace
+
+void Session::end_write(bool has_changed) {
+  is_half_written_ = false;
+  writes_ += has_changed;
+}
+
+void Session::require_whole() const {
+  if (is_half_written_) {
+    fail("An earlier call failed after it had changed part of the state. Call reset(), or load the model again.");
+  }
+}
+
+void Session::reset() {
+  buffers_.clear();
+  is_half_written_ = false;
+}
+
+Session Session::fork() const {
+  require_whole();
+  Session twin;
+  twin.sidecar_dir = sidecar_dir;
+  twin.signatures = signatures;
+  twin.assets = assets;
+  for (const auto& [name, buffer] : buffers_) {
+    if (buffer) twin.buffers_[name] = buffer->copy();
+  }
+  return twin;
 }
 
 Session* Session::current() { return active; }
@@ -19,12 +69,18 @@ Session::Scope::Scope(Session& session) : outer_(std::exchange(active, &session)
 
 Session::Scope::~Scope() { active = outer_; }
 
-void record_signature(const et::BackendInitContext& context, et::ArrayRef<et::CompileSpec> specs) {
-  for (const auto& spec : specs) {
-    if (active && spec.key && std::string_view(spec.key) == "pomona.signature") {
-      active->signatures[context.get_method_name()].assign(static_cast<char*>(spec.value.buffer), spec.value.nbytes);
-    }
+Membership::Membership(et::BackendInitContext& context, et::ArrayRef<et::CompileSpec> specs) {
+  if (!active) {
+    auto shared = find_spec(specs, "pomona.shared_state");
+    given_ = shared ? shared_session(context.get_runtime_allocator(), *shared) : std::make_shared<Session>();
+  } else if (auto signature = find_spec(specs, kSignatureKey)) {
+    active->signatures[context.get_method_name()] = *signature;
   }
+}
+
+Session& Membership::session() const {
+  if (!given_ && !active) fail("This method was loaded inside a pomona::Session::Scope, and has to be run in one.");
+  return given_ ? *given_ : *active;
 }
 
 et::Error report_exception() noexcept {

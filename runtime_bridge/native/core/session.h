@@ -1,26 +1,50 @@
-// What a loaded model shares with its delegates, which ExecuTorch's own channels are too narrow to carry.
+// The one owner of a model's state, its sidecar folder and whether it is half written.
 #pragma once
 
 #include <executorch/runtime/backend/interface.h>
 
-#include <any>
+#include <exception>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <string>
 
 namespace pomona {
 
 namespace et = executorch::runtime;
 
-// Methods that are loaded inside one Session::Scope share their state and find their sidecars.
-// A method that is loaded outside any keeps its state to itself.
-struct Session {
-  std::filesystem::path sidecar_dir;
+// The compile spec that describes a delegate's method. compile_specs/signature.py writes it.
+inline constexpr std::string_view kSignatureKey = "pomona.signature";
+
+// The value of one mutated buffer, in a backend's own form.
+struct Buffer {
+  virtual ~Buffer() = default;
+  virtual std::unique_ptr<Buffer> copy() const = 0;
+};
+
+// Delegates hold no state. They use that of the session whose Scope they are run in, one thread at a time.
+class Session {
+ public:
+  Session() = default;
+  Session(Session&&) = default;
+
+  std::filesystem::path sidecar_dir;              // Empty if the sidecars come through ExecuTorch.
   std::map<std::string, std::string> signatures;  // By method.
-  std::map<std::string, std::any> shared;         // What each backend keeps for all of its delegates.
-  std::string error;                              // The last failure, in full.
-  uint64_t resets = 0;                            // Raise it, and the state returns to its initial values.
-  uint64_t writes = 0;                            // How often a delegate has changed the state.
+  std::map<std::string, std::string> assets;      // For each set of Core AI assets, the kind that was loaded.
+  std::string error;                              // The last failure, in full. ExecuTorch carries only a code.
+  std::exception_ptr interruption;                // What the host threw to end the last call, if it did.
+
+  // Null while the buffer has its initial value. Each backend starts its names with its own.
+  std::unique_ptr<Buffer>& buffer(const std::string& name) { return buffers_[name]; }
+
+  // The state is half written from the start of a write to its end, so also for good if the write fails.
+  void begin_write() { is_half_written_ = true; }
+  void end_write(bool has_changed);
+  uint64_t writes() const { return writes_; }
+  void require_whole() const;
+
+  void reset();
+  Session fork() const;
 
   // The session of the load or call that this thread is in, or null.
   static Session* current();
@@ -34,10 +58,24 @@ struct Session {
    private:
     Session* outer_;
   };
+
+ private:
+  std::map<std::string, std::unique_ptr<Buffer>> buffers_;
+  uint64_t writes_ = 0;
+  bool is_half_written_ = false;
 };
 
-// Gives the current session, if any, the signature that travels in a delegate's compile specs.
-void record_signature(const et::BackendInitContext& context, et::ArrayRef<et::CompileSpec> specs);
+// How a delegate finds its session. One that ExecuTorch loads outside any Scope is given a session, which the methods
+// that share its state join if they are loaded with the same allocator, as those of one Module or Program are.
+class Membership {
+ public:
+  Membership(et::BackendInitContext& context, et::ArrayRef<et::CompileSpec> specs);
+
+  Session& session() const;
+
+ private:
+  std::shared_ptr<Session> given_;
+};
 
 // Logs the exception that is being handled, and keeps its message in the current session.
 et::Error report_exception() noexcept;

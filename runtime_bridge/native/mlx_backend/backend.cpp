@@ -2,12 +2,55 @@
 
 #include <mlx/memory.h>
 
+#include <chrono>
 #include <mutex>
+#include <utility>
 
+#include "core/process.h"
 #include "mlx_backend/delegate.h"
 
 namespace pomona::mlx {
 namespace {
+
+constexpr std::chrono::milliseconds kUninterruptedTime{50};
+
+// Made when MLX is first used, and never destroyed, because a model may outlive main().
+struct Streams {
+  Birthplace birthplace;
+  std::mutex lock;  // They serve one thread at a time.
+  std::mutex dropped_lock;
+  std::vector<std::unique_ptr<Delegate>> dropped;
+
+  static Streams& get() {
+    static auto& streams = *new Streams;
+    return streams;
+  }
+
+  // Destroys the dropped delegates, unless the streams are busy: then their user does so when it has finished.
+  void destroy_dropped() {
+    std::lock_guard guard(dropped_lock);
+    if (dropped.empty()) return;
+    if (std::unique_lock turn(lock, std::try_to_lock); turn) {
+      dropped.clear();
+      mx::clear_cache();  // Or MLX keeps the weights' memory for itself.
+    }
+  }
+};
+
+// One thread's use of the streams.
+struct Turn {
+  Streams& streams = Streams::get();
+
+  Turn() {
+    streams.birthplace.require("MLX");
+    streams.lock.lock();
+  }
+  Turn(const Turn&) = delete;
+  ~Turn() {
+    streams.lock.unlock();
+    streams.destroy_dropped();
+  }
+};
 
 class Backend final : public et::BackendInterface {
  public:
@@ -15,9 +58,8 @@ class Backend final : public et::BackendInterface {
 
   et::Result<et::DelegateHandle*> init(et::BackendInitContext& context, et::FreeableBuffer* payload,
                                        et::ArrayRef<et::CompileSpec> specs) const override try {
-    std::lock_guard guard(lock_);
-    record_signature(context, specs);
-    auto* delegate = new Delegate(bytes_of(*payload), context.get_named_data_map());
+    Turn turn;
+    auto* delegate = new Delegate(bytes_of(*payload), context.get_named_data_map(), Membership(context, specs));
     payload->Free();
     return delegate;
   } catch (...) {
@@ -26,24 +68,37 @@ class Backend final : public et::BackendInterface {
 
   et::Error execute(et::BackendExecutionContext&, et::DelegateHandle* handle,
                     et::Span<et::EValue*> arguments) const override try {
-    std::lock_guard guard(lock_);
+    Turn turn;
     static_cast<Delegate*>(handle)->execute(arguments);
     return et::Error::Ok;
   } catch (...) {
     return report_exception();
   }
 
+  // It never waits for a call: under Python the caller holds the GIL, and every other thread would wait too.
   void destroy(et::DelegateHandle* handle) const override {
-    std::lock_guard guard(lock_);
-    delete static_cast<Delegate*>(handle);
-    mx::clear_cache();  // Or MLX keeps the weights' memory for itself.
+    Streams& streams = Streams::get();
+    if (streams.birthplace.is_inherited()) return;
+    {
+      std::lock_guard guard(streams.dropped_lock);
+      streams.dropped.emplace_back(static_cast<Delegate*>(handle));
+    }
+    streams.destroy_dropped();
   }
-
- private:
-  mutable std::mutex lock_;  // The streams serve one thread at a time.
 };
 
 }  // namespace
+
+void allow_interruption() {
+  thread_local auto last = std::chrono::steady_clock::now();
+  if (std::chrono::steady_clock::now() - last < kUninterruptedTime) return;
+  struct Pause {
+    Pause() { Streams::get().lock.unlock(); }
+    ~Pause() { Streams::get().lock.lock(); }
+  } pause;
+  check_interruption();
+  last = std::chrono::steady_clock::now();
+}
 
 et::Error register_backend() {
   static const et::Error result = et::register_backend({"PomonaMLX", new Backend});

@@ -8,4 +8,7 @@ namespace pomona::mlx {
 // Registers the backend with ExecuTorch. Later calls do nothing.
 executorch::runtime::Error register_backend();
 
+// Lets the host end a long call, and other threads use MLX. For a loop to call when nothing is being evaluated.
+void allow_interruption();
+
 }  // namespace pomona::mlx

@@ -67,17 +67,22 @@ Number number_in(const et::EValue& value, const std::string& name) {
   return int64_t{value.toBool()};
 }
 
+struct State final : Buffer {
+  mx::array value;
+
+  explicit State(mx::array value) : value(std::move(value)) {}
+  // The two share their memory until one is written: MLX writes in place only what nothing else refers to.
+  std::unique_ptr<Buffer> copy() const override { return std::make_unique<State>(value); }
+};
+
 }  // namespace
 
-Delegate::Delegate(Bytes payload, const et::NamedDataMap* store)
-    : program_(decode(payload)), weights_(load_weights(program_, store)), state_(std::make_shared<State>()) {
-  if (Session* session = Session::current()) {
-    state_ = std::any_cast<std::shared_ptr<State>>(session->shared.try_emplace("mlx", state_).first->second);
-  }
-  for (const auto& weight : program_.weights) {
-    reads_.push_back(weight.state.empty() ? nullptr : &state_->buffers[weight.state]);
-  }
-  for (const auto& update : program_.updates) writes_.push_back(&state_->buffers[update.state]);
+Delegate::Delegate(Bytes payload, const et::NamedDataMap* store, Membership membership)
+    : membership_(std::move(membership)),
+      program_(decode(payload)),
+      weights_(load_weights(program_, store, membership_.session().sidecar_dir)) {
+  for (const auto& weight : program_.weights) reads_.push_back(weight.state.empty() ? "" : "mlx " + weight.state);
+  for (const auto& update : program_.updates) writes_.push_back("mlx " + update.state);
   was_strided_.resize(program_.outputs.size());
 }
 
@@ -110,12 +115,8 @@ void Delegate::execute(et::Span<et::EValue*> arguments) {
 }
 
 Frame Delegate::begin(et::Span<et::EValue*> arguments, Arrays& inputs) {
-  if (Session* session = Session::current(); session && session->resets != state_->resets) {
-    for (auto& [name, buffer] : state_->buffers) buffer.reset();
-    state_->resets = session->resets;
-    state_->lost = false;
-  }
-  if (state_->lost) fail("An earlier call failed while it wrote the state. Call reset(), or load the model again.");
+  Session& session = membership_.session();
+  session.require_whole();
   Frame frame;
   frame.arrays.resize(program_.arrays);
   frame.scalars.resize(program_.symbols);
@@ -133,7 +134,8 @@ Frame Delegate::begin(et::Span<et::EValue*> arguments, Arrays& inputs) {
     }
   }
   for (size_t i = 0; i < weights_.size(); ++i) {
-    frame.arrays[program_.weights[i].index] = reads_[i] && *reads_[i] ? **reads_[i] : *weights_[i];
+    auto* state = reads_[i].empty() ? nullptr : static_cast<State*>(session.buffer(reads_[i]).get());
+    frame.arrays[program_.weights[i].index] = state ? state->value : *weights_[i];
   }
   return frame;
 }
@@ -146,9 +148,9 @@ void Delegate::finish(Frame& frame, const Arrays& outputs, const Arrays& inputs)
 
   // MLX writes in place only into a buffer that nothing refers to, so the checks have to pass first.
   if (!frame.checks.empty()) frame.settle({});
-  for (auto* buffer : writes_) buffer->reset();
-  state_->lost = true;
-  if (Session* session = Session::current()) ++session->writes;
+  Session& session = membership_.session();
+  session.begin_write();
+  for (const auto& name : writes_) session.buffer(name).reset();
   Arrays wanted = outputs;
   wanted.insert(wanted.end(), updated.begin(), updated.end());
   frame.settle(std::move(wanted));
@@ -156,9 +158,10 @@ void Delegate::finish(Frame& frame, const Arrays& outputs, const Arrays& inputs)
     mx::array& value = updated[i];
     auto shares_memory = [&](const mx::array& input) { return input.data_shared_ptr() == value.data_shared_ptr(); };
     bool is_borrowed = value.size() && std::ranges::any_of(inputs, shares_memory);
-    *writes_[i] = is_borrowed ? copied(value.data<uint8_t>(), value.shape(), value.dtype()) : value;
+    if (is_borrowed) value = copied(value.data<uint8_t>(), value.shape(), value.dtype());
+    session.buffer(writes_[i]) = std::make_unique<State>(value);
   }
-  state_->lost = false;
+  session.end_write(true);
 }
 
 }  // namespace pomona::mlx

@@ -1,61 +1,11 @@
 #include "mlx_backend/weights.h"
 
-#include <executorch/extension/data_loader/file_data_loader.h>
-#include <executorch/extension/flat_tensor/flat_tensor_data_map.h>
 #include <mlx/ops.h>
 
 #include <cstring>
 
 namespace pomona::mlx {
 namespace {
-
-using executorch::extension::FileDataLoader;
-using executorch::extension::FlatTensorDataMap;
-
-// The .ptd that a program names, opened from the session's folder.
-class Sidecar {
- public:
-  Sidecar(const std::filesystem::path& folder, const std::string& name)
-      : loader_(open(folder, name)), store_(FlatTensorDataMap::load(&loader_)) {
-    if (!store_.ok()) fail("The sidecar \"", name, "\" is truncated, or is no .ptd file.");
-  }
-
-  const et::NamedDataMap* store() const { return &store_.get(); }
-
- private:
-  static FileDataLoader open(const std::filesystem::path& folder, const std::string& name) {
-    auto loader = FileDataLoader::from((folder / name).c_str());
-    if (!loader.ok()) {
-      fail("The sidecar \"", name, "\" is not in ", folder.string(),
-           ". Copy it beside the .pte, or pass sidecar_dir=.");
-    }
-    check_index(*loader, name);
-    return std::move(*loader);
-  }
-
-  // ExecuTorch trusts the index at the start of a .ptd, and crashes on a damaged one. So pomona.save ends the
-  // file with the index's length and checksum.
-  static void check_index(const FileDataLoader& loader, const std::string& name) {
-    struct {
-      char magic[4];
-      uint32_t length, checksum;
-    } trailer;
-    const et::DataLoader::SegmentInfo kind(et::DataLoader::SegmentInfo::Type::External);
-    size_t size = *loader.size();
-    if (size < sizeof trailer ||
-        loader.load_into(size - sizeof trailer, sizeof trailer, kind, &trailer) != et::Error::Ok ||
-        std::string_view(trailer.magic, 4) != "PIDX") {
-      return;
-    }
-    auto index = loader.load(0, trailer.length, kind);
-    if (!index.ok() || crc32(bytes_of(*index)) != trailer.checksum) {
-      fail("The sidecar \"", name, "\" is damaged or was changed: its index does not match its checksum.");
-    }
-  }
-
-  FileDataLoader loader_;
-  et::Result<FlatTensorDataMap> store_;
-};
 
 mx::array from_payload(const Weight& weight) {
   if (weight.data.size() == weight.nbytes) return copied(weight.data.data(), weight.shape, weight.dtype);
@@ -99,11 +49,10 @@ mx::array copied(const void* data, mx::Shape shape, mx::Dtype dtype) {
   return result;
 }
 
-std::vector<std::shared_ptr<mx::array>> load_weights(const Program& program, const et::NamedDataMap* store) {
-  std::optional<Sidecar> sidecar;
-  if (Session* session = Session::current(); session && !program.sidecar.empty()) {
-    store = sidecar.emplace(session->sidecar_dir, program.sidecar).store();
-  }
+std::vector<std::shared_ptr<mx::array>> load_weights(const Program& program, const et::NamedDataMap* store,
+                                                     const std::filesystem::path& sidecar_dir) {
+  std::optional<DataFile> sidecar;
+  if (!program.sidecar.empty() && !sidecar_dir.empty()) store = sidecar.emplace(sidecar_dir / program.sidecar).store();
   std::vector<std::shared_ptr<mx::array>> arrays;
   for (const Weight& weight : program.weights) {
     arrays.push_back(weight.key.empty() ? std::make_shared<mx::array>(from_payload(weight))

@@ -3,17 +3,15 @@
 
 #include <memory>
 
+#include "core/data_file.h"
 #include "core/session.h"
 #include "mlx_backend/program.h"
 
 namespace pomona::mlx {
 
-inline Bytes bytes_of(const et::FreeableBuffer& buffer) {
-  return {static_cast<const uint8_t*>(buffer.data()), buffer.size()};
-}
-
 // One array for each of `program.weights`. Methods and models that hold equal weights share them in memory.
-std::vector<std::shared_ptr<mx::array>> load_weights(const Program& program, const et::NamedDataMap* store);
+std::vector<std::shared_ptr<mx::array>> load_weights(const Program& program, const et::NamedDataMap* store,
+                                                     const std::filesystem::path& sidecar_dir);
 
 // An array with its own copy of `data`.
 mx::array copied(const void* data, mx::Shape shape, mx::Dtype dtype);

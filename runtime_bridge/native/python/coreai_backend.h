@@ -2,11 +2,12 @@
 #pragma once
 
 #include <executorch/runtime/core/error.h>
+#include <nanobind/nanobind.h>
 
 namespace pomona::python {
 
-// The entry of Session::shared that holds the engines' LoadContext, as a nanobind handle.
-inline constexpr char kLoadContext[] = "coreai";
+// Adds Session, as far as an engine uses it, to the Python module.
+void bind_session(nanobind::module_& module);
 
 // Registers the backend with ExecuTorch. Later calls do nothing.
 executorch::runtime::Error register_coreai_backend();

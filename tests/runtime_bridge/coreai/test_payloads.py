@@ -14,6 +14,7 @@ from pomona import PomonaError
 from pomona.compile_specs.coreai_pte import extract_assets, read_manifests
 from pomona.compile_specs.envelope import COREAI_PAYLOAD
 from pomona.runtime_bridge.coreai import open_engine
+from pomona.runtime_bridge.registry import native
 
 IDS = torch.tensor([4, 0])
 ODD_VALUES = [None, True, 0, 1, -1, 2, 7, 2**31, 2**63 - 1, -(2**63), 0.5, float("nan"), "", "main", "int8", "float32"]
@@ -31,7 +32,7 @@ def edited(lowered, edit):
     return COREAI_PAYLOAD.seal(body)
 
 
-@pytest.mark.parametrize("name", ["coreai_v1.pte", "coreai_v1_sidecar.pte", "coreai_v2.pte", "coreai_v2_sidecar.pte"])
+@pytest.mark.parametrize("name", [f"coreai_v{n}{form}.pte" for n in (1, 2, 3) for form in ("", "_sidecar")])
 def test_a_stored_file_of_each_version_runs(name):
     loaded, model = pomona.load(FORMATS / name), sample_model()
     for ids in (IDS, torch.tensor([1, 6, -2])):
@@ -55,12 +56,12 @@ def test_the_current_version_has_a_stored_file():
     [
         (lambda data: data[:-5], "truncated"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
-        (lambda data: data[:4] + struct.pack("<I", 3) + data[8:], "version 3, newer than 2"),
+        (lambda data: data[:4] + struct.pack("<I", 4) + data[8:], "version 4, newer than 3"),
     ],
 )
 def test_a_damaged_frame_names_the_cause(lowered, damage, message):
     with pytest.raises(PomonaError, match=message):
-        open_engine(damage(lowered.payloads[0]), fetcher(lowered), None, "forward")
+        open_engine(damage(lowered.payloads[0]), fetcher(lowered), native().Session())
 
 
 @pytest.mark.parametrize(
@@ -82,7 +83,7 @@ def test_a_damaged_frame_names_the_cause(lowered, damage, message):
 )
 def test_an_altered_manifest_names_the_cause(lowered, edit, message):
     with pytest.raises(PomonaError, match=message):
-        open_engine(edited(lowered, edit), fetcher(lowered), None, "forward")
+        open_engine(edited(lowered, edit), fetcher(lowered), native().Session())
 
 
 def test_an_altered_asset_is_refused_though_an_intact_one_is_cached(lowered, tmp_path):
@@ -124,12 +125,13 @@ def mutated(payload, chance):
 
 def test_ten_thousand_mutated_payloads_run_or_raise(lowered):
     chance, fetch, outcomes = random.Random(0), fetcher(lowered), {"ran": 0, "refused": 0}
-    intact = open_engine(lowered.payloads[0], fetch, None, "forward")  # Keeps the asset loaded.
+    session = native().Session()
+    intact = open_engine(lowered.payloads[0], fetch, session)  # Keeps the asset loaded.
     for _ in range(10_000):
         try:
-            open_engine(mutated(lowered.payloads[0], chance), fetch, None, "forward")([IDS])
+            open_engine(mutated(lowered.payloads[0], chance), fetch, session)([IDS], session)
             outcomes["ran"] += 1
         except PomonaError:
             outcomes["refused"] += 1
     assert min(outcomes.values()) > 500
-    assert_same(intact([IDS]), sample_model()(IDS))
+    assert_same(intact([IDS], session), sample_model()(IDS))

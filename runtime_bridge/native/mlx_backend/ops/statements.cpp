@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "mlx_backend/backend.h"
 #include "mlx_backend/decoder.h"
 #include "mlx_backend/ops/fusion.h"
 
@@ -113,6 +114,7 @@ Step loop(Decoder& d, const Instruction& step) {
       Arrays next = body.run(frame);
       frame.settle(next);  // Or the lazy graph would grow with every turn.
       store(frame, carried, std::move(next));
+      allow_interruption();
     }
   };
 }

@@ -78,7 +78,9 @@ def test_a_counter_that_serves_as_a_position_is_state():
     for _ in range(2):
         with pytest.raises(PomonaError, match="out of range for a dimension of size 5"):
             loaded(randn(2))
-    assert_same([array.numpy().tolist() for array in loaded._context.state.values()], [model.cache.tolist(), 5])
+    assert_same(
+        [loaded._native.session.get(name).numpy().tolist() for name in ("cache", "count")], [model.cache.tolist(), 5]
+    )
 
 
 def test_bounds_hold_for_every_value_that_eager_computes():

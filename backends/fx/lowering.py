@@ -1,0 +1,66 @@
+"""The call of `to_edge_transform_and_lower` that a hook runs in, read off the stack.
+
+ExecuTorch shows a partitioner one method at a time, without its name, and later without its weights. State has to be
+judged for the whole file, and no public API gives that. This leans on the local names of the pinned ExecuTorch.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable, MutableMapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch.export import ExportedProgram
+
+Note = TypeVar("Note")
+Locals = MutableMapping[str, Any]
+
+_PROGRAM, _BACKEND_API = "executorch.exir.program._program", "executorch.exir.backend.backend_api"
+
+
+def _locals_of(module: str, function: str) -> Locals:
+    """Those of the innermost call of a function, or none."""
+    frame = inspect.currentframe()
+    while frame and (frame.f_code.co_name, frame.f_globals.get("__name__")) != (function, module):
+        frame = frame.f_back
+    return frame.f_locals if frame else {}
+
+
+@dataclass(frozen=True)
+class Lowering:
+    _locals: Locals
+
+    @classmethod
+    def current(cls) -> "Lowering | None":
+        found = _locals_of(_PROGRAM, "to_edge_transform_and_lower")
+        return cls(found) if found else None
+
+    @property
+    def programs(self) -> dict[str, ExportedProgram]:
+        """Every method, as the user exported it."""
+        return self._locals["aten_programs"]
+
+    @property
+    def method(self) -> str:
+        """The one that is being transformed or partitioned."""
+        if "edge_manager" in self._locals:
+            return _locals_of(_BACKEND_API, "_")["method_name"]
+        return _locals_of(_PROGRAM, "_gen_edge_manager_for_partitioners")["name"]
+
+    def note(self, key: Hashable, make: Callable[[], Note]) -> Note:
+        """A value that is made once, and lasts as long as this lowering."""
+        if "pomona_notes" not in self._locals:
+            self._locals["pomona_notes"] = {}
+        notes = self._locals["pomona_notes"]
+        if key not in notes:
+            notes[key] = make()
+        return notes[key]
+
+    def restore_weights(self, program: ExportedProgram) -> None:
+        """Put the real tensors into the program that `partition` was given, as ExecuTorch does right after it."""
+        program._state_dict = self._locals["edge_manager"].exported_program(self.method).state_dict
+
+    def add_constant_method(self, name: str, data: bytes) -> None:
+        manager = self._locals["edge_manager"]
+        value = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        manager._config_methods = {**(manager._config_methods or {}), name: value}

@@ -1,0 +1,79 @@
+"""The preprocess step that both backends share. They differ in what they make of a partition."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import sympy
+from executorch.exir._serialize._named_data_store import NamedDataStore
+from executorch.exir.backend.backend_details import PreprocessResult
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from pomona.backends.fx import programs
+from pomona.backends.fx.lowering import Lowering
+from pomona.backends.partition.state import FileState
+from pomona.compile_specs.signature import Guard
+from pomona.errors import PomonaError
+
+Guards = dict[sympy.Basic, Guard]
+
+
+@contextmanager
+def in_our_words(doing: str) -> Iterator[None]:
+    """Turn what torch, ExecuTorch or a compiler raises into a PomonaError, with the original as its cause."""
+    try:
+        yield
+    except PomonaError:
+        raise
+    except Exception as error:
+        raise PomonaError(f"{doing} failed with {type(error).__name__}: {error}") from error
+
+
+@dataclass(frozen=True)
+class Part:
+    """One partition of one method."""
+
+    method: str
+    index: int
+    program: ExportedProgram
+    options: dict[str, bytes]  # Its compile specs.
+    state: dict[Node, str]  # The placeholders of mutated buffers, with names that hold across the file.
+    guards: Guards  # The whole method's. It has to check those whose sizes it knows.
+
+
+class DelegateBackend:
+    """Mixed into a BackendDetails, because ExecuTorch finds only direct subclasses of that."""
+
+    @classmethod
+    def convert(cls, parts: list[Part], named: NamedDataStore) -> list[bytes]:
+        """The payload of each partition of a file. What they share goes into `named`."""
+        raise NotImplementedError
+
+    @classmethod
+    def copy_exported_program_for_preprocess(
+        cls, edge_program: ExportedProgram, compile_specs: list[CompileSpec]
+    ) -> ExportedProgram:
+        return programs.private_copy(edge_program)
+
+    @classmethod
+    def preprocess(cls, edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
+        return cls.preprocess_multimethod({"forward": [edge_program]}, {"forward": [compile_specs]})["forward"][0]
+
+    @classmethod
+    def preprocess_multimethod(
+        cls, edge_programs: dict[str, list[ExportedProgram]], compile_specs: dict[str, list[list[CompileSpec]]]
+    ) -> dict[str, list[PreprocessResult]]:
+        lowering, named, parts = Lowering.current(), NamedDataStore(), []
+        state = lowering.note(FileState, FileState) if lowering else FileState()
+        for method, partitions in edge_programs.items():
+            guards: Guards = lowering.note((Guard, method), dict) if lowering else {}
+            for index, (program, specs) in enumerate(zip(partitions, compile_specs[method], strict=True)):
+                names = {node: state.name(method, target) for node, target in programs.mutated_buffers(program).items()}
+                parts.append(Part(method, index, program, {spec.key: spec.value for spec in specs}, names, guards))
+        with in_our_words(f"Converting for {cls.__name__}"):
+            results = [PreprocessResult(payload) for payload in cls.convert(parts, named)]
+        if results:
+            results[0].data_store_output = named.get_named_data_store_output()
+        return {method: [results.pop(0) for _ in partitions] for method, partitions in edge_programs.items()}
