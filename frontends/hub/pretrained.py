@@ -91,4 +91,6 @@ def _head(architecture: str) -> str:
 def _has_lost_its_head(model: Pretrained, missing: list[str]) -> bool:
     """An encoder that was saved alone often keeps the architecture that it was pretrained as."""
     is_pretraining = _head(type(model).__name__) in ("ForMaskedLM", "ForPreTraining")
-    return is_pretraining and any(not key.startswith(f"{model.base_model_prefix}.") for key in missing)
+    base = set(model.base_model.parameters())
+    head = {key for key, weight in model.named_parameters() if weight not in base}
+    return is_pretraining and bool(head) and head <= set(missing)

@@ -39,12 +39,14 @@ class TextModel(nn.Module):
 
 def is_headless(model: Pretrained) -> bool:
     """Such a model stands for its last hidden state. Its pooler is a leftover of pretraining, and often not stored."""
-    return type(model) is transformers.MODEL_MAPPING.get(type(model.config), None) and hasattr(model, "pooler")
+    return type(model) is transformers.MODEL_MAPPING.get(type(model.config), None)
 
 
 def _call(model: Pretrained, inputs: Inputs) -> Results:
     output = model(**inputs, return_dict=True)
-    return output.last_hidden_state if is_headless(model) else results(output)
+    if is_headless(model) and "last_hidden_state" in output:
+        output = type(output)(**{name: value for name, value in output.items() if name != "pooler_output"})
+    return results(output)
 
 
 def prepare(name: str, model: Pretrained, limits: Limits) -> Traceable:

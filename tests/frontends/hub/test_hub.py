@@ -131,8 +131,8 @@ def test_a_model_takes_what_its_tokenizer_gives_and_answers_by_name(tmp_path, ba
 
 
 def test_an_encoder_that_was_saved_without_its_head_gives_its_hidden_state(tmp_path):
-    model, inputs = encoder(tmp_path, ""), tokens(2, 5)
-    edit_config(tmp_path, architectures=["BertForMaskedLM"])
+    model, inputs = encoder(tmp_path, "", "xlm-roberta"), tokens(2, 5)
+    edit_config(tmp_path, architectures=["XLMRobertaForMaskedLM"])
     assert_same(export_pretrained(tmp_path).module()(*inputs), model(*inputs).last_hidden_state)
 
 
