@@ -74,4 +74,5 @@ def build() -> None:
 if __name__ == "__main__":
     resolve()
     unpack_wheels()
+    subprocess.run([sys.executable, ROOT / "tests/backends/mlx/metal_kernels.py", WHEELS], check=True)
     build()

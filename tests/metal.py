@@ -19,8 +19,18 @@ _LISTED = json.loads((Path(__file__).parent / "backends/mlx/metal_kernels.json")
 _KERNELS = {primitive: set(dtypes.split()) for primitive, dtypes in _LISTED.items()}
 _ANY = _KERNELS["AsType"]
 # These only set strides, or else copy.
-_VIEWS = {"Broadcast", "Contiguous", "ExpandDims", "Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unflatten"}
-_VIEWS |= {"View"}
+_VIEWS = {
+    "Broadcast",
+    "Contiguous",
+    "ExpandDims",
+    "Flatten",
+    "Reshape",
+    "Slice",
+    "Squeeze",
+    "Transpose",
+    "Unflatten",
+    "View",
+}
 _KERNELS |= dict.fromkeys(_VIEWS, _ANY)
 # These are compiled when they first run, so the wheel's library does not name them. Metal has no 64-bit atomics.
 _KERNELS |= dict.fromkeys(["Gather", "GatherAxis", "Compiled"], _ANY)
@@ -29,8 +39,13 @@ _KERNELS |= {f"Scatter{how}": _ANY - {"int64", "uint64", "complex64"} for how in
 _BY_RESULT = {"Arange", "Quantize", "Select"}
 
 
+def _primitive(operation):
+    """A few names go on with what the primitive does."""
+    return next((name for name in ("Compiled", "View") if operation.name.startswith(name)), operation.name)
+
+
 def _has_kernel(operation):
-    name = "Compiled" if operation.name.startswith("Compiled") else operation.name
+    name = _primitive(operation)
     dtype = operation.result if name in _BY_RESULT else operation.inputs[0]
     return dtype in _KERNELS.get(name, ()) and {operation.result, *operation.inputs} <= _ANY
 
@@ -44,7 +59,7 @@ class Calls:
         batches = [[each for each in evaluation.operations if each.on_device] for evaluation in self.evaluations]
         operations = [each for batch in batches for each in batch]
         self.waits = sum(map(bool, batches))
-        self.kernels = Counter(each.name for each in operations if each.name not in _VIEWS)
+        self.kernels = Counter(name for name in map(_primitive, operations) if name not in _VIEWS)
         self.on_host = Counter(each.name for one in self.evaluations for each in one.operations if not each.on_device)
         refused = {(each.name, *each.inputs) for each in (*operations, *record.fused) if not _has_kernel(each)}
         assert not refused, f"Metal has no kernel for {sorted(refused)}"

@@ -1,5 +1,6 @@
 """The interpreter's own kernels and views equal eager, at any size, stride and value."""
 
+import metal
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,13 @@ from pomona.backends.fx.fused_ops import ROPE_AT
 
 HALVES = [torch.float16, torch.bfloat16]
 in_each_float = pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+
+
+@pytest.fixture
+def own_kernels(mlx_calls):
+    """For what these kernels promise beyond MLX's own."""
+    with metal.calls_of_a_mac(False):
+        yield
 
 
 def run(model, *inputs):
@@ -44,12 +52,12 @@ def test_the_row_kernels_take_any_strides(dtype, like_metal):
 
 
 @pytest.mark.parametrize(("function", "low", "high"), [(torch.sigmoid, -87, 100), (torch.erf, -5, 5)])
-def test_a_function_of_one_number_has_six_digits(function, low, high):
+def test_a_function_of_one_number_has_six_digits(function, low, high, own_kernels):
     x = torch.cat([torch.linspace(low, high, 99999), torch.tensor([-inf, inf, nan, -200, 0, 1e-30, 1e30])])
     torch.testing.assert_close(run(function, x), function(x), rtol=1e-6, atol=0, equal_nan=True)
 
 
-def test_softmax_keeps_exact_zeros_tiny_values_and_nan():
+def test_softmax_keeps_exact_zeros_tiny_values_and_nan(own_kernels):
     x = torch.tensor([[0, -inf, -1e30], [0, -80, -95], [3e38, -3e38, 0], [1, nan, 2], [inf, 0, 1], [-inf] * 3])
     x = torch.cat([x, torch.full((6, 17), -inf)], 1)
     result = run(lambda x: x.softmax(-1), x)
