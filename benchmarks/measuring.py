@@ -1,9 +1,11 @@
 """What the benchmarks share: lowering, interleaved timing, and the rows of a report."""
 
+import os
 import statistics
+import sys
 import tempfile
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,16 @@ def lowered(exported: ExportedProgram, **options: Any) -> Path:
     edge = to_edge_transform_and_lower(exported, partitioner=[pomona.MLXPartitioner(**options)])
     pomona.save(edge.to_executorch(), path)
     return path
+
+
+def each_way() -> Iterator[str]:
+    """Models that are loaded in a turn of this loop make its calls to MLX. It yields what a row says of them."""
+    if sys.platform == "darwin":
+        yield "on Metal"
+        return
+    for switch, name in (("1", "a Mac's calls"), ("0", "Linux kernels")):
+        os.environ["POMONA_MLX_LIKE_METAL"] = switch
+        yield name
 
 
 def interleaved(*jobs: Callable[[], Any], rounds: int, calls: int = 1) -> list[float]:

@@ -3,6 +3,7 @@
 import functools
 import math
 import pydoc_data.topics
+from pathlib import Path
 from typing import Any
 
 import measuring
@@ -21,8 +22,8 @@ from pomona.frontends.hub import export_pretrained
 from pomona.tasks.generation import generate_tokens
 
 
-def ours(**options: Any) -> pomona.Model:
-    return pomona.load(measuring.lowered(export_pretrained(LANGUAGE_MODEL, **options)))
+def ours(**options: Any) -> Path:
+    return measuring.lowered(export_pretrained(LANGUAGE_MODEL, **options))
 
 
 def peer(bits: int | None = None) -> tuple[Any, Any]:
@@ -59,17 +60,17 @@ def decode(model: pomona.Model, other: Any, prompt: list[int], rounds: int) -> t
     return *times, chosen[0] == chosen[1]
 
 
-def in_float32(prompt: list[int], text: list[int]) -> int:
-    model, (other, _) = ours(max_context=4096), peer()
+def in_float32(model: pomona.Model, short: pomona.Model, prompt: list[int], text: list[int], way: str) -> None:
+    other, _ = peer()
     mine, theirs, same = decode(model, other, prompt, 64)
     assert same, "The greedy tokens differ from mlx-lm's."
     detail = f"{1 / mine:.1f} against {1 / theirs:.1f} tokens/s"
-    report("Decode, float32, rate against mlx-lm", theirs / mine, detail, at_least=1.15)
+    report(f"Decode, float32, rate against mlx-lm, {way}", theirs / mine, detail, at_least=1.15)
 
     np.testing.assert_allclose(step(model, text[:256], 0), peer_prefill(other, text[:256]), atol=2e-3)
     mine, theirs = interleaved(lambda: step(model, text[:256], 0), lambda: peer_prefill(other, text[:256]), rounds=7)
     detail = f"{256 / mine:.0f} against {256 / theirs:.0f} tokens/s"
-    report("Prefill of 256 tokens, float32, rate against mlx-lm", theirs / mine, detail, at_least=1.0)
+    report(f"Prefill of 256 tokens, float32, rate against mlx-lm, {way}", theirs / mine, detail, at_least=1.0)
 
     size = model.path.stat().st_size
     matrix, vector = np.ones((size // 4 // 576, 576), np.float32), np.ones(576, np.float32)
@@ -77,47 +78,56 @@ def in_float32(prompt: list[int], text: list[int]) -> int:
     # Long turns, because NumPy's own BLAS threads spin for a while after each of its.
     mine, limit = interleaved(token, lambda: matrix @ vector, rounds=4, calls=32)
     detail = f"{mine * 1e3:.1f} ms a token, {limit * 1e3:.1f} ms a pass over the weights"
-    report("Decode, float32, share of NumPy's matrix-vector bandwidth", limit / mine, detail, at_least=0.5)
+    report(f"Decode, float32, share of NumPy's matrix-vector bandwidth, {way}", limit / mine, detail, at_least=0.5)
 
-    short = ours(max_context=128)
     step(short, text[:8], 0)
     np.testing.assert_allclose(token(), step(short, text[8:9], 8), atol=2e-3)
     mine, other_time = interleaved(token, lambda: step(short, text[8:9], 8), rounds=60)
     detail = f"{mine * 1e3:.1f} ms against {other_time * 1e3:.1f} ms"
-    report("Decode near the start, context of 4096, time against 128", mine / other_time, detail, at_most=1.15)
+    report(f"Decode near the start, context of 4096, time against 128, {way}", mine / other_time, detail, at_most=1.15)
 
     tokens, place = generate_tokens(model, prompt, 999), iter(range(len(prompt), 999))
     one, nowhere = torch.tensor([text[:1]]), torch.zeros(1, dtype=torch.int64)
     mine, bare = interleaved(lambda: next(tokens), lambda: short(one, nowhere + next(place)), rounds=100)
-    report("A token in generate's loop, time against the bare call", mine / bare, f"{mine * 1e3:.1f} ms", at_most=1.05)
-    return size
+    report(
+        f"A token in generate's loop, time against the bare call, {way}",
+        mine / bare,
+        f"{mine * 1e3:.1f} ms",
+        at_most=1.05,
+    )
 
 
 def perplexity(logits: np.ndarray, following: list[int]) -> float:
     return math.exp(torch.nn.functional.cross_entropy(torch.from_numpy(logits), torch.tensor(following)))
 
 
-def in_int4(prompt: list[int], text: list[int], float_size: int) -> None:
-    model, (other, _) = ours(max_context=512, quantize="int4"), peer(bits=4)
-    size = model.path.stat().st_size
-    detail = f"{size / 1e6:.0f} MB against {float_size / 1e6:.0f} MB"
-    report("int4 file, size against float32", size / float_size, detail, at_most=0.21)
-
+def in_int4(model: pomona.Model, prompt: list[int], text: list[int], way: str) -> None:
+    other, _ = peer(bits=4)
     mine, theirs, _ = decode(model, other, prompt, 32)  # The two round their weights differently.
     detail = f"{1 / mine:.2f} against {1 / theirs:.2f} tokens/s"
-    report("Decode, int4, rate against mlx-lm", theirs / mine, detail, at_least=1.0)
+    report(f"Decode, int4, rate against mlx-lm, {way}", theirs / mine, detail, at_least=1.0)
 
     mine = perplexity(np.stack([step(model, [token], at) for at, token in enumerate(text[:-1])]), text[1:])
     theirs = perplexity(np.array(other(mx.array([text[:-1]]))[0]), text[1:])
     detail = f"{mine:.2f} against {theirs:.2f}, on {len(text)} tokens of Python's manual"
-    report("int4 perplexity against mlx-lm's int4", mine / theirs, detail, at_most=1.03)
+    report(f"int4 perplexity against mlx-lm's int4, {way}", mine / theirs, detail, at_most=1.03)
 
 
 def main() -> None:
     tokenizer = peer()[1]
     prompt = tokenizer.encode("The history of the apple begins in the mountains of")
     text = tokenizer.encode(" ".join(pydoc_data.topics.topics["objects"].split()))[:256]
-    in_int4(prompt, text, in_float32(prompt, text))
+    long, short, packed = ours(max_context=4096), ours(max_context=128), ours(max_context=512, quantize="int4")
+    size, float_size = packed.stat().st_size, long.stat().st_size
+    report(
+        "int4 file, size against float32",
+        size / float_size,
+        f"{size / 1e6:.0f} MB against {float_size / 1e6:.0f} MB",
+        at_most=0.21,
+    )
+    for way in measuring.each_way():
+        in_float32(pomona.load(long), pomona.load(short), prompt, text, way)
+        in_int4(pomona.load(packed), prompt, text, way)
 
 
 if __name__ == "__main__":

@@ -27,12 +27,11 @@ def main() -> None:
     for name, sidecar in (("inline", False), ("sidecar", True)):
         path = measuring.lowered(exported, uses_sidecar=sidecar)
         weights = sum(file.stat().st_size for file in Path(path).parent.iterdir())
-        # Through a shell that forks, because on Linux a process starts with the peak of the one that it replaces.
-        added = int(subprocess.check_output(["sh", "-c", '"$@"; exit', "sh", sys.executable, __file__, path]))
-        detail = f"{added / 1e6:.0f} MB for {weights / 1e6:.0f} MB"
-        measuring.report(
-            f"Peak memory of a load and one token, {name}, against the weights", added / weights, detail, at_most=1.3
-        )
+        for way in measuring.each_way():
+            # Through a shell that forks, because on Linux a process starts with the peak of the one that it replaces.
+            added = int(subprocess.check_output(["sh", "-c", '"$@"; exit', "sh", sys.executable, __file__, path]))
+            work = f"Peak memory of a load and one token, {name}, against the weights, {way}"
+            measuring.report(work, added / weights, f"{added / 1e6:.0f} MB for {weights / 1e6:.0f} MB", at_most=1.3)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """One tiny operator through Model, against the same call in MLX's Python API."""
 
+import functools
 import os
 import sys
 
@@ -22,12 +23,14 @@ def main() -> None:
         # Left to the scheduler, the two sides' workers can land differently, and that decides the ratio.
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     x, y = torch.randn(16), torch.randn(16)
-    model = pomona.load(measuring.lowered(torch.export.export(Add(), (x, y))))
+    path = measuring.lowered(torch.export.export(Add(), (x, y)))
     a, b = mx.array(x.numpy()), mx.array(y.numpy())  # The peer starts from arrays that MLX already holds.
-    np.testing.assert_array_equal(model(x, y).numpy(), np.array(a + b))
-    ours, theirs = measuring.interleaved(lambda: model(x, y), lambda: mx.eval(a + b), rounds=100, calls=200)
-    detail = f"{ours * 1e6:.1f} µs against {theirs * 1e6:.1f} µs"
-    measuring.report("One tiny operator, time against MLX's Python API", ours / theirs, detail, at_most=1.6)
+    for way in measuring.each_way():
+        call = functools.partial(pomona.load(path), x, y)
+        np.testing.assert_array_equal(call().numpy(), np.array(a + b))
+        ours, theirs = measuring.interleaved(call, lambda: mx.eval(a + b), rounds=100, calls=200)
+        detail = f"{ours * 1e6:.1f} µs against {theirs * 1e6:.1f} µs"
+        measuring.report(f"One tiny operator, time against MLX's Python API, {way}", ours / theirs, detail, at_most=1.6)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """ResNet-18 through PomonaMLX, against the same network written by hand in MLX with batch norm folded."""
 
+import functools
 from typing import Any
 
 import measuring
@@ -40,15 +41,13 @@ def by_hand(net: Any) -> Any:
 def main() -> None:
     net = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
     image = torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0))
-    model, peer, pixels = (
-        pomona.load(measuring.lowered(torch.export.export(net, (image,)))),
-        by_hand(net),
-        image.numpy(),
-    )
-    np.testing.assert_allclose(model(image).numpy(), peer(pixels), atol=1e-3)
-    ours, theirs = measuring.interleaved(lambda: model(image), lambda: peer(pixels), rounds=12, calls=8)
-    detail = f"{ours * 1e3:.1f} ms against {theirs * 1e3:.1f} ms"
-    measuring.report("ResNet-18, time against hand-written MLX", ours / theirs, detail, at_most=1.0)
+    path, peer = measuring.lowered(torch.export.export(net, (image,))), functools.partial(by_hand(net), image.numpy())
+    for way in measuring.each_way():
+        call = functools.partial(pomona.load(path), image)
+        np.testing.assert_allclose(call().numpy(), peer(), atol=1e-3)
+        ours, theirs = measuring.interleaved(call, peer, rounds=12, calls=8)
+        detail = f"{ours * 1e3:.1f} ms against {theirs * 1e3:.1f} ms"
+        measuring.report(f"ResNet-18, time against hand-written MLX, {way}", ours / theirs, detail, at_most=1.0)
 
 
 if __name__ == "__main__":
