@@ -104,12 +104,12 @@ class SizeCheck:
 class Extent:
     """An int32 vector whose length is how much of a KV cache to attend over. Its elements are not read.
 
-    That is at least 1 and at most `most`. It may be less than `most` only if the integer input at the place `source`
-    has no negative element, and then it is at least the largest element plus `offset`.
+    That is at least 1 and at most `most`. It may be less than `most` only if the integer input or state `source` has
+    no negative element, and then it is at least the largest element plus `offset`.
     """
 
-    source: int
-    offset: int
+    source: int | str  # As in a RangeCheck.
+    offset: Any  # An expression of the signature's symbols.
     most: int
 
 
@@ -199,11 +199,13 @@ def _check_signature(manifest: Manifest) -> None:
     sources = {index for index, slot in enumerate(inputs) if slot.dtype} | {each.argument for each in manifest.state}
     expressions = [size for each in tensors for size in each.shape] + [slot.value for slot in inputs if slot.symbolic]
     expressions += [guard.holds for guard in signature.guards]
-    positions = {index for index, slot in enumerate(inputs) if slot.dtype in ("int32", "int64")}
+    dtypes: dict[int | str, str | None] = {index: slot.dtype for index, slot in enumerate(inputs)}
+    dtypes |= {each.argument: each.dtype for each in manifest.state}
+    positions = {source for source, dtype in dtypes.items() if dtype in ("int32", "int64")}
     longest = max((math.prod(each.shape) for each in manifest.state), default=0)
     for variant in manifest.variants:
         expressions += [end for check in variant.ranges for end in (check.start, check.stop)]
-        expressions += [check.holds for check in variant.sizes]
+        expressions += [check.holds for check in variant.sizes] + [each.offset for each in variant.extents]
         expressions += [size for shape in variant.empty_outputs.values() for size in shape]
         if not all(len(dim) == 3 and has_axis(*dim[:2]) for dim in variant.dims):
             raise _damaged("a variant names a dimension that no input has")

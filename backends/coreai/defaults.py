@@ -18,7 +18,7 @@ def get_default_compile_config() -> EdgeCompileConfig:
 def fusions(may_rewrite_weights: bool) -> list[passes.RulePass | passes.ProgramPass]:
     """The patterns that Core AI has a composite for, found before decomposition takes them apart."""
     composites = [passes.FuseRMSNormPass(), passes.FuseLayerNormPass(), passes.FuseAttentionPass()]
-    composites += [passes.FuseGroupedHeadsPass(), passes.FuseRoPEPass()]
+    composites += [passes.FuseGroupedHeadsPass(), passes.FuseCachedAttentionPass(), passes.FuseRoPEPass()]
     return [
         passes.RemoveNoOpsPass(),
         passes.CSEPass(),

@@ -40,9 +40,9 @@ def emit_function(g: Graph, name: str, program: ExportedProgram, state: Mapping[
     names = {node: state.get(node) or input_name(sources[node]) for node, shape in shapes.items() if 0 not in shape}
     types = [tensor_type(shapes[node], node.meta["val"].dtype) for node in names]
     is_static = all(None not in _static(shape) for shape in shapes.values())  # As the Neural Engine needs it to stay.
-    masks = {} if is_static else find_extents(program, state)
-    g.extents = list(dict.fromkeys(masks.values()))
-    labels: dict[Any, str] = names | {extent: extent_name(index) for index, extent in enumerate(g.extents)}
+    reads = {} if is_static else find_extents(program.graph, sources, lambda n: g.checks.on_host(g.scalars.simplify(n)))
+    g.extents = list({repr(extent): extent for extent in reads.values()}.values())
+    labels: dict[Any, str] = names | {index: extent_name(index) for index in range(len(g.extents))}
     function = ops.GraphOp(name, types + [tensor_type([None], torch.int32)] * len(g.extents), [], [*labels.values()])
     arguments = dict(zip(labels, function.arguments, strict=True))
     with function.block:
@@ -51,8 +51,8 @@ def emit_function(g: Graph, name: str, program: ExportedProgram, state: Mapping[
         for node, target in constants(program).items():
             if node not in state and node.users:
                 env[node] = _describe(g, g.constant(tensor_named(program, target)), node)
-        lengths = {extent: g.size(g.wrap(arguments[extent], torch.int32), 0) for extent in g.extents}
-        g.filled = {mask: lengths[extent] for mask, extent in masks.items()}
+        lengths = [g.size(g.wrap(arguments[index], torch.int32), 0) for index in range(len(g.extents))]
+        g.filled = {node: lengths[g.extents.index(extent)] for node, extent in reads.items()}
         run(g, program.graph_module, env)
         outputs = {output_name(index): env[node] for index, node in enumerate(user_outputs(program))}
         failed = g.checks.failed
@@ -99,7 +99,6 @@ def _describe(g: Graph, value: Value, node: Node, fake: Any = None) -> Value:
     span = node.meta.get(BOUNDS)
     described.sizes, described.bounds = sizes, span if isinstance(span, Interval) else None
     described.stored, described.exported = value.stored, list(fake.shape)
-    described.filled = g.filled.get(node)
     return described
 
 
@@ -128,7 +127,7 @@ def _lower(g: Graph, node: Node, env: dict[Node, Any]) -> Any:
         results: Any = [None] * len(fakes)
     else:
         args, kwargs = map_arg((node.args, node.kwargs), lambda source: argument(g, source, env))
-        g.result = fake
+        g.node, g.result = node, fake
         results = _call(g, node, args, kwargs)
         if is_scalar(node):
             return None

@@ -6,20 +6,23 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from pomona.backends.fx.shapes import same_size
+
 # What each operator computes. A backend that refuses one traces its plain form instead.
 PLAIN_FORMS: dict[OpOverload, Callable[..., Tensor]] = {}
 
 _LIBRARY = torch.library.Library("pomona", "FRAGMENT")
 
 
-def _define(schema: str, plain: Callable[..., Tensor]) -> OpOverload:
-    """Define an operator whose result has the shape, dtype and memory order of its first argument."""
+def _like_first(first: Tensor, *rest: object) -> Tensor:
+    return torch.empty_like(first)
 
-    def fake(first: Tensor, *rest: object) -> Tensor:
-        return torch.empty_like(first)
 
-    def eager(first: Tensor, *rest: object) -> Tensor:
-        return fake(first).copy_(plain(first, *rest))
+def _define(schema: str, plain: Callable[..., Tensor], fake: Callable[..., Tensor] = _like_first) -> OpOverload:
+    """`fake` gives the shape, dtype and memory order of the result."""
+
+    def eager(*operands: object) -> Tensor:
+        return fake(*operands).copy_(plain(*operands))
 
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, eager, "CompositeExplicitAutograd")
@@ -50,9 +53,30 @@ def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return torch.nn.functional.silu(gate) * up
 
 
+def _cached_attention(
+    q: Tensor, k: Tensor, v: Tensor, last: Tensor, first: Tensor | None, mask: Tensor | None, scale: float | None
+) -> Tensor:
+    slots = torch.arange(k.shape[-2])[None]
+    shown = slots <= last if first is None else (slots <= last) & (slots >= first)
+    shown = shown if mask is None else shown & mask
+    grouped = q.shape[-3] != k.shape[-3]
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, shown, scale=scale, enable_gqa=grouped)
+
+
+def _attended(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> Tensor:
+    return torch.empty_like(q) if same_size(q.shape[-1], v.shape[-1]) else q.new_empty(*q.shape[:-1], v.shape[-1])
+
+
 # Rotate-half over the whole last axis of x. cos and sin have the dtype of x, and broadcast to its shape.
 ROPE = _define("rope(Tensor x, Tensor cos, Tensor sin) -> Tensor", _rope)
 # x is [B, H, L, D], positions are integers [1 or B, L], and inv_freq is float32 [R / 2]. Features past R pass through.
 ROPE_AT = _define("rope_at(Tensor x, Tensor positions, Tensor inv_freq, float scale) -> Tensor", _rope_at)
 # gate and up have one shape and one dtype.
 SWIGLU = _define("swiglu(Tensor gate, Tensor up) -> Tensor", _swiglu)
+# k and v are a cache [..., heads, slots, width]. A query sees the slots from `first` to `last` that `mask` shows.
+# Those three broadcast to the scores, and the two integers have a last axis of 1. No slot beyond them is read.
+CACHED_ATTENTION = _define(
+    "cached_attention(Tensor q, Tensor k, Tensor v, Tensor last, Tensor? first, Tensor? mask, float? scale) -> Tensor",
+    _cached_attention,
+    _attended,
+)

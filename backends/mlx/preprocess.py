@@ -61,7 +61,7 @@ def _lower(part: Part, store: WeightStore) -> dict[str, object]:
         tensor = programs.tensor_named(program, target)
         if node in states:
             light = not tensor.dtype.is_floating_point
-            values[node] = g.value(tensor.dtype, tensor.shape, light=light, from_state=True)
+            values[node] = g.value(tensor.dtype, tensor.shape, light=light)
             initial[values[node]], names[target] = (states[node], tensor), states[node]
         else:
             values[node] = g.once(("weight", programs.identity(tensor)), functools.partial(g.constant, tensor))

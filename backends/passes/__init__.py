@@ -9,6 +9,7 @@ from pomona.backends.passes.cleanup.permutes import CanonicalizePermutePass, Col
 from pomona.backends.passes.cleanup.views import CollapseViewCopyPass, FuseViewCopyTransform
 from pomona.backends.passes.engine import PassGroup, ProgramPass, Rule, RulePass, fuse, rule
 from pomona.backends.passes.fusions.attention import FuseAttentionPass
+from pomona.backends.passes.fusions.caches import FuseCachedAttentionPass
 from pomona.backends.passes.fusions.grouped_heads import FuseGroupedHeadsPass
 from pomona.backends.passes.fusions.norms import FuseLayerNormPass, FuseRMSNormPass
 from pomona.backends.passes.fusions.rope import FuseRoPEPass
@@ -34,6 +35,7 @@ FUSIONS = (
     FuseLayerNormPass,
     FuseAttentionPass,
     FuseGroupedHeadsPass,
+    FuseCachedAttentionPass,
     FuseRoPEPass,
     FuseSwiGLUPass,
     FuseSiblingLinearsPass,

@@ -1,7 +1,7 @@
 """What the host settles before Core AI runs: the variant for a call's shapes, and the ranges of its integers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ class Call:
     variant: Variant
     ranges: dict[int | str, list[RangeCheck]]  # With numbers for their ends.
     empty_outputs: dict[str, list[int]]
+    extents: list[Extent]  # With numbers for their offsets.
 
 
 def plan_call(manifest: Manifest, inputs: Sequence[Any]) -> Call:
@@ -37,9 +38,10 @@ def plan_call(manifest: Manifest, inputs: Sequence[Any]) -> Call:
             start, stop = (int(evaluate(end, sizes)) for end in (each.start, each.stop))
             ranges.setdefault(each.source, []).append(RangeCheck(each.source, start, stop, each.purpose))
         empty = {name: [int(evaluate(n, sizes)) for n in shape] for name, shape in variant.empty_outputs.items()}
+        extents = [replace(each, offset=int(evaluate(each.offset, sizes))) for each in variant.extents]
     except (KeyError, TypeError, ValueError, ArithmeticError) as error:
         raise PomonaError(f"A size in the Core AI payload cannot be computed for these inputs: {error!r}.") from error
-    return Call(variant, ranges, empty)
+    return Call(variant, ranges, empty, extents)
 
 
 def _choose(manifest: Manifest, inputs: Sequence[Any]) -> Variant:

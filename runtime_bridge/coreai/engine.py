@@ -126,15 +126,17 @@ class Engine:
                 check_ranges(value.numpy(), call.ranges[index], f"Input {slot.name!r}")
             if input_name(index) in names:
                 arguments[input_name(index)] = NDArray(value.detach().to(_held_as(slot.dtype or "")).contiguous())
-        for index, extent in enumerate(call.variant.extents):
-            if extent_name(index) in names:
-                length = extent_length(extent, inputs[extent.source].numpy())
-                arguments[extent_name(index)] = NDArray(np.zeros(length, np.int32))
         for state in self.manifest.state:
             if state.argument in names or (state.written and 0 not in state.shape):
                 held = (written if state.written else arguments)[state.argument] = self._held(state, session)
                 if state.argument in call.ranges:
                     check_ranges(held.numpy(), call.ranges[state.argument], f"The buffer {state.name!r}")
+        for index, extent in enumerate(call.extents):
+            if extent_name(index) in names:
+                source = (
+                    inputs[extent.source] if isinstance(extent.source, int) else (arguments | written)[extent.source]
+                )
+                arguments[extent_name(index)] = NDArray(np.zeros(extent_length(extent, source.numpy()), np.int32))
         if written:
             session.begin_write()
         try:

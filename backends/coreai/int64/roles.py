@@ -63,6 +63,9 @@ def serving(graph: Graph, proven: Mapping[Node, Any]) -> set[Node]:
             angles.append(node.args[0])
         elif name == "scaled_dot_product_attention":
             masks += _nodes(named_arguments(node)["attn_mask"])
+        elif name == "cached_attention":
+            positions += _nodes(node.args[3:5])
+            masks += _nodes(node.args[5])
         elif name == "where":
             masks.append(node.args[0])
         elif name in ("_softmax", "_safe_softmax") and name_of(node.args[0]) == "add":

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from pomona.backends.coreai.ir.bindings import (
     INT32_MAX,
@@ -47,9 +48,10 @@ class Graph:
         self.checks = Checks(self, on_host)
         self.arguments: list[Value] = []  # Those of the function.
         self.extents: list[Extent] = []  # Those that it takes after them.
-        self.filled: dict[Any, Size] = {}  # Their lengths, by the nodes of the masks that they are for.
+        self.filled: dict[Node | None, Size] = {}  # Their lengths, by the nodes of the attentions that they are for.
         self.serials = itertools.count(1)
-        self.result: Any = None  # The fake value of the node that is being lowered.
+        self.node: Node | None = None  # The one that is being lowered.
+        self.result: Any = None  # Its fake value.
         self.memo: dict[Any, Any] = {}  # For values that later nodes of the same region can use again.
 
     @property

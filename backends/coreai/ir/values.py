@@ -29,7 +29,6 @@ class Value:
         self.bounds: Interval | None = None  # What its elements are proven to lie in.
         self.source: int | str | None = None  # The input or state whose elements, all of them, it rearranges.
         self.stored: torch.Tensor | None = None  # Its contents, if it is a weight.
-        self.filled: Size | None = None  # For a mask over a KV cache, where all that it shows ends.
 
     @property
     def ir(self) -> Any:

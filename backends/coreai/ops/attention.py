@@ -1,7 +1,6 @@
 """Attention and rotary embeddings, as Core AI's composites."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from pomona.backends.coreai.ir.bindings import ops
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.table import aten, floats_only, is_static, lowering
-from pomona.backends.fx.fused_ops import ROPE_AT
+from pomona.backends.fx.fused_ops import CACHED_ATTENTION, ROPE_AT
 from pomona.backends.fx.sizes import to_sympy
 
 
@@ -18,10 +17,10 @@ def _fits_composite(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    attn_mask: Any = None,
+    attn_mask: Tensor | None = None,
     dropout_p: float = 0,
     is_causal: bool = False,
-    **options: Any,
+    **options: object,
 ) -> str | None:
     if dropout_p:
         return "it has dropout"
@@ -63,24 +62,44 @@ def attention(
 ) -> Value:
     # Core AI aligns its causal mask to the lower right, which is the same only for a square.
     square = is_causal and attn_mask is None and q.sizes[-2] == k.sizes[-2]
-    factor = q.shape[-1] ** -0.5 if scale is None else float(scale)
-    inputs, mask, dead = {"query": q, "key": k, "value": v}, attn_mask, None
+    mask = attn_mask
     if is_causal and not square:
         visible = _causal(g, q, k)
-        mask = (
-            visible
-            if mask is None
-            else visible & mask
-            if mask.dtype == torch.bool
-            else g.where(visible, mask, -math.inf)
-        )
+        mask = visible if mask is None else g.where(visible, mask, False if mask.dtype == torch.bool else -math.inf)
+    return _attend(g, q, k, v, mask, scale, square)
+
+
+def _over_cache(
+    q: Tensor, k: Tensor, v: Tensor, last: Tensor, first: object, mask: object, scale: float | None
+) -> str | None:
+    return _fits_composite(q, k, v, scale=scale)
+
+
+@lowering(CACHED_ATTENTION, when=_over_cache)
+def cached_attention(
+    g: Graph, q: Value, k: Value, v: Value, last: Value, first: Value | None, mask: Value | None, scale: float | None
+) -> Value:
+    filled = g.filled.get(g.node, k.shape[-2])
+    key = "shown", getattr(filled, "raw", filled), *(x and x.ir for x in (last, first, mask))
+    if key not in g.memo:  # Every layer has the same one.
+        slots = g.arange(filled)
+        shown = slots <= last if first is None else (slots <= last) & (slots >= first)
+        if mask is not None:
+            shown = shown & (g.slice(mask, -1, 0, filled) if mask.shape[-1:] == [k.shape[-2]] else mask)
+        g.memo[key] = shown
+    return _attend(g, q, g.slice(k, -2, 0, filled), g.slice(v, -2, 0, filled), g.memo[key], scale)
+
+
+def _attend(
+    g: Graph, q: Value, k: Value, v: Value, mask: Value | None, scale: float | None, square: bool = False
+) -> Value:
+    """`square` asks for the causal mask of as many queries as keys."""
+    factor = q.shape[-1] ** -0.5 if scale is None else float(scale)
+    inputs, dead = {"query": q, "key": k, "value": v}, None
     if mask is not None:
-        key = "mask", mask.ir, q.dtype, q.ndim, mask.filled is None  # Every layer has the same one.
+        key = "mask", mask.ir, q.dtype, q.ndim
         if key not in g.memo:
-            shown = mask if mask.filled is None else g.slice(mask, -1, 0, mask.filled)
-            g.memo[key] = _without_dead_rows(g, g.with_rank(shown, q.ndim), q.dtype)
-        if mask.filled is not None:
-            inputs |= {name: g.slice(inputs[name], -2, 0, mask.filled) for name in ("key", "value")}
+            g.memo[key] = _without_dead_rows(g, g.with_rank(mask, q.ndim), q.dtype)
         inputs["attn_mask"], dead = g.memo[key]
     if q.ndim == 3:
         inputs = {name: g.unsqueeze(value, 1) for name, value in inputs.items()}

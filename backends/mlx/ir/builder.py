@@ -39,8 +39,7 @@ class Builder:
             step = self.statement(primitive, *arguments)
             step.on_host = metal_lacks_it
             light = not dtype.is_floating_point and all(source.light for source in sources)
-            from_state = bool(sources) and sources[0].from_state
-            step.results.append(self.value(dtype, shape, step=step, light=light, from_state=from_state))
+            step.results.append(self.value(dtype, shape, step=step, light=light))
             self._known[key] = step.results[0]
         return self._known[key]
 

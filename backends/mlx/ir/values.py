@@ -31,7 +31,6 @@ class Value:
     constant: torch.Tensor | None = None
     # Computed from integer inputs and state alone, so the host can read it without waiting for the GPU.
     light: bool = False
-    from_state: bool = False
 
     @property
     def ndim(self) -> int:

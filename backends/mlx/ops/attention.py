@@ -1,14 +1,12 @@
 """Attention and rotary position embeddings, on MLX's fused kernels."""
 
 import math
-from typing import Any
 
-import sympy
 import torch
 
-from pomona.backends.fx.fused_ops import ROPE, ROPE_AT
+from pomona.backends.fx.fused_ops import CACHED_ATTENTION, ROPE, ROPE_AT
 from pomona.backends.mlx.ir.graph import Graph, broadcast_shapes, floor_div, numel
-from pomona.backends.mlx.ir.values import Shape, Value
+from pomona.backends.mlx.ir.values import Shape, Size, Value
 from pomona.backends.mlx.ops.indexing import within
 from pomona.backends.mlx.table import lowering
 from pomona.backends.table import Unsupported
@@ -24,9 +22,11 @@ def attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
-    scale: Any = None,
+    scale: float | None = None,
     enable_gqa: bool = False,
+    ends_align: bool = False,
 ) -> Value:
+    """With `ends_align`, a causal mask ends at the lower right, as MLX's does. Eager's starts at the upper left."""
     if dropout_p:
         raise Unsupported("its dropout is random")
     rank = max(query.ndim, key.ndim, value.ndim)
@@ -58,16 +58,11 @@ def attention(
         result = attend(k, v, mask)
         return result if _hides_no_row(attn_mask) else g.where(alive, result, 0)
 
-    if is_causal and q.shape[2] != k.shape[2]:  # MLX aligns its own to the lower right, and eager to the upper left.
+    if is_causal and q.shape[2] != k.shape[2] and not ends_align:
         grid = (1, 1, q.shape[2], k.shape[2])
         result = attend(k, v, g.positions(grid, 3) <= g.positions(grid, 2))
     elif mask is None:
         result = attend(k, v, None, is_causal)
-    elif k.from_state and mask.light and mask.shape[3] == k.shape[2]:
-        # A KV cache is mostly unfilled, and the host can tell from the mask how far.
-        filled, is_dense = _filled_part(g, mask)
-        k, v, mask = g.slice(k, 2, 0, filled), g.slice(v, 2, 0, filled), g.slice(mask, 3, 0, filled)
-        (result,) = g.cond(is_dense, lambda: [attend(k, v, None)], lambda: [attend_masked(k, v, mask)])
     else:
         result = attend_masked(k, v, mask)
     return g.reshape(result, shape)
@@ -83,7 +78,7 @@ def scalable(g: Graph, mask: Value) -> Value:
     return g.maximum(mask, mask * 0.5 - 2.0**125)
 
 
-def _batched(g: Graph, x: Value, batch: Shape, heads: Any) -> Value:
+def _batched(g: Graph, x: Value, batch: Shape, heads: Size) -> Value:
     """`x` with one batch axis and this many heads."""
     return g.reshape(g.broadcast(x, (*batch, heads, *x.shape[-2:])), (numel(batch), heads, *x.shape[-2:]))
 
@@ -93,12 +88,31 @@ def _hides_no_row(mask: Value | None) -> bool:
     return known is not None and bool((known if known.dtype == torch.bool else known != -math.inf).any(-1).all())
 
 
-def _filled_part(g: Graph, mask: Value) -> tuple[Any, Any]:
-    """How many keys it takes to cover all that the mask shows, and whether it shows every one of those."""
-    ends = g.where(mask, g.positions(mask.shape, 3) + 1, 1)
-    filled = g.item(g.reduce("max", ends, range(4)))
-    shown = g.item(g.reduce("sum", g.cast(mask, torch.int32), range(4)))
-    return filled, sympy.Eq(shown, filled * numel(mask.shape[:3]))
+@lowering(CACHED_ATTENTION)
+def cached_attention(
+    g: Graph, q: Value, k: Value, v: Value, last: Value, first: Value | None, mask: Value | None, scale: float | None
+) -> Value:
+    """The host reads which slots any query sees. Where those are all that a causal mask shows, none is needed."""
+    count, slots = q.shape[-2], k.shape[-2]
+    final = g.minimum(g.maximum(g.reduce("max", last, range(last.ndim), keep=False), 0), slots - 1)
+    start, stop = 0, g.item(final) + 1
+    is_causal = last.eq(g.positions((count, 1), 0) + g.cast(final - (count - 1), torch.int32))
+    if first is not None:
+        start = g.item(g.minimum(g.maximum(g.reduce("min", first, range(first.ndim), keep=False), 0), final))
+        is_causal = is_causal & (first <= start)
+    k, v = (g.slice(x, x.ndim - 2, start, stop) for x in (k, v))
+    numbers = g.arange(stop - start) + start
+    shown = last >= numbers if first is None else (last >= numbers) & (first <= numbers)
+    if mask is not None:
+        shown = shown & (g.slice(mask, mask.ndim - 1, start, stop) if mask.shape[-1:] == (slots,) else mask)
+        return attention(g, q, k, v, shown, scale=scale)
+    is_causal = is_causal & (last >= start)
+    (result,) = g.cond(
+        g.item(g.reduce("all", is_causal, range(is_causal.ndim), keep=False)),
+        lambda: [attention(g, q, k, v, is_causal=True, scale=scale, ends_align=True)],
+        lambda: [attention(g, q, k, v, shown, scale=scale)],
+    )
+    return result
 
 
 @lowering(ROPE)

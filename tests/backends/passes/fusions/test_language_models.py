@@ -64,8 +64,8 @@ def assert_fully_fused(program, family, attention):
     if family == "gemma2":  # It caps the scores with tanh, which no fused form does.
         assert found["softmax"] == LAYERS
     else:
-        grouped = [node.kwargs["enable_gqa"] for node in find(program, "scaled_dot_product_attention")]
-        assert grouped == [True] * LAYERS
+        fused = find(program, "scaled_dot_product_attention") + find(program, "cached_attention")
+        assert [node.args[1].meta["val"].shape[1] for node in fused] == [2] * LAYERS  # No head of keys is repeated.
         assert found["softmax"] == found["masked_fill"] == 0
 
 
