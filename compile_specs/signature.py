@@ -13,6 +13,8 @@ from pomona.errors import PomonaError
 SIGNATURE_KEY = "pomona.signature"
 # The compile spec whose value is the same on all delegates of the methods that share state.
 SHARED_STATE_KEY = "pomona.shared_state"
+# The mark, in an input's meta["custom"], that puts it in `optional_inputs`.
+OPTIONAL_KEY = "pomona.optional"
 
 Tree = Any  # A nest of [kind, keys, children], with None for a leaf.
 
@@ -62,6 +64,7 @@ class Signature:
     guards: list[Guard] = field(default_factory=list)
     # Pairs of inputs that were one tensor at export, so that the method reads the second in place of the first.
     tied_inputs: list[list[int]] = field(default_factory=list)
+    optional_inputs: list[int] = field(default_factory=list)  # Zeros like the first input, if they are left out.
 
     def to_data(self) -> dict[str, Any]:
         return asdict(self)

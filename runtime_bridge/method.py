@@ -24,6 +24,7 @@ class Method:
             ["tuple", None, [None] * len(dim_orders)],
             ["dict", [], []],
         ]
+        self._optional = signature.optional_inputs if signature else []
         self._accepted: set[Any] = set()  # Checking costs more than a small model does, so skip a repeated one.
 
     def leaves(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
@@ -40,10 +41,11 @@ class Method:
         # As in Python, a parameter may be given by position or by name, however it was at export.
         known = names if all(tree is None for tree in positional) else []
         parameters = [*(known[: len(positional)] or [f"argument {i}" for i in range(len(positional))]), *keys]
-        if len(args) > len(parameters) or set(kwargs) != set(parameters[len(args) :]):
+        left_out = {names[index] for index in self._optional if index >= len(args)}
+        if len(args) > len(parameters) or {*kwargs, *left_out} != set(parameters[len(args) :]):
             given = f"{len(args)}" + (f" and {', '.join(kwargs)}" if kwargs else "")
             raise PomonaError(f"{self.name} takes {len(parameters)} input(s) ({', '.join(parameters)}), got {given}.")
-        values = [*args, *(kwargs[name] for name in parameters[len(args) :])]
+        values = [*args, *(kwargs.get(name) for name in parameters[len(args) :])]
         rows = zip([*positional, *named], values, parameters, strict=True)
         return [leaf for tree, value, name in rows for leaf in trees.flatten(tree, value, f"Input {name!r}")]
 
@@ -52,6 +54,8 @@ class Method:
         inputs: list[Any] = []
         kinds: list[Any] = []
         for value, order in zip(leaves, self._orders, strict=True):
+            if value is None and len(inputs) in self._optional and isinstance(inputs[0], torch.Tensor):
+                value = torch.zeros_like(inputs[0])
             if not isinstance(value, torch.Tensor):
                 value = self._converted(value, len(inputs))
             if isinstance(value, torch.Tensor):

@@ -30,8 +30,10 @@ def read_inputs(paths: Sequence[Path], signature: Signature) -> list[Any]:
     arrays = [(path, name, tensor) for path in paths for name, tensor in _read(path)]
     slots = [slot for slot in signature.inputs if slot.dtype or slot.symbolic]  # Constants need not be given.
     wanted = ", ".join(f"{slot.name}: {signature.describe(slot)}" for slot in slots) or "none"
-    if len(arrays) != len(slots):
+    left_out = [signature.inputs[index] for index in signature.optional_inputs if len(arrays) < len(slots)]
+    if len(arrays) != len(slots) - len(left_out):
         raise PomonaError(f"The model takes {len(slots)} input(s) ({wanted}), and the files hold {len(arrays)}.")
+    slots = [slot for slot in slots if slot not in left_out]
     given: dict[str, Tensor] = {}
     for path, name, tensor in arrays:
         if name is not None and (name in given or name not in [slot.name for slot in slots]):
@@ -40,11 +42,12 @@ def read_inputs(paths: Sequence[Path], signature: Signature) -> list[Any]:
             given[name] = tensor
     rest = [slot.name for slot in slots if slot.name not in given]
     given.update(zip(rest, (tensor for _, name, tensor in arrays if name is None), strict=True))
+    given |= {slot.name: torch.zeros_like(given[slots[0].name]) for slot in left_out}
 
     def value(name: str, is_tensor: bool) -> Any:
         return given[name] if is_tensor or given[name].ndim else given[name].item()
 
-    return [value(slot.name, bool(slot.dtype)) if slot in slots else slot.value for slot in signature.inputs]
+    return [value(slot.name, bool(slot.dtype)) if slot.name in given else slot.value for slot in signature.inputs]
 
 
 def _read(path: Path) -> list[tuple[str | None, Tensor]]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
+from pomona.compile_specs.signature import OPTIONAL_KEY
 from pomona.compile_specs.tokenizer import METHOD, Tokenizer
 from pomona.frontends.failures import reported_as, require_extra
 from pomona.frontends.quantization import affine
@@ -79,6 +80,9 @@ def import_pretrained(
         compress(module)
     with reported_as(f"torch.export cannot trace {name}"), torch.no_grad():
         program = torch.export.export(module, loaded.example, dynamic_shapes=loaded.dynamic)
+    for node in program.graph.find_nodes(op="placeholder"):
+        if node.name in loaded.optional:
+            node.meta["custom"] = {OPTIONAL_KEY: True}
     if not compress:
         traceable.require_faithful(name, program.module(), loaded.trials)
     packed = affine.quantize_weights(program, quantize, group_size) if quantize else {}

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -8,6 +9,7 @@ from torch import arange
 
 from pomona import PomonaError
 from pomona.frontends.hub import export_pretrained, import_pretrained
+from pomona.tools import arrays
 
 from ...tools import tiny_models
 
@@ -126,8 +128,17 @@ def test_a_model_takes_what_its_tokenizer_gives_and_answers_by_name(tmp_path, ba
     lowered = lower(backend, export_pretrained(tmp_path))
     inputs = tokenizer(["a b", "b"], ["b b a", "a"], padding=True, return_tensors="pt")
     assert lowered.calls == (1, 0) and inputs["token_type_ids"].any()
-    ours, theirs = lowered.load()(**inputs), model(**inputs)
-    assert_same([ours.start_logits, ours["end_logits"]], [theirs.start_logits, theirs.end_logits])
+    ids, mask, run = inputs["input_ids"], inputs["attention_mask"], lowered.load()
+    for ours, theirs in [
+        (run(**inputs), model(**inputs)),
+        (run(ids, mask), model(ids, mask)),
+        (run(ids, token_type_ids=None, attention_mask=mask), model(ids, mask)),
+    ]:
+        assert_same([ours.start_logits, ours["end_logits"]], [theirs.start_logits, theirs.end_logits])
+    with pytest.raises(PomonaError, match="takes 3 input"):
+        run(ids)
+    np.savez(tmp_path / "inputs.npz", attention_mask=mask, input_ids=ids)
+    assert_same(arrays.read_inputs([tmp_path / "inputs.npz"], run.signature()), [ids, mask, torch.zeros_like(ids)])
 
 
 def test_an_encoder_that_was_saved_without_its_head_gives_its_hidden_state(tmp_path):
