@@ -86,6 +86,9 @@ class FileState:
         self._turns[method] += 1
         return self.shared(method)
 
+    def is_settled(self, method: str) -> bool:
+        return not self._turns[method]
+
     def settle(self, method: str, program: ExportedProgram, backend: str) -> None:
         """Note what a partitioner has tagged, and fail if some method would get a copy of its own."""
         self._turns[method] -= 1
@@ -99,7 +102,7 @@ class FileState:
                 cause = f"{strangers[0]!r} has no partitioner of pomona's. Lower them all with the same one"
             elif len(set(holders.values())) > 1:
                 cause = f"they are on {' and '.join(sorted(set(holders.values())))}. Lower them with the same backend"
-            elif method not in holders and not self._turns[method]:
+            elif method not in holders and self.is_settled(method):
                 cause = (
                     f"in {method!r} it stays outside the delegate. Keep take_over_mutable_buffer on, and give it a "
                     "dtype that the backend has"

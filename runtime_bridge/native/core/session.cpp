@@ -71,6 +71,11 @@ Session::Scope::~Scope() { active = outer_; }
 
 Membership::Membership(et::BackendInitContext& context, et::ArrayRef<et::CompileSpec> specs) {
   if (!active) {
+    if (host_overlays_methods && find_spec(specs, "pomona.needs_own_memory")) {
+      fail(
+          "This method has state outside the delegate, which ExecuTorch's Runtime lets other methods overwrite. "
+          "Use pomona.load().");
+    }
     auto shared = find_spec(specs, "pomona.shared_state");
     given_ = shared ? shared_session(context.get_runtime_allocator(), *shared) : std::make_shared<Session>();
   } else if (auto signature = find_spec(specs, kSignatureKey)) {

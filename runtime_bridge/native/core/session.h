@@ -73,6 +73,10 @@ class Membership {
 
   Session& session() const;
 
+  // Whether the host's own way to load a file gives all methods one planned memory, as ExecuTorch's Python Runtime
+  // does.
+  static inline bool host_overlays_methods = false;
+
  private:
   std::shared_ptr<Session> given_;
 };

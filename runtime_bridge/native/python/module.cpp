@@ -42,6 +42,7 @@ void register_backends() {
     et::runtime_init();
     capture_log();
     check_interruption = check_signals;
+    Membership::host_overlays_methods = true;
     return mlx::register_backend() == et::Error::Ok && register_coreai_backend() == et::Error::Ok;
   }();
   if (!done) fail("ExecuTorch did not accept pomona's backends.");
