@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind, Outpu
 from torch.fx import Node
 from torch.utils._pytree import tree_structure
 
-from pomona.backends.fx.effects import Effects
+from pomona.backends.fx.effects import Effects, aliased
 from pomona.backends.fx.operators import functional, shielded
 from pomona.backends.fx.programs import (
     STORED,
@@ -172,6 +172,25 @@ def declare(program: ExportedProgram, shared: Mapping[str, str]) -> None:
         if target in shared and shared[target] not in done:
             done.add(shared[target])
             _write(program, node, target, node)
+    _copy_old_values(program)
+
+
+def _copy_old_values(program: ExportedProgram) -> None:
+    """Tracing again makes the writes one by one, so a new value must not be a view of something else that changes."""
+    output, specs = program.graph.output_node(), program.graph_signature.output_specs
+    results, changed = list(output.args[0]), {spec.target for spec in specs}
+    targets = placeholders(program, InputKind.BUFFER, InputKind.USER_INPUT)
+    for index, spec in enumerate(specs):
+        base = value = results[index]
+        while spec.target and base.op != "placeholder" and len(sources := aliased(base)) == 1:
+            base = sources[0]
+        if spec.target and base in targets and targets[base] in changed - {spec.target}:
+            with program.graph.inserting_before(output):
+                results[index] = program.graph.call_function(aten.clone.default, (value,))
+            with value.meta["val"].fake_mode:
+                results[index].meta = {"val": value.meta["val"].clone(), "nn_module_stack": {}}
+            spec.arg = TensorArgument(results[index].name)
+    output.args = (tuple(results),)
 
 
 def gather(program: ExportedProgram, shared: Collection[str], planner: Planner) -> None:
