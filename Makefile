@@ -17,7 +17,8 @@ test: $(INSTALLED)
 	$(PYTEST)
 
 test-all: $(INSTALLED)
-	$(PYTEST) -m ''
+	$(PYTEST) -m '' --mlx-calls=linux
+	$(PYTEST) -m '' --mlx-calls=mac -k 'not coreai'
 
 check-mac: $(INSTALLED)
 	$(BIN)/python .ci/check_mac.py
