@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from pomona.backends.fx.lowering import Lowering
-from pomona.backends.fx.programs import constants, mutated_buffers, private_copy, writers
+from pomona.backends.fx.programs import constants, mutated_buffers, writers
 from pomona.backends.partition import prepare, signatures, state, unrunnable
 from pomona.backends.partition.backend import in_our_words
 from pomona.backends.partition.decompose import standard_decompositions
@@ -123,7 +123,7 @@ class DelegatePartitioner(Partitioner):
         return PartitionResult(program, {tag: DelegationSpec(self.backend_id, specs) for tag in tags})
 
     def _functionalized(self, exported: ExportedProgram) -> ExportedProgram:
-        return prepare.functionalized(private_copy(exported), self.exclusions)
+        return state.functionalized(exported, lambda program: prepare.functionalized(program, self.exclusions))
 
     def _file_state(self, lowering: Lowering) -> state.FileState:
         return lowering.note(state.FileState, lambda: state.FileState.of(lowering.programs, self._functionalized))

@@ -21,6 +21,7 @@ from pomona.backends.fx.programs import (
     identity,
     mutated_buffers,
     placeholders,
+    private_copy,
     tensor_named,
     user_outputs,
     writers,
@@ -57,8 +58,8 @@ class FileState:
 
     def _survey(self, programs: Mapping[str, ExportedProgram], functionalize: Transform) -> None:
         names: dict[Hashable, str] = {}
-        for program in map(functionalize, filter(_may_write, programs.values())):
-            for target in _mutated(program):
+        for program in filter(_unsettled, programs.values()):
+            for target in _mutated(functionalize(program)):
                 name = f"{target}#{len(names)}" if target in names.values() else target
                 names.setdefault(identity(tensor_named(program, target)), name)
         for method, program in programs.items():
@@ -115,23 +116,46 @@ class FileState:
             )
 
 
-def _may_write(program: ExportedProgram) -> bool:
-    effects = Effects(program.graph, inputs_may_alias=False)
-    return bool(_mutated(program)) or not all(map(effects.is_settled, placeholders(program, *STORED)))
+def functionalized(exported: ExportedProgram, functionalize: Transform) -> ExportedProgram:
+    """torch cannot functionalize writes to views of one tensor, so each gets its own memory, if none overlap."""
+    program = private_copy(exported)
+    for views in _views_by_storage([exported]):
+        if len(views) > 1 and not _unsettled(exported).isdisjoint(views):
+            copies = {key: tensor.clone() for key, (_, tensor) in views.items()}
+            for table in (program.state_dict, program.constants):
+                stored = {name: x for name, x in table.items() if isinstance(x, torch.Tensor) and identity(x) in copies}
+                for name, x in stored.items():
+                    own = copies[identity(x)]
+                    table[name] = torch.nn.Parameter(own, False) if isinstance(x, torch.nn.Parameter) else own
+    program = functionalize(program)
+    _require_apart([exported], {identity(tensor_named(exported, target)) for target in _mutated(program)})
+    return program
+
+
+def _unsettled(program: ExportedProgram) -> set[Hashable]:
+    """The stored tensors that the program may write. Only its functional form tells which it does."""
+    effects, stored = Effects(program.graph, inputs_may_alias=False), placeholders(program, *STORED)
+    targets = [*_mutated(program), *(target for node, target in stored.items() if not effects.is_settled(node))]
+    return {identity(tensor_named(program, target)) for target in targets}
 
 
 def _mutated(program: ExportedProgram) -> list[str]:
     return [str(spec.target) for spec in program.graph_signature.output_specs if spec.kind in _MUTATIONS]
 
 
-def _require_apart(programs: Iterable[ExportedProgram], mutated: Collection[Hashable]) -> None:
-    by_storage: dict[int, dict[Hashable, tuple[str, torch.Tensor]]] = defaultdict(dict)
-    for program in programs if mutated else ():
+def _views_by_storage(programs: Iterable[ExportedProgram]) -> Iterable[dict[Hashable, tuple[str, torch.Tensor]]]:
+    """The stored tensors in use, with their names, grouped by the allocation that they lie in."""
+    found: dict[int, dict[Hashable, tuple[str, torch.Tensor]]] = defaultdict(dict)
+    for program in programs:
         for node, target in placeholders(program, *STORED).items():
             tensor = tensor_named(program, target)
             if node.users and type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.data_ptr():
-                by_storage[tensor.untyped_storage().data_ptr()][identity(tensor)] = target, tensor
-    for views in by_storage.values():
+                found[tensor.untyped_storage().data_ptr()][identity(tensor)] = target, tensor
+    return found.values()
+
+
+def _require_apart(programs: Iterable[ExportedProgram], mutated: Collection[Hashable]) -> None:
+    for views in _views_by_storage(programs):
         for key in views.keys() & set(mutated):
             name, written = views[key]
             for other, tensor in views.values():
@@ -160,7 +184,6 @@ def declare(program: ExportedProgram, shared: Mapping[str, str]) -> None:
     """
     signature, mutated = program.graph_signature, _mutated(program)
     state = {identity(tensor): tensor for tensor in (tensor_named(program, each) for each in [*mutated, *shared])}
-    _require_apart([program], state)
     for spec in signature.input_specs if state else ():
         if spec.kind in STORED and (key := identity(tensor_named(program, spec.target))) in state:
             spec.kind, spec.persistent = InputKind.BUFFER, spec.target in program.state_dict

@@ -33,3 +33,15 @@ def test_calls_and_loads_do_not_grow_memory(backend, tmp_path):
     grown = work(10_000, 200) - warm
     print(f"{backend}: {grown / 1e6:.1f} MB, {grown / warm:.2%}")
     assert grown < min(0.05 * warm, 40e6)
+
+
+def test_a_generous_maximum_costs_no_memory_at_load_or_in_a_fork():
+    model = Function(lambda m, x: x[:, None] * m.total.add_(1), total=torch.zeros(1024))
+    exported = export(model, [torch.ones(4)], [{0: torch.export.Dim("n", max=2**17)}])  # Its output: 512 MB.
+    lowered = lower("mlx", exported, take_over_mutable_buffer=False)
+    before = resident()
+    loaded = lowered.load()
+    loaded(torch.ones(3))
+    fork = loaded.fork()
+    assert fork(torch.ones(2)).unique().tolist() == [2]
+    assert resident() - before < 50e6

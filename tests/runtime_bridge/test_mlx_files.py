@@ -1,6 +1,7 @@
 """Sidecars, damage and stored formats of the MLX backend."""
 
 import functools
+import itertools
 import random
 import shutil
 import struct
@@ -9,9 +10,10 @@ from pathlib import Path
 import mlx_samples
 import pytest
 import torch
+from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir._serialize._program import deserialize_pte_binary, serialize_pte_binary
 from executorch.runtime import Runtime
-from harness import assert_same, export, lower
+from harness import assert_same, export, lower, partitioner
 from mlx_samples import CALLS, sealed
 
 import pomona
@@ -147,3 +149,22 @@ def test_files_of_each_format_version_still_run(tmp_path, name):
     loaded, model = pomona.load(tmp_path / "formats" / name), mlx_samples.every_kind_of_step()
     for call in CALLS:
         assert_same(loaded(*call), model(*call))
+
+
+@pytest.mark.parametrize("in_delegate", [True, False])
+def test_any_damage_to_the_index_of_a_ptd_from_executorchs_own_writer_is_survived(tmp_path, in_delegate):
+    options = {"uses_sidecar": True} if in_delegate else {"take_over_constant_data": False}
+    edge = to_edge_transform_and_lower(export(with_sidecar(0)[0], [X]), partitioner=[partitioner("mlx", **options)])
+    program, path = edge.to_executorch(ExecutorchBackendConfig(external_constants=True)), tmp_path / "model.pte"
+    pomona.save(program, path)
+    (sidecar,) = tmp_path.glob("*.ptd")
+    good, refused = sidecar.read_bytes()[:-12], 0  # Without the trailer that `save` adds.
+    for place, bit in itertools.product(range(400), (1, 0x80)):
+        sidecar.write_bytes(good[:place] + bytes([good[place] ^ bit]) + good[place + 1 :])
+        try:
+            pomona.load(path)(X)
+        except pomona.PomonaError:
+            refused += 1
+    assert refused > 200
+    sidecar.write_bytes(good)
+    assert_same(pomona.load(path)(X), with_sidecar(0)[0](X))

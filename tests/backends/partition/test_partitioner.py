@@ -162,3 +162,29 @@ def test_one_delegate_takes_what_the_other_leaves():
     lowered = Lowered(edge.to_executorch(), [])
     assert lowered.calls == (2, 0)
     assert_same(lowered.load()(x), model(x), tolerance=1e-6)
+
+
+def test_a_partitioner_remembers_nothing_of_the_last_model():
+    def scaled(factor):
+        return export(
+            Function(lambda m, x: m.table * 3 + x.long().clamp(0, 9), table=torch.tensor([factor, 1])), [randn(2)]
+        )
+
+    chosen = partitioner("coreai")
+    to_edge_transform_and_lower(scaled(2**40), partitioner=[chosen])
+    wide = len(chosen.refusals)
+    used, fresh = (
+        to_edge_transform_and_lower(scaled(2), partitioner=[each]) for each in (chosen, partitioner("coreai"))
+    )
+    assert len(chosen.refusals) < wide
+    assert used.to_executorch().buffer == fresh.to_executorch().buffer
+
+
+def test_an_error_of_torchs_comes_in_our_words(monkeypatch):
+    def fail(*_):
+        raise AssertionError("deep inside")
+
+    exported = export(torch.sin, [randn(2)])
+    monkeypatch.setattr(torch.export.ExportedProgram, "run_decompositions", fail)
+    with pytest.raises(pomona.PomonaError, match="Preparing the model failed with AssertionError: deep inside"):
+        lower("mlx", exported)

@@ -2,7 +2,9 @@ import copy
 
 import pytest
 import torch
-from harness import Function, Rejected, assert_same, check, export, lower, on_both
+from executorch.exir import to_edge_transform_and_lower
+from executorch.runtime import Runtime
+from harness import Function, Rejected, assert_same, check, export, lower, on_both, partitioner
 from torch import nn, randn, tensor
 from torch.export import Dim
 
@@ -123,3 +125,98 @@ def test_methods_that_could_not_share_their_state_are_refused(backend):
     model = running_total()
     with pytest.raises(pomona.PomonaError, match="share the mutated buffer 'total'"):
         lower(backend, {name: export(model, [randn(2)]) for name in "ab"}, take_over_mutable_buffer=False)
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"), [(["coreai"], "they are on Core AI and MLX"), ([], "'b' has no partitioner")]
+)
+def test_methods_on_different_backends_are_refused_only_if_they_share_state(other, cause):
+    def lowered(first, second):
+        chosen = {"a": [partitioner("mlx")], "b": [partitioner(name) for name in other]}
+        methods = {"a": export(first, [randn(2)]), "b": export(second, [randn(2)])}
+        return to_edge_transform_and_lower(methods, partitioner=chosen)
+
+    model = running_total()
+    with pytest.raises(pomona.PomonaError, match=cause):
+        lowered(model, model)
+    assert lowered(model, running_total()).methods == {"a", "b"}
+
+
+@on_both
+def test_a_norm_is_not_folded_from_statistics_that_another_method_updates(backend):
+    core, x = nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2)).eval(), randn(1, 2, 3)
+
+    def adapt(m, x):
+        m.core[1].running_mean.add_(x.mean((0, 2)) + 1)
+
+    methods = {"adapt": Function(adapt, core=core), "forward": core}
+    lowered = lower(backend, {name: export(module, [x]) for name, module in methods.items()})
+    assert lowered.calls == (2, 0)
+    loaded = lowered.load()
+    for name in ("forward", "adapt", "forward"):
+        assert_same(loaded.run(name, x), methods[name](x))
+
+
+@on_both
+def test_the_stock_runtime_shares_state_within_a_program_and_not_between_two(backend):
+    model, x = running_total(), torch.ones(2)
+    methods = {"step": export(model, [x]), "get": export(Function(lambda m: m.core.total, core=model), [])}
+    data = lower(backend, methods).program.buffer
+    programs = [Runtime.get().load_program(data) for _ in range(2)]
+    for program, count in zip(programs, (1, 3), strict=True):
+        for _ in range(count):
+            program.load_method("step").execute([x])
+    assert [program.load_method("get").execute([])[0].tolist() for program in programs] == [[6, -2], [8, 0]]
+
+
+def test_the_stock_runtime_refuses_state_that_other_methods_would_overwrite():
+    methods = {"step": export(running_total(), [randn(2)]), "other": export(torch.sin, [randn(9)])}
+    program = Runtime.get().load_program(lower("mlx", methods, take_over_mutable_buffer=False).program.buffer)
+    with pytest.raises(RuntimeError, match=r"Use pomona\.load"):
+        program.load_method("step")
+
+
+@pytest.mark.parametrize(("backend", "inside"), [("mlx", True), ("coreai", True), ("mlx", False)])
+def test_a_parameter_and_interleaved_views_are_state_and_each_write_sees_the_old_values(backend, inside):
+    def step(m, x):
+        m.odd.copy_(m.even)
+        m.even.copy_(m.weight)
+        m.weight.add_(x)
+        return m.odd * 2, m.even + 1
+
+    whole, weight = randn(6), nn.Parameter(randn(3), requires_grad=False)
+    model = Function(step, weight=weight, even=whole[::2], odd=whole[1::2])
+    check(backend, model, *[[randn(3)] for _ in range(4)], whole=inside, take_over_mutable_buffer=inside)
+
+
+def test_state_that_overlaps_what_another_method_reads_is_refused():
+    whole = torch.zeros(2, 4)
+    write, read = Function(lambda m, x: m.row.add_(x) * 2, row=whole[1]), Function(lambda m, x: m.all + x, all=whole)
+    with pytest.raises(pomona.PomonaError, match="'row' shares memory with 'all'"):
+        lower("mlx", {"write": export(write, [randn(4)]), "read": export(read, [randn(4)])})
+
+
+@pytest.mark.parametrize(("backend", "inside"), [("mlx", True), ("coreai", True), ("mlx", False)])
+def test_a_fork_starts_from_the_state_so_far_and_goes_its_own_way(backend, inside):
+    model, x = (
+        lower(backend, export(running_total(), [randn(2)]), take_over_mutable_buffer=inside).load(),
+        torch.ones(2),
+    )
+    model(x)
+    fork, twin = model.fork(), copy.deepcopy(model)
+    assert [model(x).tolist(), model(x).tolist(), fork(x).tolist()] == [[14, -2], [16, 0], [14, -2]]
+    del model
+    fork.reset()
+    assert [fork(x).tolist(), twin(x).tolist()] == [[12, -4], [14, -2]]
+
+
+def test_a_call_that_fails_after_a_write_outside_blocks_the_model_and_its_forks_until_reset():
+    model = Function(lambda m, x, i: m.total.add_(1).sum() + x[i], total=torch.zeros(2))
+    loaded = lower("coreai", export(model, [randn(2), tensor([1])]), take_over_mutable_buffer=False).load()
+    with pytest.raises(pomona.PomonaError, match="out of"):
+        loaded(randn(2), tensor([5]))
+    for attempt in (lambda: loaded(randn(2), tensor([0])), loaded.fork):
+        with pytest.raises(pomona.PomonaError, match=r"reset\(\)"):
+            attempt()
+    loaded.reset()
+    assert loaded(torch.ones(2), tensor([0])).item() == 3
