@@ -58,7 +58,7 @@ def _add_extents(body: Any) -> None:
 
 def _add_guards(signature: Any) -> None:
     del signature["buffers"]
-    signature.update(guards=[], tied_inputs=[])
+    signature.update(guards=[], tied_inputs=[], optional_inputs=[])
 
 
 MLX_PAYLOAD = Format("MLX payload", b"PMLX", 1)
