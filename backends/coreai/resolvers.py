@@ -3,21 +3,22 @@
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.fx import Graph as FxGraph
-from torch.fx.node import map_aggregate
+from torch.fx.node import Argument, map_aggregate
 
 from pomona.backends.coreai.ir.bindings import ATEN_RESOLVERS, CUSTOM_RESOLVERS, ir, narrowed
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.table import lowering
-from pomona.backends.table import Condition
+from pomona.backends.table import Condition, Operator
 
 
-def resolve(g: Graph, op: Any, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Value:
+def resolve(g: Graph, op: OpOverload, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Value:
     """The first result of coreai-torch's resolver for `op`. It has `dtype`, or else that of the first argument."""
     scratch, values = FxGraph(), dict[str, Any]()
 
-    def as_node(argument: Any) -> Any:
+    def as_node(argument: Argument) -> Argument:
         if not isinstance(argument, Value):
             return argument
         node = scratch.placeholder(f"operand_{len(values)}")
@@ -33,11 +34,7 @@ def resolve(g: Graph, op: Any, *args: Any, dtype: torch.dtype | None = None, **k
     return Value(g, result if isinstance(result, ir.Value) else result[0], dtype)
 
 
-def use_resolvers(*operators: Any, when: Condition | None = None) -> None:
+def use_resolvers(*operators: Operator, when: Condition | None = None) -> None:
     """Declare that coreai-torch's lowering of `operators` is exact, once the first argument has the result's dtype."""
     for op in operators:
-
-        def emit(g: Graph, x: Value, *args: Any, op: Any = op, **kwargs: Any) -> Value:
-            return resolve(g, op, x.to(g.dtype), *args, **kwargs)
-
-        lowering(op, when=when)(emit)
+        lowering(op, when=when)(lambda g, x, *args, op=op, **kwargs: resolve(g, op, x.to(g.dtype), *args, **kwargs))

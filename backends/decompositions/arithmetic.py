@@ -1,6 +1,7 @@
 """Elementwise operators that plainer ones express."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,19 @@ def is_integral(x: Tensor | Number, y: Tensor | Number) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
 
 
+@decomposition(aten.hardtanh.default)
+def hardtanh(x: Tensor, low: Number = -1, high: Number = 1) -> Tensor:
+    if x.is_floating_point():
+        return x.clamp(low, high)
+    return x.clamp(max(int(low), torch.iinfo(x.dtype).min), min(int(high), torch.iinfo(x.dtype).max))
+
+
+@decomposition(aten.elu.default)
+def elu(x: Tensor, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1) -> Tensor:
+    wide = widened(x)
+    return torch.where(wide > 0, wide * scale, (wide * input_scale).expm1() * (alpha * scale)).to(x.dtype)
+
+
 @decomposition(aten.sign.default)
 def sign(x: Tensor) -> Tensor:
     return x.clone() if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
@@ -46,3 +60,38 @@ def copysign(x: Tensor, other: Tensor | Number) -> Tensor:
 def round_decimals(x: Tensor, *, decimals: int) -> Tensor:
     wide, scale = widened(x), 10.0 ** abs(decimals)
     return ((wide * scale).round() / scale if decimals >= 0 else (wide / scale).round() * scale).to(x.dtype)
+
+
+@decomposition(aten.fmax.default)
+def fmax(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where(y.isnan() | (x > y), x, y)
+
+
+@decomposition(aten.fmin.default)
+def fmin(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where(y.isnan() | (x < y), x, y)
+
+
+@decomposition(aten.erfc.default)
+def erfc(x: Tensor) -> Tensor:
+    """1 - erf(x) loses the tail, so that comes from Laplace's continued fraction."""
+    if x.dtype == torch.float64:
+        return NotImplemented
+    z = fraction = x.float().clamp(min=1.5)
+    for term in range(24, 0, -1):
+        fraction = z + (term / 2) / fraction
+    result = torch.where(x > 1.5, (-z * z).exp() / (fraction * math.sqrt(math.pi)), 1 - x.float().erf())
+    return result.to(torch.result_type(x, 1.0))
+
+
+@decomposition(aten.linspace.default)
+def linspace(start: Number, end: Number, steps: int, **options: Any) -> Tensor:
+    """For integers eager truncates the ends first, and torch's decomposition does not."""
+    if (options.get("dtype") or torch.float32).is_floating_point or not any(isinstance(n, float) for n in (start, end)):
+        return NotImplemented
+    return torch._refs.linspace(int(start), int(end), steps, **options)
+
+
+@decomposition(aten.exp2.default)
+def exp2(x: Tensor) -> Tensor:
+    return torch.pow(2.0, x)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from pomona.backends.decompositions.registry import aten, decomposition, widened
+from pomona.backends.decompositions.registry import Number, aten, decomposition, widened
 
 
-def _edge_padded(x: Tensor, padding: Sequence[Any], *, reflect: bool) -> Tensor:
+def _edge_padded(x: Tensor, padding: Sequence[int], *, reflect: bool) -> Tensor:
     for axis, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True), 1):
         last = x.shape[-axis] - 1
         places = torch.arange(-before, last + 1 + after)
@@ -26,7 +26,7 @@ for _rank in (1, 2, 3):
 
 
 @decomposition(aten.repeat.default)
-def repeat(x: Tensor, repeats: Sequence[Any]) -> Tensor:
+def repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
     x = x[(None,) * (len(repeats) - x.dim())].clone()
     for axis, count in enumerate(repeats):  # One axis at a time keeps the rank low.
         if not (isinstance(count, int) and count == 1):
@@ -59,7 +59,7 @@ def unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return aten.index(x, [*[None] * dimension, places]).movedim(dimension + 1, -1)
 
 
-def _strided_places(size: Sequence[Any], stride: Sequence[Any], offset: Any) -> Tensor:
+def _strided_places(size: Sequence[int], stride: Sequence[int], offset: int | None) -> Tensor:
     places = torch.scalar_tensor(offset or 0, dtype=torch.int64)
     for count, step in zip(size, stride, strict=True):
         places = places[..., None] + torch.arange(count) * step
@@ -67,7 +67,7 @@ def _strided_places(size: Sequence[Any], stride: Sequence[Any], offset: Any) -> 
 
 
 @decomposition(aten.as_strided.default, aten.as_strided_copy.default)
-def as_strided(x: Tensor, size: Sequence[Any], stride: Sequence[Any], storage_offset: Any = None) -> Tensor:
+def as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Tensor:
     """`x` has to fill its storage. partition/prepare.py has replaced a view by its base."""
     memory = x.permute(x.dim_order()).flatten()
     return memory.index_select(0, _strided_places(size, stride, storage_offset).flatten()).view(size)
@@ -75,17 +75,16 @@ def as_strided(x: Tensor, size: Sequence[Any], stride: Sequence[Any], storage_of
 
 @decomposition(aten.as_strided_scatter.default)
 def as_strided_scatter(
-    x: Tensor, src: Tensor, size: Sequence[Any], stride: Sequence[Any], storage_offset: Any = None
-) -> Any:
+    x: Tensor, src: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> Tensor:
     if not x.is_contiguous() or x.storage_offset():
         return NotImplemented
-    return (
-        x.flatten().index_put((_strided_places(size, stride, storage_offset).flatten(),), src.flatten()).view(x.shape)
-    )
+    places = _strided_places(size, stride, storage_offset).flatten()
+    return x.flatten().index_put((places,), src.flatten()).view(x.shape)
 
 
 @decomposition(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
-def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor | Number) -> Tensor:
     """Not through index_copy, as torch does it, because that takes no negative index."""
     rows, fill = torch.atleast_1d(x), value.to(x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
     return aten.index_put(rows, [*[None] * (dim % rows.dim()), torch.atleast_1d(index)], fill).view(x.shape)
@@ -114,7 +113,7 @@ def is_mask(index: Any) -> bool:
 
 
 @decomposition(aten.index_put.default)
-def put_under_mask(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Tensor:
+def put_under_mask(x: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
     """`x[mask] = values` without a size that depends on the mask, where every selected place gets the same values."""
     *skipped, mask = indices
     if not is_mask(mask) or any(index is not None for index in skipped):
@@ -159,9 +158,8 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     # A source that is too short shows as an index out of range. The element in front serves the unmasked places.
     places = mask.flatten().cumsum(0, dtype=torch.int32) * mask.flatten()
-    return torch.where(
-        mask, torch.cat([source.new_zeros(1), source.flatten()]).index_select(0, places).view(x.shape), x
-    )
+    picked = torch.cat([source.new_zeros(1), source.flatten()]).index_select(0, places)
+    return torch.where(mask, picked.view(x.shape), x)
 
 
 @decomposition(aten.masked_select.default)
@@ -176,7 +174,13 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
 
 @decomposition(aten.searchsorted.Tensor)
 def searchsorted(
-    sequence: Tensor, x: Tensor, *, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
+    sequence: Tensor,
+    x: Tensor,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: object = None,
 ) -> Tensor:
     """Counts what lies before each value, which needs no sorter. NaN sorts last."""
     edges, values = sequence if sequence.dim() == 1 else sequence[..., None, :], x[..., None]

@@ -2,42 +2,37 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pomona.backends.decompositions.registry import along, decomposition, widened
-
-aten = torch.ops.aten
+from pomona.backends.decompositions.registry import PerAxis, along, aten, decomposition, each_axis, widened
 
 _MOST_SLICES = 8  # A wider window is gathered and reduced.
 
 
-def _each(values: int | Sequence[int], rank: int) -> list[int]:
-    values = [values] if isinstance(values, int) else list(values)
-    return values * (rank // len(values))
-
-
+@dataclass
 class _Windows:
     """The sliding windows along one axis, which counts from the end."""
 
-    def __init__(self, axis: int, size: Any, kernel: int, stride: int, pad: int, dilation: int, *, ceil: bool) -> None:
-        self.axis, self.size, self.kernel, self.stride, self.pad, self.dilation = (
-            axis,
-            size,
-            kernel,
-            stride,
-            pad,
-            dilation,
-        )
-        reach = dilation * (kernel - 1) + 1
-        self.count = (size + 2 * pad - reach + (stride - 1) * ceil) // stride + 1
-        if ceil:  # The last window has to start before the right padding.
-            self.count = torch.sym_min(self.count, (size + pad - 1) // stride + 1)
-        self.right = pad + (stride - 1) * ceil
+    axis: int
+    size: int
+    ceil: bool
+    kernel: int
+    stride: int
+    pad: int
+    dilation: int
+
+    def __post_init__(self) -> None:
+        reach = self.dilation * (self.kernel - 1) + 1
+        self.right = self.pad + self.stride - 1 if self.ceil else self.pad
+        self.count: Any = (self.pad + self.size + self.right - reach) // self.stride + 1
+        if self.ceil:  # The last window has to start before the right padding.
+            self.count = torch.sym_min(self.count, (self.size + self.pad - 1) // self.stride + 1)
 
     def starts(self) -> Tensor:
         return torch.arange(self.count) * self.stride - self.pad
@@ -46,7 +41,7 @@ class _Windows:
         """[count, kernel]: the index of each element of each window, which may lie in the padding."""
         return self.starts()[:, None] + torch.arange(self.kernel) * self.dilation
 
-    def reduce(self, x: Tensor, combine: Any, reduce: Any) -> Tensor:
+    def reduce(self, x: Tensor, combine: Callable[..., Tensor], reduce: Callable[..., Tensor]) -> Tensor:
         """`x` has its padding."""
         if self.kernel > _MOST_SLICES or not isinstance(self.size, int):
             return reduce(_gathered(x, self.axis, self.places() + self.pad), self.axis)
@@ -65,9 +60,9 @@ def _gathered(x: Tensor, axis: int, places: Tensor) -> Tensor:
     return aten.index(x, [*[None] * (x.dim() + axis), places])
 
 
-def _windows(x: Tensor, rank: int, kernel: Any, stride: Any, pad: Any, dilation: Any, ceil: bool) -> list[_Windows]:
-    options: Any = zip(*(_each(values, rank) for values in (kernel, stride or kernel, pad, dilation)), strict=True)
-    return [_Windows(axis, x.shape[axis], *row, ceil=ceil) for axis, row in enumerate(options, -rank)]
+def _windows(x: Tensor, rank: int, ceil: bool, kernel: PerAxis, stride: PerAxis, *rest: PerAxis) -> list[_Windows]:
+    options = zip(*(each_axis(option, rank) for option in (kernel, stride or kernel, *rest)), strict=True)
+    return [_Windows(axis, x.shape[axis], ceil, *row) for axis, row in enumerate(options, -rank)]
 
 
 def _first_maxima(x: Tensor, places: Sequence[Tensor]) -> Tensor:
@@ -93,13 +88,13 @@ def _lowest(x: Tensor) -> float:
 def _max_pool(
     rank: int,
     x: Tensor,
-    kernel_size: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    dilation: Any = 1,
+    kernel_size: PerAxis,
+    stride: PerAxis = (),
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
     ceil_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    windows = _windows(x, rank, kernel_size, stride, padding, dilation, ceil_mode)
+    windows = _windows(x, rank, ceil_mode, kernel_size, stride, padding, dilation)
     values = _padded(x, windows, _lowest(x))
     for axis in windows:
         values = axis.reduce(values, torch.maximum, torch.amax)
@@ -109,16 +104,16 @@ def _max_pool(
 def _avg_pool(
     rank: int,
     x: Tensor,
-    kernel_size: Any,
-    stride: Any = (),
-    padding: Any = 0,
+    kernel_size: PerAxis,
+    stride: PerAxis = (),
+    padding: PerAxis = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    windows = _windows(x, rank, kernel_size, stride, padding, 1, ceil_mode)
+    windows = _windows(x, rank, ceil_mode, kernel_size, stride, padding, 1)
     total = _padded(widened(x), windows, 0)
-    divisor: Any = 1
+    divisor: Tensor | int = 1
     for axis in windows:
         total = axis.reduce(total, torch.add, torch.sum)
         margin = axis.pad if count_include_pad else 0
@@ -132,7 +127,7 @@ def _avg_pool(
     return torch.div(total, divisor_override or divisor, rounding_mode=rounding).to(x.dtype)
 
 
-def _adaptive_places(size: Any, count: Any) -> Tensor:
+def _adaptive_places(size: int, count: int) -> Tensor:
     """[count, width]: the indices in each window, and -1 where a window is shorter than the widest."""
     outputs = torch.arange(count)
     starts, ends = outputs * size // count, ((outputs + 1) * size + count - 1) // count
@@ -142,7 +137,7 @@ def _adaptive_places(size: Any, count: Any) -> Tensor:
 
 
 @decomposition(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
-def adaptive_avg_pool(x: Tensor, output_size: Sequence[Any]) -> Tensor:
+def adaptive_avg_pool(x: Tensor, output_size: Sequence[int]) -> Tensor:
     result = widened(x)
     for axis, count in enumerate(output_size, -len(output_size)):
         places = _adaptive_places(x.shape[axis], count)
@@ -152,7 +147,7 @@ def adaptive_avg_pool(x: Tensor, output_size: Sequence[Any]) -> Tensor:
 
 
 @decomposition(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
-def adaptive_max_pool(x: Tensor, output_size: Sequence[Any]) -> tuple[Tensor, Tensor]:
+def adaptive_max_pool(x: Tensor, output_size: Sequence[int]) -> tuple[Tensor, Tensor]:
     places = [_adaptive_places(x.shape[axis], count) for axis, count in enumerate(output_size, -len(output_size))]
     values = x
     for axis, spots in enumerate(places, -len(places)):

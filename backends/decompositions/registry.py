@@ -12,15 +12,30 @@ from pomona.backends.table import OperatorTable
 
 Number: TypeAlias = int | float  # While a graph is traced, it may be symbolic.
 Dims: TypeAlias = int | Sequence[int] | None  # None, or an empty list, means all of them.
+PerAxis: TypeAlias = int | Sequence[int]  # A window's option: one value for all its axes, or one for each.
 
 SHARED = OperatorTable("The shared table")
 SHARED.decompositions.update(PLAIN_FORMS.items())
 decomposition = SHARED.decomposition
 
 
-def widened(x: Tensor) -> Tensor:
+def wide(dtype: torch.dtype) -> torch.dtype:
     """Eager computes on half precision in float32, and rounds once."""
-    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def widened(x: Tensor) -> Tensor:
+    return x if x.dtype == wide(x.dtype) else x.float()
+
+
+def axes_of(rank: int, dim: Dims) -> list[int]:
+    """The axes that a reduction's `dim` names, with none negative."""
+    return [axis % rank for axis in ([dim] if isinstance(dim, int) else dim or range(rank))] if rank else []
+
+
+def each_axis(option: PerAxis, rank: int) -> list[int]:
+    values = [option] if isinstance(option, int) else list(option)
+    return values * (rank // len(values))
 
 
 def promoted(x: Tensor | Number, y: Tensor | Number) -> list[Tensor]:

@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from pomona.backends.decompositions.registry import along, decomposition, widened
+from pomona.backends.decompositions.registry import along, aten, decomposition, widened
+from pomona.backends.table import Expansion
 from pomona.errors import PomonaError
 
-aten = torch.ops.aten
+Factors: TypeAlias = Sequence[float | None] | None  # A resize is given by its sizes, or by these.
 
 
 def _cubic(distance: Tensor, a: float) -> Tensor:
@@ -28,11 +29,11 @@ def _taps(source: Tensor, cubic: bool) -> tuple[Tensor, Tensor]:
     return positions, _cubic(distance, -0.75) if cubic else 1 - distance
 
 
-def _index(position: Tensor, size: Any) -> Tensor:
+def _index(position: Tensor, size: int) -> Tensor:
     return position.clamp(0, size - 1).int().clamp(0, size - 1)  # The second clamp catches NaN.
 
 
-def _ratio(size: Any, count: Any, factor: float | None, align_corners: bool, dtype: torch.dtype) -> Tensor:
+def _ratio(size: int, count: int, factor: float | None, align_corners: bool, dtype: torch.dtype) -> Tensor:
     """How far the source moves for each output, rounded as eager rounds it."""
     if align_corners:
         return torch.scalar_tensor(size - 1, dtype=dtype) / torch.scalar_tensor(count - 1, dtype=dtype).clamp(min=1)
@@ -41,7 +42,7 @@ def _ratio(size: Any, count: Any, factor: float | None, align_corners: bool, dty
     return torch.scalar_tensor(size, dtype=dtype) / torch.scalar_tensor(count, dtype=dtype)
 
 
-def _axes(x: Tensor, sizes: Any, factors: Sequence[float | None] | None) -> list[tuple[int, Any, float | None]]:
+def _axes(x: Tensor, sizes: Sequence[int] | None, factors: Factors) -> list[tuple[int, int, float | None]]:
     """(axis, output size, scale factor) for each axis that is resized."""
     rank = x.dim() - 2
     factors = [*(factors or ()), *[None] * rank][:rank]
@@ -49,11 +50,11 @@ def _axes(x: Tensor, sizes: Any, factors: Sequence[float | None] | None) -> list
     return list(zip(range(-rank, 0), sizes, factors, strict=True))
 
 
-def _scaled(size: Any, factor: Any) -> Any:
+def _scaled(size: int, factor: Any) -> int:
     return size * int(factor) if factor == int(factor) else torch.sym_int(size * factor)
 
 
-def _nearest(x: Tensor, sizes: Any, factors: Any, *, shift: float) -> Tensor:
+def _nearest(x: Tensor, sizes: Sequence[int] | None, factors: Factors, *, shift: float) -> Tensor:
     for axis, count, factor in _axes(x, sizes, factors):
         size, outputs = x.shape[axis], torch.arange(count, dtype=torch.float32)
         source = (outputs + shift) * _ratio(size, count, factor, False, torch.float32)
@@ -64,7 +65,9 @@ def _nearest(x: Tensor, sizes: Any, factors: Any, *, shift: float) -> Tensor:
     return x
 
 
-def _interpolated(x: Tensor, sizes: Any, align_corners: bool, factors: Any, *, cubic: bool, smooth: bool) -> Any:
+def _interpolated(
+    x: Tensor, sizes: Sequence[int] | None, align_corners: bool, factors: Factors, *, cubic: bool, smooth: bool
+) -> Tensor:
     if not x.dtype.is_floating_point:
         raise PomonaError("Eager resizes integer images in a fixed-point arithmetic of its own. Cast to float first.")
     result = widened(x)
@@ -83,7 +86,7 @@ def _interpolated(x: Tensor, sizes: Any, align_corners: bool, factors: Any, *, c
     return result.to(x.dtype)
 
 
-def _antialiasing(size: Any, outputs: Tensor, ratio: Tensor, cubic: bool) -> Tensor:
+def _antialiasing(size: int, outputs: Tensor, ratio: Tensor, cubic: bool) -> Tensor:
     """[size, count]: the filter, widened where the image shrinks."""
     inputs = torch.arange(size, dtype=outputs.dtype)[:, None]
     distance = (inputs + 0.5 - (outputs + 0.5) * ratio).abs() / ratio.clamp(min=1)
@@ -91,7 +94,7 @@ def _antialiasing(size: Any, outputs: Tensor, ratio: Tensor, cubic: bool) -> Ten
     return weights / weights.sum(0)
 
 
-def _declare(name: str, resize: Any) -> None:
+def _declare(name: str, resize: Expansion) -> None:
     """The `vec` overload takes a list of scale factors, and the default one takes them one by one."""
     packet, leading = getattr(aten, name), 2 if "nearest" in name else 3
     decomposition(packet.vec)(resize)

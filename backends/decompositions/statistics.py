@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from pomona.backends.decompositions.registry import along, decomposition, widened
-
-aten = torch.ops.aten
+from pomona.backends.decompositions.registry import Dims, Number, along, aten, axes_of, decomposition, widened
+from pomona.backends.decompositions.semantics import Binary
 
 
 def _moments(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor, Tensor]:
@@ -21,19 +20,25 @@ def _moments(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @decomposition(aten.var_mean.correction)
-def var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+def var_mean(
+    x: Tensor, dim: Dims = None, *, correction: Number | None = None, keepdim: bool = False
+) -> tuple[Tensor, ...]:
     if x.is_complex():
         return NotImplemented
-    dims = list(dim or range(x.dim())) if x.dim() else []
+    dims = axes_of(x.dim(), dim)
     mean, deviations, _ = _moments(widened(x), dims)
     freedom = math.prod(x.shape[axis] for axis in dims) - (1 if correction is None else correction)
-    variance: Any = (deviations * deviations).sum(dims, keepdim=keepdim) / torch.sym_max(freedom, 0)
+    variance = aten.div((deviations * deviations).sum(dims, keepdim=keepdim), torch.sym_max(freedom, 0))
     return variance.to(x.dtype), mean.view(variance.shape).to(x.dtype)
 
 
 @decomposition(aten.var.correction)
-def var(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return NotImplemented if x.is_complex() else var_mean(x, *args, **kwargs)[0]
+def var(x: Tensor, dim: Dims = None, **options: Any) -> Tensor:
+    return NotImplemented if x.is_complex() else var_mean(x, dim, **options)[0]
+
+
+def _like(x: Tensor, *results: Tensor) -> tuple[Tensor, ...]:
+    return tuple(result.to(x.dtype) for result in results)
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -55,46 +60,42 @@ def layer_norm(
 
 @decomposition(aten.native_group_norm.default)
 def group_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: Any, channels: int, area: Any, groups: int, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
+) -> tuple[Tensor, ...]:
     rows = widened(x).reshape(batch, groups, channels // groups * area)
     normalized, mean, scale = aten.native_layer_norm(rows, rows.shape[2:], None, None, eps)
-    return (
-        _affine(normalized.view(x.shape), weight, bias).to(x.dtype),
-        mean[..., 0].to(x.dtype),
-        scale[..., 0].to(x.dtype),
-    )
+    return _like(x, _affine(normalized.view(x.shape), weight, bias), mean[..., 0], scale[..., 0])
 
 
 @decomposition(aten._native_batch_norm_legit_no_training.default)
 def batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     scale = (widened(variance) + eps).rsqrt()
     centered = widened(x) - along(widened(mean), 1 - x.dim())
-    return (
-        _affine(centered, scale if weight is None else scale * weight, bias).to(x.dtype),
-        x.new_zeros(0),
-        x.new_zeros(0),
-    )
+    result = _affine(centered, scale if weight is None else scale * weight, bias)
+    return _like(x, result, x.new_zeros(0), x.new_zeros(0))
 
 
 @decomposition(aten._native_batch_norm_legit.no_stats)
 def batch_norm_of_batch(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, momentum: float, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     mean, deviations, variance = _moments(widened(x), [0, *range(2, x.dim())])
     scale = (variance + eps).rsqrt()
-    return (
-        _affine(deviations * scale, weight, bias).to(x.dtype),
-        mean.flatten().to(x.dtype),
-        scale.flatten().to(x.dtype),
-    )
+    return _like(x, _affine(deviations * scale, weight, bias), mean.flatten(), scale.flatten())
 
 
 @decomposition(aten._native_batch_norm_legit_functional.default)
 def batch_norm_with_update(
-    x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, training: bool, momentum: float, eps: float
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    training: bool,
+    momentum: float,
+    eps: float,
 ) -> tuple[Tensor, ...]:
     if not training:
         return *batch_norm(x, weight, bias, mean, variance, momentum, eps), mean.clone(), variance.clone()
@@ -135,7 +136,7 @@ def _ranked(x: Tensor) -> Tensor:
 
 
 @decomposition(aten.kthvalue.default)
-def kthvalue(x: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
     ordered = x.sort(dim=dim, stable=True)
     if not x.dim():
         return tuple(ordered)
@@ -154,7 +155,7 @@ def median(x: Tensor) -> Tensor:
     return median_along(x.flatten(), 0)[0]
 
 
-def _running_extreme(x: Tensor, dim: int, *, wins: Any) -> tuple[Tensor, Tensor]:
+def _running_extreme(x: Tensor, dim: int, *, wins: Binary[Tensor]) -> tuple[Tensor, Tensor]:
     """Each round doubles how far back a place has looked. The later of equals wins, and a NaN beats all."""
     if not x.dim():
         return x.clone(), torch.zeros_like(x, dtype=torch.int64)
@@ -169,38 +170,3 @@ def _running_extreme(x: Tensor, dim: int, *, wins: Any) -> tuple[Tensor, Tensor]
 
 decomposition(aten.cummax.default)(functools.partial(_running_extreme, wins=torch.ge))
 decomposition(aten.cummin.default)(functools.partial(_running_extreme, wins=torch.le))
-
-
-@decomposition(aten.fmax.default)
-def fmax(x: Tensor, y: Tensor) -> Tensor:
-    return torch.where(y.isnan() | (x > y), x, y)
-
-
-@decomposition(aten.fmin.default)
-def fmin(x: Tensor, y: Tensor) -> Tensor:
-    return torch.where(y.isnan() | (x < y), x, y)
-
-
-@decomposition(aten.erfc.default)
-def erfc(x: Tensor) -> Any:
-    """1 - erf(x) loses the tail, so that comes from Laplace's continued fraction."""
-    if x.dtype == torch.float64:
-        return NotImplemented
-    z = fraction = x.float().clamp(min=1.5)
-    for term in range(24, 0, -1):
-        fraction = z + (term / 2) / fraction
-    result = torch.where(x > 1.5, (-z * z).exp() / (fraction * math.sqrt(math.pi)), 1 - x.float().erf())
-    return result.to(torch.result_type(x, 1.0))
-
-
-@decomposition(aten.linspace.default)
-def linspace(start: Any, end: Any, steps: Any, **options: Any) -> Any:
-    """For integers eager truncates the ends first, and torch's decomposition does not."""
-    if (options.get("dtype") or torch.float32).is_floating_point or not any(isinstance(n, float) for n in (start, end)):
-        return NotImplemented
-    return torch._refs.linspace(int(start), int(end), steps, **options)
-
-
-@decomposition(aten.exp2.default)
-def exp2(x: Tensor) -> Tensor:
-    return torch.pow(2.0, x)

@@ -31,6 +31,7 @@ fault(*_RESIZES, when=_of(torch.float64, torch.uint8))  # So do they.
 fault(aten.max_pool2d_with_indices.default, aten.sign.default, when=lambda x, *rest: x.is_floating_point())  # For NaN.
 fault(aten.arange.start_step, when=_counts_in_floats)
 fault(aten.as_strided.default, when=lambda x, *rest: not is_contiguous(x))  # Outside, `x` becomes row-major.
+fault(aten.hardtanh.default, when=lambda x, low=-1, high=1: x.dtype == torch.uint8 and low < 0)  # It raises.
 fault(aten.nonzero.default, when=lambda x: x.dim() > 0)  # Not itself, but what reads its result.
 
 # These compute in a float that is too narrow.
@@ -85,11 +86,6 @@ def bias_alone(bias: Tensor, x: Tensor, y: Tensor, beta: Number = 1, alpha: Numb
 
 
 # The kernels raise for the rest, or do not exist.
-
-
-@repair(aten.hardtanh.default, when=lambda x, low=-1, high=1: x.dtype == torch.uint8 and low < 0)
-def unsigned_hardtanh(x: Tensor, low: Number = -1, high: Number = 1) -> Tensor:
-    return x.clamp(0, int(high))
 
 
 for _op in (aten.gather.default, aten.scatter.src, aten.scatter.value, aten.scatter_add.default):

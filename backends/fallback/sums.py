@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from pomona.backends.decompositions.registry import Dims, aten, widened
+from pomona.backends.decompositions.registry import Dims, aten, axes_of, widened
 from pomona.backends.fallback.table import fault, repair
 from pomona.backends.fx.shapes import Size
 
@@ -20,8 +20,7 @@ def _drifts(dtype: torch.dtype, sizes: Sequence[Size]) -> bool:
 
 
 def _reduced(x: Tensor, dim: Dims) -> list[Size]:
-    axes = [dim] if isinstance(dim, int) else dim or range(x.dim())
-    return [x.shape[axis] for axis in axes] if x.dim() else []
+    return [x.shape[axis] for axis in axes_of(x.dim(), dim)]
 
 
 def _is_long(x: Tensor, dim: Dims = None, *rest: object, dtype: torch.dtype | None = None, **options: object) -> bool:
@@ -38,7 +37,7 @@ def _is_inexact(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: to
 def total(x: Tensor, dim: list[int] | None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
     if _is_long(x, dim, dtype=dtype):
         return x.to(dtype or x.dtype).double().sum(dim, keepdim).to(dtype or x.dtype)
-    axes = sorted({x.dim(), *(axis % max(x.dim(), 1) for axis in dim or ())})  # With a second, it leaves that path.
+    axes = [*axes_of(x.dim(), dim), x.dim()]  # With a second, it leaves that path.
     result = x[..., None].sum(axes, keepdim, dtype=dtype)
     return result[..., 0] if keepdim else result
 

@@ -3,26 +3,22 @@
 from functools import cache
 from typing import Any
 
-import executorch.exir.passes.dim_order_ops_registry  # noqa: F401  (defines torch.ops.dim_order_ops)
 import torch
-from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch._ops import OpOverload
 from torch.fx import Node
 
+from pomona.backends.fx.operators import DIM_ORDER_CAST, DIM_ORDER_CLONE, aten, in_aten
 from pomona.backends.fx.shapes import is_static, same_type
-
-aten = torch.ops.aten
-DIM_ORDER_CAST = torch.ops.dim_order_ops._to_dim_order_copy.default
-DIM_ORDER_CLONE = torch.ops.dim_order_ops._clone_dim_order.default
+from pomona.backends.table import Args, Kwargs, Operator
 
 
-def overloads(*names: str) -> frozenset[Any]:
+def overloads(*names: str) -> frozenset[Operator]:
     """ATen overloads by name: "mul.Tensor", or "neg" for the default one."""
     parts = (name.partition(".") for name in names)
     return frozenset(getattr(getattr(aten, packet), overload or "default") for packet, _, overload in parts)
 
 
-def with_copies(*names: str) -> frozenset[Any]:
+def with_copies(*names: str) -> frozenset[Operator]:
     """The named view operators, and the `_copy` twins that stand for them in an edge graph."""
     parts = [name.partition(".") for name in names]
     return overloads(*names, *(f"{packet}_copy{dot}{overload}" for packet, dot, overload in parts))
@@ -46,20 +42,17 @@ METADATA_ASSERT = aten._assert_tensor_metadata.default
 SDPA = aten.scaled_dot_product_attention.default
 
 
-def op_of(node: Any) -> Any:
+def op_of(node: object) -> Any:
     """The ATen operator or Python function that `node` calls, or None when it is not a call."""
-    if not isinstance(node, Node) or node.op != "call_function":
-        return None
-    target = node.target
-    return target._op if isinstance(target, EdgeOpOverload) else target
+    return in_aten(node.target) if isinstance(node, Node) and node.op == "call_function" else None
 
 
 @cache
-def _defaults(op: OpOverload) -> dict[str, Any]:
+def _defaults(op: OpOverload) -> dict[str, object]:
     return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
-def by_name(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
+def by_name(op: OpOverload, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     """Every argument of a call by its name in the schema, in order, with defaults filled in."""
     defaults = _defaults(op)
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
@@ -77,12 +70,12 @@ def operand(node: Node) -> Node:
     return node.args[0] if node.args else next(iter(arguments(node).values()))  # type: ignore[return-value]
 
 
-def val(node: Any) -> Any:
+def val(node: object) -> Any:
     """The fake value that export recorded for `node`, or None."""
     return node.meta.get("val") if isinstance(node, Node) else None
 
 
-def is_tensor(node: Any) -> bool:
+def is_tensor(node: object) -> bool:
     return isinstance(val(node), torch.Tensor)
 
 

@@ -1,6 +1,7 @@
 """One name for an operator, whether a graph is in ATen or edge dialect."""
 
 import functools
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -9,14 +10,18 @@ from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  Defines the dim_order_ops namespace.
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
+from torch.fx.node import Argument, map_arg
+
+from pomona.backends.table import Args, Kwargs
 
 aten = torch.ops.aten
 
 _LIBRARY = torch.library.Library("pomona", "FRAGMENT")
-_ORIGINALS: dict[Any, Any] = {
-    torch.ops.dim_order_ops._to_dim_order_copy.default: aten._to_copy.default,
-    torch.ops.dim_order_ops._clone_dim_order.default: aten.clone.default,
+DIM_ORDER_CAST = torch.ops.dim_order_ops._to_dim_order_copy.default
+DIM_ORDER_CLONE = torch.ops.dim_order_ops._clone_dim_order.default
+_ORIGINALS: dict[object, OpOverload] = {
+    DIM_ORDER_CAST: aten._to_copy.default,
+    DIM_ORDER_CLONE: aten.clone.default,
     torch.ops.dim_order_ops._empty_dim_order.default: aten.empty.memory_format,
 }
 
@@ -33,9 +38,14 @@ def shielded(op: OpOverload) -> OpOverload:
     return twin
 
 
-def functional(target: Any) -> Any:
+def in_aten(target: object) -> Any:
+    """The ATen operator behind an edge one. Anything else is returned as it is."""
+    return target._op if isinstance(target, EdgeOpOverload) else target
+
+
+def functional(target: object) -> Any:
     """The ATen operator behind an edge, `*_copy`, dim-order or shielded one. Anything else is returned as it is."""
-    op = target._op if isinstance(target, EdgeOpOverload) else target
+    op = in_aten(target)
     if op in _ORIGINALS:
         return _ORIGINALS[op]
     if isinstance(op, OpOverload) and torch.Tag.view_copy in op.tags:
@@ -44,12 +54,12 @@ def functional(target: Any) -> Any:
     return op
 
 
-def keywords(node: Node) -> dict[str, Any]:
+def keywords(node: Node) -> dict[str, Argument]:
     """The node's keyword arguments as its functional operator takes them."""
     return {key: value for key, value in node.kwargs.items() if key != "dim_order"}
 
 
-def example_arguments(node: Node) -> tuple[Any, Any]:
+def example_arguments(node: Node) -> tuple[Args, Kwargs]:
     """The node's (args, kwargs), with fake tensors and SymInts in place of nodes."""
     return map_arg((node.args, keywords(node)), lambda source: source.meta.get("val"))
 
@@ -66,6 +76,21 @@ def bodies(node: Node) -> list[GraphModule]:
     return [body for body in found if isinstance(body, GraphModule)]
 
 
+def walk(
+    module: GraphModule,
+    values: dict[Node, Any],
+    constant: Callable[[Node, torch.Tensor], object],
+    call: Callable[[Node], object],
+) -> None:
+    """Given `values` for the placeholders of `module`, add a backend's value for each of its other nodes."""
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            held = getattr(module, node.target)
+            values[node] = constant(node, held) if isinstance(held, torch.Tensor) else held
+        elif node.op == "call_function":
+            values[node] = call(node)
+
+
 def to_functional(module: GraphModule) -> None:
     """Turn an edge graph back into ATen operators, in place. Strides in `meta["val"]` mean nothing afterwards."""
     for part in graphs(module):
@@ -74,7 +99,7 @@ def to_functional(module: GraphModule) -> None:
                 node.target, node.kwargs = functional(node.target), keywords(node)
 
 
-def operator_name(target: Any) -> str:
+def operator_name(target: object) -> str:
     """Such as "aten.add.Tensor"."""
     op = functional(target)
     return str(op) if isinstance(op, OpOverload) else getattr(op, "__name__", str(op))

@@ -20,6 +20,11 @@ def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(map(same_size, a, b))
 
 
+def may_be_equal(a: Sequence[object], b: Sequence[object]) -> bool:
+    """Whether two shapes, of any backend, agree in their rank and wherever both are static."""
+    return len(a) == len(b) and all(x == y for x, y in zip(a, b, strict=True) if type(x) is type(y) is int)
+
+
 def is_one(size: Size) -> bool:
     return isinstance(size, int) and size == 1
 
@@ -28,7 +33,7 @@ def is_static(shape: Sequence[Size]) -> bool:
     return all(isinstance(size, int) for size in shape)
 
 
-def is_last_axis(dims: Any, tensor: torch.Tensor) -> bool:
+def is_last_axis(dims: object, tensor: torch.Tensor) -> bool:
     """Whether an operator's `dim` argument, a number or a list, names the last axis alone."""
     dims = list(dims) if isinstance(dims, list | tuple) else [dims]
     return tensor.ndim > 0 and dims in ([-1], [tensor.ndim - 1])

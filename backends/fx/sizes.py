@@ -1,5 +1,6 @@
 """Symbolic sizes: from torch's SymInt to sympy, and from sympy to a payload's expressions."""
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -26,7 +27,7 @@ _OPERATORS = {
     **{"Add": "add", "Mul": "mul", "RoundToInt": "round", "ToFloat": "float", "Not": "not"},
     **{"Equality": "eq", "StrictLessThan": "lt"},
 }
-_IN_OTHER_TERMS: dict[str, Any] = {
+_IN_OTHER_TERMS: dict[str, Callable[..., Expression]] = {
     "Unequality": lambda a, b: ["not", ["eq", a, b]],
     "LessThan": lambda a, b: ["not", ["lt", b, a]],
     "GreaterThan": lambda a, b: ["not", ["lt", a, b]],
@@ -37,7 +38,7 @@ _IN_OTHER_TERMS: dict[str, Any] = {
 }
 
 
-def to_sympy(value: Any) -> Any:
+def to_sympy(value: object) -> Any:
     """A symbolic scalar as a sympy expression, or as a plain number where it is one. Comparing these adds no guard."""
     expression = value.node.expr if isinstance(value, SYMBOLIC) else value
     if isinstance(expression, sympy.logic.boolalg.BooleanAtom):
@@ -73,7 +74,7 @@ def to_expression(value: Any) -> Expression:
     return reduce(lambda left, right: [_OPERATORS[kind], left, right], operands)
 
 
-def linear_form(value: Any) -> tuple[sympy.Symbol, int, int] | None:
+def linear_form(value: object) -> tuple[sympy.Symbol, int, int] | None:
     """(symbol, scale, offset) where `value` is scale * symbol + offset, so that the symbol follows from it."""
     expression = to_sympy(value)
     if not isinstance(expression, sympy.Expr):

@@ -3,12 +3,14 @@
 import hashlib
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from pomona.backends.fx.sizes import to_expression
-from pomona.backends.mlx.ir.values import Body, Step, Value, nested, reads
+from pomona.backends.mlx.ir.values import Body, Operand, Step, Value, nested, reads
+
+Record: TypeAlias = dict[str, object]  # One map of the payload.
 
 _INLINE_BYTES = 64
 
@@ -23,8 +25,8 @@ class WeightStore:
     def __init__(self) -> None:
         self.blobs: dict[str, bytes] = {}
 
-    def describe(self, tensor: torch.Tensor) -> dict[str, Any]:
-        entry: dict[str, Any] = {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
+    def describe(self, tensor: torch.Tensor) -> Record:
+        entry: Record = {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
         flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
         flat.view(tensor.shape).copy_(tensor)
         data, width = flat.view(torch.uint8).numpy().tobytes(), tensor.element_size()
@@ -43,9 +45,9 @@ class Encoder:
     def __init__(self, store: WeightStore, states: Mapping[Value, tuple[str, torch.Tensor]]) -> None:
         self._store, self._states = store, states
         self._registers: dict[Value, int] = {}
-        self._weights: list[dict[str, Any]] = []
+        self._weights: list[Record] = []
 
-    def program(self, inputs: Mapping[str, Any], body: Body, updates: Sequence[str]) -> dict[str, Any]:
+    def program(self, inputs: Mapping[str, Operand], body: Body, updates: Sequence[str]) -> Record:
         """`body` yields the new value of each state in `updates`, and then the outputs."""
         described = [self._input(name, value) for name, value in inputs.items()]
         for state in self._states:
@@ -60,7 +62,7 @@ class Encoder:
             "outputs": yields[len(updates) :],
         }
 
-    def _input(self, name: str, value: Any) -> dict[str, Any]:
+    def _input(self, name: str, value: Operand) -> Record:
         if not isinstance(value, Value):
             return {"name": name, "symbol": str(value)}
         return {"name": name, "register": self._register(value), "dtype": dtype_name(value.dtype), "rank": value.ndim}
@@ -75,7 +77,7 @@ class Encoder:
                 self._weights.append({"register": register, **self._store.describe(value.constant)})
         return self._registers[value]
 
-    def _argument(self, argument: Any) -> Any:
+    def _argument(self, argument: object) -> Any:
         if isinstance(argument, Value):
             return self._register(argument)
         if isinstance(argument, Body):
@@ -84,7 +86,7 @@ class Encoder:
             return [self._argument(item) for item in argument]
         return dtype_name(argument) if isinstance(argument, torch.dtype) else to_expression(argument)
 
-    def _steps(self, body: Body) -> list[Any]:
+    def _steps(self, body: Body) -> list[object]:
         last_reader: dict[Value, Step] = {value: step for step in body.steps for value in (*reads(step), *step.results)}
         ends: dict[Step, list[Value]] = {step: [] for step in body.steps}
         kept = set(body.yields)

@@ -9,33 +9,31 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from pomona.backends.fx.operators import operator_name
+from pomona.backends.fx.operators import operator_name, walk
+from pomona.backends.fx.shapes import may_be_equal
 from pomona.backends.fx.sizes import to_sympy
-from pomona.backends.mlx.ir.graph import Graph
-from pomona.backends.mlx.ir.values import Value, nested
+from pomona.backends.mlx.ir.graph import Graph, numel
+from pomona.backends.mlx.ir.values import Operand, Value, nested
 from pomona.backends.mlx.table import TABLE
+from pomona.backends.table import Args, Kwargs
 from pomona.errors import PomonaError
 
 # Index tables, masks and the like are computed at lowering, up to this many elements.
 _FOLDED_ELEMENTS = 4096
 
 
-def translate(g: Graph, module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
+def translate(g: Graph, module: GraphModule, inputs: Sequence[Operand]) -> list[Any]:
     """The values of the module's outputs, given those of its placeholders."""
     values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
-    for node in module.graph.nodes:
-        if node.op == "get_attr":
-            found = getattr(module, node.target)
-            values[node] = g.constant(found) if isinstance(found, torch.Tensor) else found
-        elif node.op == "call_function":
-            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = args[0][args[1]] if node.target is operator.getitem else _call(g, node, args, kwargs)
+    walk(module, values, lambda node, tensor: g.constant(tensor), lambda node: _call(g, node, values))
     outputs = map_arg(module.graph.output_node().args[0], values.__getitem__)
     return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
 
 
-def _call(g: Graph, node: Node, args: Any, kwargs: Any) -> Any:
-    expected = node.meta.get("val")
+def _call(g: Graph, node: Node, values: dict[Node, Any]) -> object:
+    expected, (args, kwargs) = node.meta.get("val"), map_arg((node.args, node.kwargs), values.__getitem__)
+    if node.target is operator.getitem:
+        return operator.getitem(*args)
     if (folded := _folded(node, args, kwargs)) is not None:
         return g.constant(folded)
     result = TABLE.lowerings[node.target].emit(g, *args, **kwargs)
@@ -44,7 +42,7 @@ def _call(g: Graph, node: Node, args: Any, kwargs: Any) -> Any:
     return _conformed(g, node, result, expected)
 
 
-def _folded(node: Node, args: Any, kwargs: Any) -> torch.Tensor | None:
+def _folded(node: Node, args: Args, kwargs: Kwargs) -> torch.Tensor | None:
     """The node's value, if it is small and needs nothing that only a call provides."""
     op, expected, arguments = node.target, node.meta.get("val"), [args, list(kwargs.values())]
     if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or not isinstance(expected, torch.Tensor):
@@ -52,7 +50,7 @@ def _folded(node: Node, args: Any, kwargs: Any) -> torch.Tensor | None:
     arrays = list(nested(arguments, Value))
     if "empty" in op._opname or any(x.constant is None for x in arrays) or list(nested(arguments, sympy.Basic)):
         return None
-    sizes = [expected.numel(), *(x.constant.numel() for x in arrays)]
+    sizes = [expected.numel(), *(numel(x.shape) for x in arrays)]
     if not all(isinstance(size, int) and size <= _FOLDED_ELEMENTS for size in sizes):
         return None
     args, kwargs = map_aggregate((args, kwargs), lambda x: x.constant.contiguous() if isinstance(x, Value) else x)
@@ -62,12 +60,12 @@ def _folded(node: Node, args: Any, kwargs: Any) -> torch.Tensor | None:
         return None
 
 
-def _conformed(g: Graph, node: Node, result: Any, expected: Any) -> Any:
+def _conformed(g: Graph, node: Node, result: object, expected: object) -> Operand:
     """The result in the dtype that eager gives. Lowerings may compute in a wider one."""
     if not isinstance(expected, torch.Tensor):
         return result if isinstance(result, Value) else to_sympy(result)
     traced = tuple(map(to_sympy, expected.shape))
-    if not isinstance(result, Value) or not _may_be_equal(result.shape, traced):
+    if not isinstance(result, Value) or not may_be_equal(result.shape, traced):
         found = list(result.shape) if isinstance(result, Value) else type(result).__name__
         raise PomonaError(f"The MLX lowering of {operator_name(node.target)} gives {found}, not shape {list(traced)}.")
     result = g.cast(result, expected.dtype)
@@ -75,8 +73,3 @@ def _conformed(g: Graph, node: Node, result: Any, expected: Any) -> Any:
     known = [isinstance(size, int) or size.free_symbols <= g.symbols for size in traced]
     result.shape = tuple(new if ok else own for own, new, ok in zip(result.shape, traced, known, strict=True))
     return result
-
-
-def _may_be_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    pairs = zip(first, second, strict=False)
-    return len(first) == len(second) and all(a == b for a, b in pairs if isinstance(a, int) and isinstance(b, int))

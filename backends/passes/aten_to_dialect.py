@@ -1,6 +1,6 @@
 """The base class for passes that move ATen operators into a backend's own dialect."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -16,6 +16,7 @@ from pomona.backends.fx.nodes import op_of
 from pomona.backends.fx.tags import is_tagged
 from pomona.backends.passes.engine import graph_modules
 from pomona.backends.passes.rewriter import Rewriter
+from pomona.backends.table import Args, Kwargs, Operator
 from pomona.errors import PomonaError
 
 
@@ -23,9 +24,9 @@ from pomona.errors import PomonaError
 class DialectNodeSpec:
     """The call that takes a node's place. It must give the same shape and dtype."""
 
-    op: Any
-    args: Sequence[Any] = ()
-    kwargs: Mapping[str, Any] | None = None
+    op: Operator
+    args: Args = ()
+    kwargs: Kwargs | None = None
 
 
 Substitution = TypeVar("Substitution", bound=Callable[[Node, Any], DialectNodeSpec | None])
@@ -41,9 +42,9 @@ class AtenToDialectPass(ExportedProgramPassBase):
     Call it on the program's graph module, or on a program, as `transform_passes=` does.
     """
 
-    _substitutions: ClassVar[dict[Any, Callable[[Node, Any], DialectNodeSpec | None]]] = {}
+    _substitutions: ClassVar[dict[Operator, Callable[[Node, Any], DialectNodeSpec | None]]] = {}
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         cls._substitutions = {}
 
@@ -52,7 +53,7 @@ class AtenToDialectPass(ExportedProgramPassBase):
         self._rewriter: Rewriter | None = None
 
     @classmethod
-    def register_dialect_substitution(cls, target: Any) -> Callable[[Substitution], Substitution]:
+    def register_dialect_substitution(cls, target: Operator) -> Callable[[Substitution], Substitution]:
         """Register the function for `target`. An ATen target also covers its edge form."""
 
         def register(function: Substitution) -> Substitution:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from torch.fx import Node
 
 from pomona.backends.fx.nodes import arguments, is_tensor, op_of, operand, overloads, readers
 from pomona.backends.passes.engine import Rule
 from pomona.backends.passes.rewriter import Rewriter
+from pomona.backends.table import Operator
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Match:
     def get(self, name: str, default: Any = None) -> Any:
         return self.bound.get(name, default)
 
-    def bind(self, name: str, value: Any) -> Iterator["Match"]:
+    def bind(self, name: str, value: object) -> Iterator["Match"]:
         if name not in self.bound:
             yield Match({**self.bound, name: value}, self.calls)
         elif self.bound[name] == value:
@@ -40,15 +41,15 @@ class Pattern:
     """An expression to look for. `+`, `-`, `*` and `/` build calls, and `|` offers an alternative."""
 
     @property
-    def ops(self) -> frozenset[Any]:
+    def ops(self) -> frozenset[Operator]:
         """The operators that a match can end in."""
         return frozenset()
 
-    def search(self, rewriter: Rewriter, value: Any, match: Match) -> Iterator[Match]:
+    def search(self, rewriter: Rewriter, value: object, match: Match) -> Iterator[Match]:
         """Every way to extend `match` so that this pattern describes `value`."""
         raise NotImplementedError
 
-    def matches(self, rewriter: Rewriter, value: Any) -> Iterator[Match]:
+    def matches(self, rewriter: Rewriter, value: object) -> Iterator[Match]:
         return self.search(rewriter, value, Match())
 
     def __or__(self, other: "Pattern") -> "Pattern":
@@ -79,7 +80,7 @@ class Tensor(Pattern):
 
     name: str
 
-    def search(self, rewriter: Rewriter, value: Any, match: Match) -> Iterator[Match]:
+    def search(self, rewriter: Rewriter, value: object, match: Match) -> Iterator[Match]:
         if is_tensor(value):
             yield from match.bind(self.name, rewriter.origin(value))
 
@@ -90,7 +91,7 @@ class Number(Pattern):
 
     name: str
 
-    def search(self, rewriter: Rewriter, value: Any, match: Match) -> Iterator[Match]:
+    def search(self, rewriter: Rewriter, value: object, match: Match) -> Iterator[Match]:
         if (number := rewriter.constants.scalar(value)) is not None:
             yield from match.bind(self.name, number)
 
@@ -101,10 +102,10 @@ class _Either(Pattern):
     second: Pattern
 
     @property
-    def ops(self) -> frozenset[Any]:
+    def ops(self) -> frozenset[Operator]:
         return self.first.ops | self.second.ops
 
-    def search(self, rewriter: Rewriter, value: Any, match: Match) -> Iterator[Match]:
+    def search(self, rewriter: Rewriter, value: object, match: Match) -> Iterator[Match]:
         yield from self.first.search(rewriter, value, match)
         yield from self.second.search(rewriter, value, match)
 
@@ -118,23 +119,23 @@ class Call(Pattern):
 
     def __init__(
         self,
-        ops: Collection[Any],
-        *args: Any,
+        ops: Collection[Operator],
+        *args: object,
         name: str | None = None,
         where: Callable[[Node], bool] | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         self._ops, self._args, self._kwargs, self._name, self._where = frozenset(ops), args, kwargs, name, where
 
     @property
-    def ops(self) -> frozenset[Any]:
+    def ops(self) -> frozenset[Operator]:
         return self._ops
 
-    def search(self, rewriter: Rewriter, value: Any, match: Match) -> Iterator[Match]:
+    def search(self, rewriter: Rewriter, value: object, match: Match) -> Iterator[Match]:
         node = rewriter.origin(value)
         if op_of(node) not in self._ops or not rewriter.is_free(node) or (self._where and not self._where(node)):
             return
-        covered = [value]
+        covered = [cast(Node, value)]
         while covered[-1] is not node:
             covered.append(operand(covered[-1]))
         given = arguments(node)
@@ -143,7 +144,7 @@ class Call(Pattern):
             yield from found.bind(self._name, node) if self._name else (found,)
 
 
-def _search_all(rewriter: Rewriter, pairs: list[tuple[Any, Any]], match: Match) -> Iterator[Match]:
+def _search_all(rewriter: Rewriter, pairs: list[tuple[object, object]], match: Match) -> Iterator[Match]:
     if not pairs:
         yield match
         return

@@ -18,11 +18,8 @@ from pomona.backends.fx.constants import Constants
 from pomona.backends.fx.effects import Effects, aliased, is_pure
 from pomona.backends.fx.nodes import (
     CLONES,
-    DIM_ORDER_CAST,
-    DIM_ORDER_CLONE,
     METADATA_ASSERT,
     PERMUTES,
-    aten,
     is_identity,
     is_tensor,
     op_of,
@@ -31,8 +28,10 @@ from pomona.backends.fx.nodes import (
     readers,
     val,
 )
+from pomona.backends.fx.operators import DIM_ORDER_CAST, DIM_ORDER_CLONE, aten
 from pomona.backends.fx.shapes import memory_order, same_layout, same_type
 from pomona.backends.fx.tags import is_tagged
+from pomona.backends.table import Args, Kwargs, Operator
 
 _EDGE_FORMS = {
     aten.permute.default: aten.permute_copy.default,
@@ -46,7 +45,7 @@ _EDGE_FORMS = {
 _RESULT_KEYS = ("val", "tensor_meta", "unbacked_bindings", "spec", "example_value", "original_aten")
 
 
-def provenance(node: Node) -> dict[str, Any]:
+def provenance(node: Node) -> dict[str, object]:
     """The metadata that a replacement inherits: source lines, module path and tags."""
     return {key: value for key, value in node.meta.items() if key not in _RESULT_KEYS}
 
@@ -72,7 +71,7 @@ class Rewriter:
         typed = "val" in node.meta and all("val" in source.meta for source in node._input_nodes)
         return typed and self.effects.is_settled(node) and not is_tagged(node) and is_pure(node)
 
-    def producer(self, argument: Any, ops: Collection[Any]) -> Node | None:
+    def producer(self, argument: Any, ops: Collection[Operator]) -> Node | None:
         """`argument`, if it is a free call of one of `ops`."""
         return argument if op_of(argument) in ops and self.is_free(argument) else None
 
@@ -90,7 +89,7 @@ class Rewriter:
     def _before_restride(self, node: Node) -> Node | None:
         """The input of a permute, a copy and the inverse permute, as `fit` adds them after a fused operator."""
         copy = self.producer(operand(node), CLONES) if op_of(node) in PERMUTES else None
-        first = copy and self.producer(operand(copy), PERMUTES)
+        first = None if copy is None else self.producer(operand(copy), PERMUTES)
         if first is None:
             return None
         order = [permutation(first)[axis] for axis in permutation(node)]
@@ -126,10 +125,10 @@ class Rewriter:
         """Add a constant to the program."""
         return self.constants.store(name, tensor, self.mode)
 
-    def without_guards(self) -> AbstractContextManager[Any]:
+    def without_guards(self) -> AbstractContextManager[object]:
         return self.mode.shape_env.suppress_guards() if self.mode.shape_env else nullcontext()
 
-    def _infer(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _infer(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         with self.mode, self.without_guards(), enable_python_dispatcher(), torch.no_grad():
             return op(*args, **kwargs)
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from pomona.backends.coreai.int64.intervals import ANY, Interval, hull, symmetric
-from pomona.backends.fx.nodes import by_name
+from pomona.backends.fx.nodes import arguments
 from pomona.backends.fx.operators import functional
 from pomona.backends.fx.sizes import SYMBOLIC, to_expression, to_sympy
 from pomona.backends.table import Unsupported
@@ -47,11 +47,6 @@ MIXING = {
 def name_of(node: Node) -> str:
     op = functional(node.target)
     return op._opname if isinstance(op, OpOverload) and op.namespace in ("aten", "pomona") else ""
-
-
-def named_arguments(node: Node) -> dict[str, Any]:
-    """The node's arguments by their names in the schema, with the defaults filled in."""
-    return by_name(functional(node.target), node.args, node.kwargs)
 
 
 def sources_read(node: Node) -> list[Node]:
@@ -167,13 +162,13 @@ def of_node(node: Node, known: Mapping[Node, Any], items: Mapping[str, Interval]
     return [_as_stored(found, each) for each in fake]
 
 
-def of_type(fake: Any) -> Any:
+def of_type(fake: object) -> Any:
     if isinstance(fake, list | tuple):
         return [of_type(each) for each in fake]
     return Interval.of_dtype(fake.dtype) if isinstance(fake, torch.Tensor) else ANY
 
 
-def _as_stored(found: Interval, fake: Any) -> Interval:
+def _as_stored(found: Interval, fake: object) -> Interval:
     """Allow for the rounding of a float, and for an integer that wraps around."""
     if not isinstance(fake, torch.Tensor):
         return found
@@ -188,10 +183,10 @@ def _as_stored(found: Interval, fake: Any) -> Interval:
 class _Operands:
     def __init__(self, node: Node, known: Mapping[Node, Any], items: Mapping[str, Interval]) -> None:
         self.node, self.known, self.items = node, known, items
-        self.given = named_arguments(node)
+        self.given = arguments(node)
         self.values = list(self.given.values())
 
-    def of(self, argument: Any) -> Interval:
+    def of(self, argument: object) -> Interval:
         parts = [self.known[x] if isinstance(x, Node) else Interval.around([x]) for x in tree_leaves(argument)]
         return hull(*parts)
 

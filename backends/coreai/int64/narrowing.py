@@ -97,11 +97,11 @@ class Analysis:
         return None
 
 
-def is_wide(fake: Any) -> bool:
+def is_wide(fake: object) -> bool:
     return isinstance(fake, torch.SymInt) or getattr(fake, "dtype", None) == torch.int64
 
 
-def _symbols(fake: Any) -> Iterable[Any]:
+def _symbols(fake: object) -> Iterable[Any]:
     return getattr(to_sympy(fake), "free_symbols", ())
 
 

@@ -8,8 +8,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from pomona.backends.coreai.int64.bounds import MIXING, SELECTING, name_of, named_arguments
+from pomona.backends.coreai.int64.bounds import MIXING, SELECTING, name_of
 from pomona.backends.coreai.int64.intervals import INT32
+from pomona.backends.fx.nodes import arguments
 from pomona.backends.fx.operators import bodies
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
@@ -19,7 +20,7 @@ _LOGIC = {f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and"
 
 def index_operands(node: Node) -> list[Node]:
     """The tensors that `node` uses as indices."""
-    given = named_arguments(node) if name_of(node) else {}
+    given = arguments(node) if name_of(node) else {}
     return _nodes([given.get("index"), given.get("indices")])
 
 
@@ -62,7 +63,7 @@ def serving(graph: Graph, proven: Mapping[Node, Any]) -> set[Node]:
         elif name in ("sin", "cos") and not _is_integral(node.args[0]):
             angles.append(node.args[0])
         elif name == "scaled_dot_product_attention":
-            masks += _nodes(named_arguments(node)["attn_mask"])
+            masks += _nodes(arguments(node)["attn_mask"])
         elif name == "cached_attention":
             positions += _nodes(node.args[3:5])
             masks += _nodes(node.args[5])
@@ -109,7 +110,7 @@ def _carried(node: Node) -> list[Node]:
     """The operands whose elements `node` passes on."""
     name = name_of(node)
     if name in MIXING:
-        return _nodes([named_arguments(node)[key] for key in MIXING[name]])
+        return _nodes([arguments(node)[key] for key in MIXING[name]])
     if node.target is operator.getitem:
         source: Any = node.args[0]
         return [] if name_of(source) in _WITH_PLACES and node.args[1] == 1 else [source]

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import coreai.authoring as authoring  # First: the dialect and this package import each other.
 import ml_dtypes
@@ -11,29 +11,21 @@ import torch
 from coreai._compiler import ir as _ir
 from coreai._compiler._mlir_libs._coreaiIR._bindings.mlir.dialects.coreai import register_should_const_folding_hook
 from coreai._compiler.dialects import coreai as _ops
+from coreai._compiler.ir import Attribute, Module
 
 with warnings.catch_warnings():
     # It warns about any torch newer than its own tests. Ours hold each resolver that we use to eager.
     warnings.filterwarnings("ignore", "coreai-torch has only been validated")
     from coreai_torch import generate_composite_decl
     from coreai_torch._aten_to_core import _aten_to_core_resolver as ATEN_RESOLVERS
-    from coreai_torch._compression import custom_layers  # noqa: F401  Defines torch.ops.coreai.
+    from coreai_torch._compression import custom_layers  # Defines torch.ops.coreai.
     from coreai_torch._custom_to_core import _custom_to_core_resolver as CUSTOM_RESOLVERS
     from coreai_torch._type_mapping import TORCH_TO_COREAI_DTYPE
-
-__all__ = [
-    "ATEN_RESOLVERS",
-    "CUSTOM_RESOLVERS",
-    "authoring",
-    "generate_composite_decl",
-    "ir",
-    "ops",
-    "register_should_const_folding_hook",
-]
 
 # Their stubs leave out much of what they have.
 ir: Any = _ir
 ops: Any = _ops
+Raw: TypeAlias = _ir.Value  # The result of an operation, as Apple's builders take it.
 
 # Types narrower than a byte, by their bits. PyTorch only names them, and holds their values in 8 bits.
 SIGNED = {bits: getattr(torch, f"int{bits}") for bits in (2, 4)}
@@ -51,19 +43,19 @@ def element_type(dtype: torch.dtype) -> Any:
     return TORCH_TO_COREAI_DTYPE[narrowed(dtype)]()
 
 
-def tensor_type(shape: Sequence[Any], dtype: torch.dtype) -> Any:
+def tensor_type(shape: Sequence[object], dtype: torch.dtype) -> Any:
     """A size that is not an int is dynamic."""
     dynamic = ir.ShapedType.get_dynamic_size()
     return ir.RankedTensorType.get([size if isinstance(size, int) else dynamic for size in shape], element_type(dtype))
 
 
-def to_numpy(tensor: torch.Tensor) -> Any:
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     tensor = tensor.detach().to(narrowed(tensor.dtype)).contiguous()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return tensor.numpy()
 
 
-def unsigned(numbers: Any) -> Any:
+def unsigned(numbers: int | Sequence[int]) -> Raw:
     """A constant of the type that Core AI wants for strides, paddings and permutations."""
     return ops.constant(np.array(numbers, np.uint32))

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import sympy
 import torch
 
-from pomona.backends.coreai.ir.bindings import INT32_MAX, INT32_MIN, ops
+from pomona.backends.coreai.ir.bindings import INT32_MAX, INT32_MIN, Raw, ops
 from pomona.backends.coreai.ir.values import Value
-from pomona.backends.table import Unsupported
+from pomona.backends.table import Entry, Unsupported
 from pomona.compile_specs.coreai_manifest import RangeCheck, SizeCheck
 from pomona.compile_specs.expressions import Expression
 
@@ -20,14 +20,14 @@ _EMPTY = "At these sizes a tensor of the model is empty, which Core AI cannot ru
 
 
 class Checks:
-    def __init__(self, g: "Graph", on_host: Callable[[Any], Expression | None]) -> None:
+    def __init__(self, g: "Graph", on_host: Callable[[object], Expression | None]) -> None:
         """`on_host` gives a size in the terms that the engine knows before a call, or None."""
         self._g, self.on_host = g, functools.cache(on_host)
         self.ranges: list[RangeCheck] = []
         self.sizes: list[SizeCheck] = []
         self.failures: list[str] = []
         self.failed: Value | None = None  # 0, or the place in `failures`, from 1, of a check that did not hold.
-        self.guarded: dict[Any, tuple[Any, Value]] = {}  # Scatters that give back their base once `failed` is set.
+        self.guarded: dict[Raw, tuple[Raw, Value]] = {}  # Scatters that give back their base once `failed` is set.
 
     def index(self, index: Value, x: Value, dim: int, *, wraps: bool = False) -> Value:
         """`index`, made safe to use along `dim` of `x`. With `wraps`, a negative one counts from the end."""
@@ -86,19 +86,19 @@ class Checks:
             return new
         return self._g.where(self.failed.eq(0), new, old)
 
-    def require_elements(self, size: Any, message: str = _EMPTY) -> None:
+    def require_elements(self, size: int | sympy.Basic, message: str = _EMPTY) -> None:
         """Core AI's runtime aborts, or reads stray memory, when a dynamic size turns out to be 0."""
         if isinstance(size, int) and size <= 0:
             raise Unsupported(message.lower().rstrip("."))
         if isinstance(size, sympy.Basic) and (value := self.on_host(size)) is not None:
             self._add(self.sizes, SizeCheck(["lt", 0, value], message))
 
-    def require_small(self, size: Any) -> None:
+    def require_small(self, size: int | sympy.Basic) -> None:
         if (value := self.on_host(size)) is not None:
             fits = ["min", ["lt", INT32_MIN, value], ["lt", value, INT32_MAX]]
             self._add(self.sizes, SizeCheck(fits, "At these sizes the model computes a number too large for 32 bits."))
 
     @staticmethod
-    def _add(items: list[Any], item: Any) -> None:
+    def _add(items: list[Entry], item: Entry) -> None:
         if item not in items:
             items.append(item)

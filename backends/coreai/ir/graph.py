@@ -4,10 +4,11 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Node
 
@@ -23,7 +24,7 @@ from pomona.backends.coreai.ir.bindings import (
 )
 from pomona.backends.coreai.ir.checks import Checks
 from pomona.backends.coreai.ir.scalars import Scalars
-from pomona.backends.coreai.ir.values import Size, Value
+from pomona.backends.coreai.ir.values import Builder, Operand, Size, Value
 from pomona.backends.coreai.ir.weights import Weights
 from pomona.compile_specs.coreai_manifest import Extent
 
@@ -42,7 +43,7 @@ class Graph:
 
     ops = ops
 
-    def __init__(self, shared: Shared, fixed: dict[Any, int], on_host: Callable[[Any], Any]) -> None:
+    def __init__(self, shared: Shared, fixed: dict[sympy.Symbol, int], on_host: Callable[[Any], Any]) -> None:
         self._module, self._composites, self.weights = shared.module, shared.composites, shared.weights
         self.scalars = Scalars(self, fixed)
         self.checks = Checks(self, on_host)
@@ -79,7 +80,7 @@ class Graph:
         value.stored = tensor
         return value
 
-    def operand(self, value: Any, dtype: torch.dtype) -> Value:
+    def operand(self, value: Operand, dtype: torch.dtype) -> Value:
         """A Value or a Python number, as a Value of `dtype`."""
         if isinstance(value, Value):
             return self.cast(value, dtype)
@@ -87,7 +88,7 @@ class Graph:
         literal.is_literal = True
         return literal
 
-    def elementwise(self, op: Callable[..., Any], operands: Sequence[Value], dtype: torch.dtype) -> Value:
+    def elementwise(self, op: Builder, operands: Sequence[Value], dtype: torch.dtype) -> Value:
         """Apply `op`, and keep track of whether this is still arithmetic on sizes."""
         # Core AI moves a reshape past an operation whose other operand has a lower rank, and takes its sizes for 1.
         rank = max(each.ndim for each in operands)
@@ -123,8 +124,8 @@ class Graph:
             return x
         return self.elementwise(lambda raw: ops.CastOp(tensor_type(x.shape, dtype), raw).result, [x], dtype)
 
-    def where(self, condition: Value, a: Any, b: Any) -> Value:
-        dtype = (a if isinstance(a, Value) else b).dtype
+    def where(self, condition: Value, a: Operand, b: Operand) -> Value:
+        dtype = next(each.dtype for each in (a, b) if isinstance(each, Value))
         return self.elementwise(ops.broadcasting_where, [condition, *(self.operand(v, dtype) for v in (a, b))], dtype)
 
     def size(self, x: Value, dim: int) -> Size:
@@ -156,7 +157,7 @@ class Graph:
         shape = self.vector(sizes) if sizes else unsigned([])
         return Value(self, ops.ReshapeOp(x.ir, shape, results=[tensor_type(sizes, x.dtype)]).result, x.dtype)
 
-    def retype(self, x: Value, shape: Sequence[Any]) -> Value:
+    def retype(self, x: Value, shape: Sequence[object]) -> Value:
         """`x`, with a static size wherever `shape` has one. Core AI's inference often loses them."""
         if all(have is not None or not isinstance(want, int) for have, want in zip(x.shape, shape, strict=True)):
             return x
@@ -167,9 +168,8 @@ class Graph:
 
     def squeeze(self, x: Value, *dims: int) -> Value:
         axes = sorted(dim % x.ndim for dim in dims)
-        return (
-            self.retype(x, [1 if d in axes else None for d in range(x.ndim)]).map(ops.shrink_dims, axes) if axes else x
-        )
+        ones = [1 if dim in axes else None for dim in range(x.ndim)]
+        return self.retype(x, ones).map(ops.shrink_dims, axes) if axes else x
 
     def with_rank(self, x: Value, rank: int) -> Value:
         return self.unsqueeze(x, *range(rank - x.ndim))
@@ -229,7 +229,7 @@ class Graph:
         return Value(self, ops.RangeOp(*ends, results=[tensor_type([count], torch.int32)]).result, torch.int32)
 
     def composite(
-        self, name: str, inputs: dict[str, Value], attributes: dict[str, Any], body: Callable[..., Value]
+        self, name: str, inputs: dict[str, Value], attributes: Mapping[str, object], body: Callable[..., Value]
     ) -> Value:
         """Call one of the operations that Core AI has a fused kernel for. `body` says what it computes."""
         types = [value.ir.type for value in inputs.values()]

@@ -43,9 +43,9 @@ _ON_VALUES: dict[str, Callable[..., Value]] = {
 class Scalars:
     """What the symbols of one function stand for. `fixed` has those that its variant makes static."""
 
-    def __init__(self, g: "Graph", fixed: dict[Any, int]) -> None:
+    def __init__(self, g: "Graph", fixed: dict[sympy.Symbol, int]) -> None:
         self._g, self._fixed = g, fixed
-        self.ranges: dict[Any, Any] = {}
+        self.ranges: dict[sympy.Symbol, Any] = {}
         self.sources: dict[str, Callable[[], Value]] = {}
 
     def simplify(self, value: Any) -> Any:
@@ -73,13 +73,13 @@ class Scalars:
             if isinstance(size, sympy.Basic) and not x.is_empty:
                 self.learn(size, lambda dim=dim: self._g.size(x, dim))
 
-    def learn(self, expression: Any, source: Callable[..., Any]) -> None:
+    def learn(self, expression: sympy.Basic, source: Callable[..., Any]) -> None:
         self.sources.setdefault(repr(to_expression(expression)), source)
         if form := linear_form(expression):
             symbol, scale, offset = form
             self.sources.setdefault(repr(str(symbol)), lambda: (source() - offset) // scale)
 
-    def value(self, scalar: Any) -> Any:
+    def value(self, scalar: object) -> Any:
         """A plain number where it is static, or else a Value of rank 0."""
         expression = self.simplify(scalar)
         if not isinstance(expression, sympy.Basic):
@@ -93,7 +93,7 @@ class Scalars:
         value.is_number = True
         return value
 
-    def _emit(self, expression: Expression) -> Any:
+    def _emit(self, expression: Expression) -> Value:
         g, key = self._g, repr(expression)
         if not isinstance(expression, str | list):
             return g.operand(expression, torch.float32 if isinstance(expression, float) else torch.int32)
@@ -114,7 +114,7 @@ class Scalars:
         return _ON_VALUES[name](*operands)
 
 
-def known_from(values: Iterable[Any]) -> set[str]:
+def known_from(values: Iterable[object]) -> set[str]:
     """The keys of the expressions that follow from these sizes or numbers, as `Scalars.learn` finds them."""
     known = set()
     for value in values:
@@ -155,7 +155,7 @@ def _has_fractions(expression: Expression) -> bool:
     return isinstance(expression, float)
 
 
-def _in_single_precision(expression: Expression, sizes: dict[str, int]) -> Any:
+def _in_single_precision(expression: Expression, sizes: dict[str, int]) -> float:
     if isinstance(expression, list):
         value = OPERATORS[expression[0]](*(_in_single_precision(each, sizes) for each in expression[1:]))
     else:
@@ -170,7 +170,7 @@ def _agrees(expression: Expression, sizes: dict[str, int]) -> bool:
         return True
 
 
-def made_by(node: Node, sized_by_data: Collection[Any]) -> list[Any]:
+def made_by(node: Node, sized_by_data: Collection[object]) -> list[Any]:
     """The symbolic numbers that `node` finds in its data."""
     op, fake = functional(node.target), node.meta.get("val")
     if op is torch.ops.aten._local_scalar_dense.default:

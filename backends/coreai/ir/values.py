@@ -1,5 +1,6 @@
 """A tensor of a Core AI graph under construction, with Python's operators."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -9,6 +10,8 @@ from pomona.backends.coreai.ir.bindings import ops, tensor_type
 
 if TYPE_CHECKING:
     from pomona.backends.coreai.ir.graph import Graph
+
+Builder: TypeAlias = Callable[..., Any]  # A function of Apple's dialect, which adds one operation.
 
 
 class Value:
@@ -51,86 +54,86 @@ class Value:
     def to(self, dtype: torch.dtype) -> "Value":
         return self.g.cast(self, dtype)
 
-    def _with(self, op: Any, other: Any, swap: bool = False, dtype: torch.dtype | None = None) -> "Value":
+    def _with(self, op: Builder, other: "Operand", swap: bool = False, dtype: torch.dtype | None = None) -> "Value":
         pair = [self, self.g.operand(other, self.dtype)]
         return self.g.elementwise(op, pair[::-1] if swap else pair, dtype or self.dtype)
 
-    def __add__(self, other: Any) -> "Value":
+    def __add__(self, other: "Operand") -> "Value":
         return self | other if self.dtype == torch.bool else self._with(ops.broadcasting_add, other)
 
-    def __sub__(self, other: Any) -> "Value":
+    def __sub__(self, other: "Operand") -> "Value":
         return self._with(ops.broadcasting_sub, other)
 
-    def __rsub__(self, other: Any) -> "Value":
+    def __rsub__(self, other: "Operand") -> "Value":
         return self._with(ops.broadcasting_sub, other, swap=True)
 
-    def __mul__(self, other: Any) -> "Value":
+    def __mul__(self, other: "Operand") -> "Value":
         return self & other if self.dtype == torch.bool else self._with(ops.broadcasting_mul, other)
 
-    def __truediv__(self, other: Any) -> "Value":
+    def __truediv__(self, other: "Operand") -> "Value":
         """On integers this rounds toward zero."""
         return self._with(ops.broadcasting_divide, other)
 
-    def __rtruediv__(self, other: Any) -> "Value":
+    def __rtruediv__(self, other: "Operand") -> "Value":
         return self._with(ops.broadcasting_divide, other, swap=True)
 
-    def __floordiv__(self, other: Any) -> "Value":
+    def __floordiv__(self, other: "Operand") -> "Value":
         return self._with(ops.broadcasting_floor_divide, other)
 
-    def __rfloordiv__(self, other: Any) -> "Value":
+    def __rfloordiv__(self, other: "Operand") -> "Value":
         return self._with(ops.broadcasting_floor_divide, other, swap=True)
 
-    def __pow__(self, other: Any) -> "Value":
+    def __pow__(self, other: "Operand") -> "Value":
         return self._with(ops.broadcasting_pow, other)
 
     def __neg__(self) -> "Value":
         return self * -1
 
-    def __and__(self, other: Any) -> "Value":
+    def __and__(self, other: "Operand") -> "Value":
         return self._with(ops.broadcasting_and if self.dtype == torch.bool else ops.broadcasting_bitwise_and, other)
 
-    def __or__(self, other: Any) -> "Value":
+    def __or__(self, other: "Operand") -> "Value":
         return self._with(ops.broadcasting_or if self.dtype == torch.bool else ops.broadcasting_bitwise_or, other)
 
-    def __xor__(self, other: Any) -> "Value":
+    def __xor__(self, other: "Operand") -> "Value":
         return self._with(ops.broadcasting_xor if self.dtype == torch.bool else ops.broadcasting_bitwise_xor, other)
 
     def __invert__(self) -> "Value":
         return self.g.elementwise(ops.not_, [self], torch.bool) if self.dtype == torch.bool else self ^ -1
 
-    def __gt__(self, other: Any) -> "Value":
+    def __gt__(self, other: "Operand") -> "Value":
         return self._with(ops.broadcasting_greater, other, dtype=torch.bool)
 
-    def __lt__(self, other: Any) -> "Value":
+    def __lt__(self, other: "Operand") -> "Value":
         return self._with(ops.broadcasting_greater, other, swap=True, dtype=torch.bool)
 
-    def __ge__(self, other: Any) -> "Value":
+    def __ge__(self, other: "Operand") -> "Value":
         return (self > other) | self.eq(other) if self.dtype.is_floating_point else ~(self < other)
 
-    def __le__(self, other: Any) -> "Value":
+    def __le__(self, other: "Operand") -> "Value":
         return (self < other) | self.eq(other) if self.dtype.is_floating_point else ~(self > other)
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def eq(self, other: Any) -> "Value":
+    def eq(self, other: "Operand") -> "Value":
         # Core AI folds its plain equal(x, x) to true, even for NaN. It leaves the broadcasting form and not_equal.
         if self.dtype.is_floating_point:
             return ~self.ne(other)
         return self._with(ops.broadcasting_equal, other, dtype=torch.bool)
 
-    def ne(self, other: Any) -> "Value":
+    def ne(self, other: "Operand") -> "Value":
         return self._with(ops.broadcasting_not_equal, other, dtype=torch.bool)
 
-    def fmod(self, other: Any) -> "Value":
+    def fmod(self, other: "Operand") -> "Value":
         return self._with(ops.broadcasting_modulo, other)
 
-    def maximum(self, other: Any) -> "Value":
+    def maximum(self, other: "Operand") -> "Value":
         return self | other if self.dtype == torch.bool else self._with(ops.broadcasting_maximum, other)
 
-    def minimum(self, other: Any) -> "Value":
+    def minimum(self, other: "Operand") -> "Value":
         return self & other if self.dtype == torch.bool else self._with(ops.broadcasting_minimum, other)
 
-    def where(self, test: "Value", other: Any) -> "Value":
+    def where(self, test: "Value", other: "Operand") -> "Value":
         return self.g.where(test, self, other)
 
     def isnan(self) -> "Value":
@@ -150,13 +153,14 @@ class Value:
     def trunc(self) -> "Value":
         return self.g.where(self < 0, self.ceil(), self.floor())
 
-    def map(self, op: Any, *args: Any, **kwargs: Any) -> "Value":
+    def map(self, op: Builder, *args: object, **kwargs: object) -> "Value":
         """The result of a Core AI operation that takes this tensor first, and keeps its dtype."""
         operands = [each.ir if isinstance(each, Value) else each for each in args]
         return Value(self.g, op(self.ir, *operands, **kwargs), self.dtype)
 
 
 Size: TypeAlias = int | Value
+Operand: TypeAlias = Value | float
 
 
 def smaller(a: Size, b: Size) -> Size:

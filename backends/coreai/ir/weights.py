@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from pomona.backends.coreai.ir.bindings import element_type, ir, narrowed, ops, tensor_type, to_numpy
+from pomona.backends.coreai.ir.bindings import (
+    Attribute,
+    Module,
+    element_type,
+    ir,
+    narrowed,
+    ops,
+    tensor_type,
+    to_numpy,
+)
 
 _SMALL = 64  # Elements. The compiler can see into a plain attribute, but it has to copy one.
 _MOST_FOLDED = 4096  # Elements.
@@ -18,11 +27,11 @@ _ALIGNMENT = 4  # Enough for the widest type.
 
 class Weights:
     def __init__(self) -> None:
-        self._by_place: dict[Any, tuple[Any, torch.Tensor]] = {}
-        self._by_name: dict[str, Any] = {}
-        self._numbers: dict[Any, Any] = {}
+        self._by_place: dict[object, tuple[Attribute, torch.Tensor]] = {}
+        self._by_name: dict[str, Attribute] = {}
+        self._numbers: dict[object, Attribute] = {}
 
-    def number(self, value: float, dtype: torch.dtype) -> Any:
+    def number(self, value: float, dtype: torch.dtype) -> Attribute:
         """An integer wraps around into a narrow type, as it does in PyTorch's arithmetic."""
         key = repr(value), dtype
         if key not in self._numbers:
@@ -30,7 +39,7 @@ class Weights:
             self._numbers[key] = self.attribute(wide.to(narrowed(dtype)))
         return self._numbers[key]
 
-    def attribute(self, tensor: torch.Tensor) -> Any:
+    def attribute(self, tensor: torch.Tensor) -> Attribute:
         if tensor.numel() <= _SMALL or tensor.dtype == torch.bool:
             return ops.create_constant_attr(to_numpy(tensor), element_type(tensor.dtype))
         place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
@@ -38,7 +47,7 @@ class Weights:
             self._by_place[place] = self._resource(to_numpy(tensor), tensor_type(tensor.shape, tensor.dtype)), tensor
         return self._by_place[place][0]
 
-    def packed(self, tensor: torch.Tensor, dtype: torch.dtype, bits: int) -> Any:
+    def packed(self, tensor: torch.Tensor, dtype: torch.dtype, bits: int) -> Attribute:
         """Small integers, in a type of `bits` bits each, the first in the low bits of a byte."""
         codes = tensor.to(torch.uint8).reshape(-1).numpy()
         if 8 % bits:
@@ -50,7 +59,7 @@ class Weights:
                 data |= rows[:, column] << (column * bits)
         return self._resource(data, tensor_type(tensor.shape, dtype))
 
-    def lay_out(self, module: Any) -> None:
+    def lay_out(self, module: Module) -> None:
         """Store a weight transposed if that is the only way it is read. Or Core AI transposes it in every call."""
         tensors = dict(self._by_place.values())
         constants = defaultdict(list)
@@ -68,21 +77,21 @@ class Weights:
             for result in results:
                 result.owner.erase()
 
-    def rename_folded(self, module: Any) -> None:
+    def rename_folded(self, module: Module) -> None:
         """The compiler names the constants that it makes by a hash that differs in every process."""
-        renamed: dict[Any, Any] = {}
+        renamed: dict[Attribute, Attribute] = {}
         for constant in _constants(module):
             if str(value := constant.attributes["value"]).startswith("dense_resource<resource_"):
                 if value not in renamed:
                     renamed[value] = self._resource(_contents(value), constant.result.type)
                 constant.attributes["value"] = renamed[value]
 
-    def _resource(self, array: Any, kind: Any) -> Any:
+    def _resource(self, array: np.ndarray, kind: object) -> Attribute:
         """An attribute that refers to the array's own memory, under a name that comes from its content."""
         data = array.reshape(-1).view(np.uint8)
         data = data.copy() if data.ctypes.data % _ALIGNMENT else data
         digest = hashlib.sha256(str(kind).encode())
-        digest.update(data)
+        digest.update(data.data)
         name = f"weight_{digest.hexdigest()[:32]}"
         if name not in self._by_name:
             self._by_name[name] = ir.DenseResourceElementsAttr.get_from_buffer(data, name, kind, _ALIGNMENT)
@@ -95,7 +104,7 @@ def should_fold(operation: Any) -> bool:
     return operation.name in _SAME_BYTES or all(math.prod(shape) <= _MOST_FOLDED for shape in shapes)
 
 
-def _constants(module: Any) -> list[Any]:
+def _constants(module: Module) -> list[Any]:
     found = []
 
     def visit(operation: Any) -> Any:
@@ -114,7 +123,7 @@ def _permutation(operation: Any) -> tuple[int, ...] | None:
     return tuple(np.array(operation.operands[1].owner.attributes["value"]).tolist())
 
 
-def _contents(resource: Any) -> Any:
+def _contents(resource: Attribute) -> np.ndarray:
     """The bindings give a resource's bytes only in a module's text, in hexadecimal, after 4 bytes of alignment."""
     scratch = ir.Module.create()
     ops.ConstantOp(value=resource, ip=ir.InsertionPoint(scratch.body))

@@ -42,7 +42,9 @@ def _shift_and_scale(g: Graph, codes: Value, scale: Value, zero: Value | None) -
     return resolve(g, op, codes, scale, zero, dtype=scale.dtype)
 
 
-def _in_blocks(codes: Tensor, block_size: Sequence[int], scale: Tensor, zero: Any, *rest: Any, **options: Any) -> Any:
+def _in_blocks(
+    codes: Tensor, block_size: Sequence[int], scale: Tensor, zero: Tensor | None, *rest: object, **options: object
+) -> str | None:
     if codes.dtype not in _BYTES or not scale.dtype.is_floating_point or not is_static(list(codes.shape), block_size):
         return "Core AI's block-wise form takes static 8-bit integers with float scales"
     return None if zero is None or zero.dtype == codes.dtype else "its zero points have another type than its weights"
@@ -50,7 +52,13 @@ def _in_blocks(codes: Tensor, block_size: Sequence[int], scale: Tensor, zero: An
 
 @lowering(torch.ops.torchao.dequantize_affine.default, when=_in_blocks)
 def dequantize_affine(
-    g: Graph, codes: Value, block_size: Sequence[int], scale: Value, zero: Value | None, *rest: Any, **options: Any
+    g: Graph,
+    codes: Value,
+    block_size: Sequence[int],
+    scale: Value,
+    zero: Value | None,
+    *rest: object,
+    **options: object,
 ) -> Value:
     blocks = [size // block for size, block in zip(codes.shape, block_size, strict=True)]
 
@@ -58,16 +66,21 @@ def dequantize_affine(
         return g.reshape(x, blocks) if x.stored is None else g.constant(x.stored.reshape(blocks))
 
     is_zero = zero is None or (zero.stored is not None and not zero.stored.any())
-    return _shift_and_scale(
-        g, codes, per_block(scale).to(g.dtype), None if zero is None or is_zero else per_block(zero)
-    )
+    scale = per_block(scale).to(g.dtype)
+    return _shift_and_scale(g, codes, scale, None if zero is None or is_zero else per_block(zero))
 
 
 @decomposition(torch.ops.torchao.dequantize_affine.default)
 def dequantize_plainly(
-    codes: Tensor, block_size: Sequence[int], scale: Tensor, zero: Any, *rest: Any, **options: Any
-) -> Any:
-    dtype = rest[3] if len(rest) > 3 else options.get("output_dtype", torch.float32)
+    codes: Tensor,
+    block_size: Sequence[int],
+    scale: Tensor,
+    zero: Tensor | None,
+    *rest: Any,
+    output_dtype: torch.dtype = torch.float32,
+    **options: object,
+) -> Tensor:
+    dtype = rest[3] if len(rest) > 3 else output_dtype
     split = [n for size, block in zip(codes.shape, block_size, strict=True) for n in (size // block, block)]
     per_block = [n if place % 2 == 0 else 1 for place, n in enumerate(split)]
     values = codes.reshape(split).to(dtype)
@@ -75,16 +88,18 @@ def dequantize_plainly(
     return (values * scale.reshape(per_block)).reshape(codes.shape).to(dtype)
 
 
-def _bytes_only(codes: Tensor, *rest: Any, **options: Any) -> str | None:
+def _bytes_only(codes: Tensor, *rest: object, **options: object) -> str | None:
     return None if codes.dtype in _BYTES else "its weights are not 8-bit integers"
 
 
-def _zero_points_only(codes: Tensor, scale: Tensor, zero: Any = None, minval: Any = None, *rest: Any) -> str | None:
+def _zero_points_only(
+    codes: Tensor, scale: Tensor, zero: object = None, minval: object = None, *rest: object
+) -> str | None:
     return _bytes_only(codes) or (None if minval is None else "it has minimums in place of zero points")
 
 
 @lowering(apple.constexpr_blockwise_shift_scale.default, when=_zero_points_only)
-def blockwise_shift_scale(g: Graph, codes: Value, scale: Value, zero: Value | None = None, *types: Any) -> Value:
+def blockwise_shift_scale(g: Graph, codes: Value, scale: Value, zero: Value | None = None, *types: object) -> Value:
     return _shift_and_scale(g, codes, scale.to(g.dtype), zero)
 
 
@@ -108,7 +123,7 @@ def sparse_to_dense(g: Graph, values: Value, mask: Value) -> Value:
     return g.reshape(g.where(flat, picked, 0), g.sizes(mask))
 
 
-def _whole_bytes(x: Tensor, scale: Tensor, *rest: Any) -> str | None:
+def _whole_bytes(x: Tensor, scale: Tensor, *rest: object) -> str | None:
     named = [each for each in rest if isinstance(each, torch.dtype) and not each.is_floating_point]
     return None if all(each in _BYTES for each in named) else "it quantizes activations to less than 8 bits"
 

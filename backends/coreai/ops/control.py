@@ -10,9 +10,9 @@ from torch.fx import GraphModule
 
 from pomona.backends.coreai.emitter import region, run_body
 from pomona.backends.coreai.int64.narrowing import LOOP_LIMIT, is_wide
-from pomona.backends.coreai.ir.bindings import ops, tensor_type
+from pomona.backends.coreai.ir.bindings import Raw, ops, tensor_type
 from pomona.backends.coreai.ir.graph import Graph
-from pomona.backends.coreai.ir.values import Value
+from pomona.backends.coreai.ir.values import Operand, Value
 from pomona.backends.coreai.table import TABLE, aten, lowering
 from pomona.backends.table import Unsupported
 
@@ -24,7 +24,7 @@ _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", 
 @lowering(*(getattr(operator, name) for name in (*_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge")))
 @lowering(torch.sym_min, torch.sym_max, torch.sym_float, torch.sym_int, torch.sym_not, torch.sym_ite, torch.sym_sum)
 @lowering(torch.sym_sqrt, aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default)
-def number(g: Graph, *operands: Any, **options: Any) -> Any:
+def number(g: Graph, *operands: object, **options: object) -> Operand:
     """The emitter takes this short way for all of these: export has already reduced each to an expression."""
     return g.scalars.value(g.result)
 
@@ -37,7 +37,7 @@ def item(g: Graph, x: Value) -> None:
 
 
 @lowering(aten._assert_scalar.default, aten._assert_async.msg)
-def require(g: Graph, holds: Any, message: str) -> None:
+def require(g: Graph, holds: Operand, message: str) -> None:
     if holds is not True:
         g.checks.fail_if(~g.operand(holds, torch.bool), f"An assertion of the model failed: {message}")
 
@@ -45,7 +45,7 @@ def require(g: Graph, holds: Any, message: str) -> None:
 TABLE.scalar_effects.update([aten._local_scalar_dense.default, aten._assert_scalar.default])
 
 
-def _types(g: Graph, fakes: Sequence[Any]) -> list[Any]:
+def _types(g: Graph, fakes: Sequence[torch.Tensor]) -> list[Any]:
     return [tensor_type(g.scalars.shape(fake), fake.dtype) for fake in fakes]
 
 
@@ -64,7 +64,7 @@ def _fresh(g: Graph, value: Value) -> Value:
     return g.where(choice, value, value)
 
 
-def _ends(g: Graph, values: Sequence[Value], fakes: Sequence[Any]) -> list[Any]:
+def _ends(g: Graph, values: Sequence[Value], fakes: Sequence[torch.Tensor]) -> list[Any]:
     """What a region hands on: its results in the declared types, and then its failure code."""
     results = []
     for value, kind in zip([_fresh(g, each) for each in values], _types(g, fakes), strict=True):
@@ -73,19 +73,21 @@ def _ends(g: Graph, values: Sequence[Value], fakes: Sequence[Any]) -> list[Any]:
     return [*results, _fresh(g, g.operand(g.checks.failed or 0, torch.int32)).ir]
 
 
-def _collect(g: Graph, results: Any, fakes: Sequence[Any]) -> list[Value]:
+def _collect(g: Graph, results: Sequence[Raw], fakes: Sequence[torch.Tensor]) -> list[Value]:
     *values, failed = results
     if g.checks.failures:
         g.checks.merge(g.wrap(failed, torch.int32))
     return [g.wrap(value, fake.dtype) for value, fake in zip(values, fakes, strict=True)]
 
 
-def _as_condition(g: Graph, predicate: Any) -> Value:
+def _as_condition(g: Graph, predicate: Operand) -> Value:
     return g.reshape(g.operand(predicate, torch.bool), [])
 
 
 @lowering(higher_order.cond)
-def cond(g: Graph, predicate: Any, if_true: GraphModule, if_false: GraphModule, operands: Sequence[Any]) -> list[Value]:
+def cond(
+    g: Graph, predicate: Operand, if_true: GraphModule, if_false: GraphModule, operands: Sequence[Operand]
+) -> list[Value]:
     fakes = g.result
     if not isinstance(predicate, Value):
         return run_body(g, if_true if predicate else if_false, operands)
@@ -96,12 +98,16 @@ def cond(g: Graph, predicate: Any, if_true: GraphModule, if_false: GraphModule, 
     return _collect(g, results, fakes)
 
 
-def _carries_tensors(test: Any, body: Any, carried: Sequence[Any], extra: Sequence[Any]) -> str | None:
+def _carries_tensors(
+    test: GraphModule, body: GraphModule, carried: Sequence[Operand], extra: Sequence[Operand]
+) -> str | None:
     return None if all(isinstance(each, torch.Tensor) for each in carried) else "it carries a Python number"
 
 
 @lowering(higher_order.while_loop, when=_carries_tensors)
-def while_loop(g: Graph, test: GraphModule, body: GraphModule, carried: Sequence[Value], extra: Sequence[Any]) -> Any:
+def while_loop(
+    g: Graph, test: GraphModule, body: GraphModule, carried: Sequence[Value], extra: Sequence[Operand]
+) -> list[Value]:
     fakes = g.result
 
     def check_range(values: Sequence[Value]) -> None:
@@ -121,7 +127,7 @@ def while_loop(g: Graph, test: GraphModule, body: GraphModule, carried: Sequence
     with region(g, before):
         values = resume(before)
         goes_on = _as_condition(g, run_body(g, test, [*values, *extra])[0])
-        failed = g.operand(g.checks.failed, torch.int32)
+        failed = g.operand(g.checks.failed or 0, torch.int32)
         # After a failure the values are wrong, and the loop might never end.
         ops.condition((goes_on & failed.eq(0)).ir, *(each.ir for each in (*values, failed)))
     with region(g, after):

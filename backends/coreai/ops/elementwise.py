@@ -4,16 +4,17 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from pomona.backends.coreai.ir.bindings import HALVES, narrowed, ops
 from pomona.backends.coreai.ir.graph import Graph
-from pomona.backends.coreai.ir.values import Value
+from pomona.backends.coreai.ir.values import Operand, Value
 from pomona.backends.coreai.resolvers import resolve, use_resolvers
 from pomona.backends.coreai.table import aten, floats_only, lowering
 from pomona.backends.decompositions import semantics
+from pomona.backends.decompositions.registry import wide
 
 use_resolvers(
     *(getattr(aten, name).default for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh")),
@@ -23,15 +24,10 @@ use_resolvers(
 use_resolvers(aten.gelu.default, aten.silu.default, aten.hardsigmoid.default, aten.hardswish.default, when=floats_only)
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """The type that PyTorch computes in for a result of `dtype`."""
-    return torch.float32 if dtype in HALVES else dtype
-
-
-def operands(g: Graph, *given: Any) -> list[Value]:
+def operands(g: Graph, *given: Operand) -> list[Value]:
     """The operands in the result's dtype, or in float32 if half precision would spoil a number among them."""
 
-    def survives(each: Any) -> bool:
+    def survives(each: Operand) -> bool:
         if isinstance(each, Value):
             return not each.is_number and each.dtype != torch.float32
         rounded = torch.tensor(float(each), dtype=g.dtype).item()
@@ -41,10 +37,10 @@ def operands(g: Graph, *given: Any) -> list[Value]:
     return [g.operand(each, dtype) for each in given]
 
 
-def promoted(g: Graph, a: Any, b: Any) -> list[Value]:
+def promoted(g: Graph, a: Operand, b: Operand) -> list[Value]:
     """Both in the dtype that PyTorch compares them in."""
 
-    def example(each: Any) -> Any:
+    def example(each: Operand) -> Tensor | float:
         if not isinstance(each, Value):
             return each
         tensor = torch.zeros([1] if each.ndim else [], dtype=each.dtype)
@@ -54,12 +50,12 @@ def promoted(g: Graph, a: Any, b: Any) -> list[Value]:
     return [g.operand(each, dtype) for each in (a, b)]
 
 
-def _is_one(number: Any) -> bool:
+def _is_one(number: Operand) -> bool:
     return not isinstance(number, Value) and number == 1
 
 
 @lowering(aten.add.Tensor, aten.add.Scalar)
-def add(g: Graph, a: Any, b: Any, alpha: Any = 1) -> Value:
+def add(g: Graph, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
     if not _is_one(alpha):
         a, b, alpha = (g.operand(each, wide(g.dtype)) for each in (a, b, alpha))
         return a + b * alpha
@@ -67,63 +63,65 @@ def add(g: Graph, a: Any, b: Any, alpha: Any = 1) -> Value:
 
 
 @lowering(aten.sub.Tensor, aten.sub.Scalar)
-def sub(g: Graph, a: Any, b: Any, alpha: Any = 1) -> Value:
+def sub(g: Graph, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
     return operator.sub(*operands(g, a, b)) if _is_one(alpha) else add(g, a, b, -alpha)
 
 
 @lowering(aten.mul.Tensor, aten.mul.Scalar)
-def mul(g: Graph, a: Any, b: Any) -> Value:
+def mul(g: Graph, a: Operand, b: Operand) -> Value:
     return operator.mul(*operands(g, a, b))
 
 
-def _divided(g: Graph, a: Any, b: Any, divide: semantics.Binary[Value]) -> Value:
-    """A quotient of integers. A divisor of 0 or -1 could end the process."""
-    x, y = g.operand(a, g.dtype).to(torch.int32), g.operand(b, g.dtype).to(torch.int32)
-    if not isinstance(b, Value) and b % 256 not in (0, 255):
-        return divide(x, y)
-    return semantics.wrapping_quotient(x, g.checks.divisor(y), divide)
+def _division_operands(g: Graph, a: Operand, b: Operand) -> list[Value]:
+    return [g.operand(each, g.dtype).to(torch.float32 if g.dtype.is_floating_point else torch.int32) for each in (a, b)]
+
+
+def _may_trap(g: Graph, divisor: Operand) -> bool:
+    """Whether it may be an integer 0 or -1, which could end the process."""
+    return not g.dtype.is_floating_point and (isinstance(divisor, Value) or divisor % 256 in (0, 255))
 
 
 @lowering(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
-def div(g: Graph, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
+def div(g: Graph, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
         return operator.truediv(*operands(g, a, b))
     if not g.dtype.is_floating_point:
-        return _divided(g, a, b, operator.floordiv if rounding_mode == "floor" else operator.truediv)
+        x, y = _division_operands(g, a, b)
+        divide = operator.floordiv if rounding_mode == "floor" else operator.truediv
+        return semantics.wrapping_quotient(x, g.checks.divisor(y), divide) if _may_trap(g, b) else divide(x, y)
     a, b = g.operand(a, torch.float32), g.operand(b, torch.float32)
     return (a / b).to(g.dtype).trunc() if rounding_mode == "trunc" else semantics.floor_quotient(a, b, a.fmod(b))
 
 
 @lowering(aten.fmod.Tensor, aten.fmod.Scalar)
-def fmod(g: Graph, a: Any, b: Any) -> Value:
-    x, y = (g.operand(each, g.dtype).to(torch.float32 if g.dtype.is_floating_point else torch.int32) for each in (a, b))
-    return x.fmod(y) if g.dtype.is_floating_point else x - _divided(g, a, b, operator.truediv) * y
+def fmod(g: Graph, a: Operand, b: Operand) -> Value:
+    x, y = _division_operands(g, a, b)
+    return x.fmod(g.where(y.eq(-1), 1, g.checks.divisor(y)) if _may_trap(g, b) else y)
 
 
 @lowering(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
-def remainder(g: Graph, a: Any, b: Any) -> Value:
-    rest = fmod(g, a, b)
-    return semantics.remainder(rest, g.operand(b, g.dtype).to(rest.dtype))
+def remainder(g: Graph, a: Operand, b: Operand) -> Value:
+    return semantics.remainder(fmod(g, a, b), _division_operands(g, a, b)[1])
 
 
-def _real_power(a: Any, b: Any) -> str | None:
+def _real_power(a: Tensor | float, b: Tensor | float) -> str | None:
     exact = torch.result_type(a, b).is_floating_point or (isinstance(b, int) and 0 <= b <= 64)
     return None if exact else "Core AI raises integers to a power through floats"
 
 
 @lowering(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar, when=_real_power)
-def power(g: Graph, a: Any, b: Any) -> Value:
-    if g.dtype.is_floating_point and (isinstance(b, Value) or b not in (1, 2)):
+def power(g: Graph, a: Operand, b: Operand) -> Value:
+    if isinstance(b, Value) or (g.dtype.is_floating_point and b not in (1, 2)):
         a = g.operand(a, torch.float32)
         return a.map(ops.sqrt if b > 0 else ops.rsqrt) if isinstance(b, float) and abs(b) == 0.5 else a**b
-    a = result = a.to(g.dtype)
+    a = result = g.operand(a, g.dtype)
     for bit in f"{int(b):b}"[1:]:
         result = result * result * a if bit == "1" else result * result
     return result if b else g.broadcast(g.operand(1, g.dtype), g.sizes(a))
 
 
 def _compare(test: Callable[[Value, Value], Value]) -> Callable[..., Value]:
-    def emit(g: Graph, a: Any, b: Any) -> Value:
+    def emit(g: Graph, a: Operand, b: Operand) -> Value:
         a, b = promoted(g, a, b)
         return test(a.to(torch.uint8), b.to(torch.uint8)) if a.dtype == torch.bool else test(a, b)
 
@@ -148,7 +146,7 @@ def invert(g: Graph, x: Value) -> Value:
     return ~x.to(g.dtype)
 
 
-def _shift(g: Graph, a: Any, b: Any, *, left: bool) -> Value:
+def _shift(g: Graph, a: Operand, b: Operand, *, left: bool) -> Value:
     def move(x: Value, count: Value) -> Value:
         """Core AI has no shifts. The last power of 2 wraps around."""
         factor = g.constant((2 ** torch.arange(32)).to(torch.int32)).map(ops.gather_nd, g.unsqueeze(count, -1))
@@ -163,29 +161,18 @@ lowering(aten.bitwise_right_shift, aten.__rshift__)(partial(_shift, left=False))
 
 
 @lowering(aten.where.self)
-def where(g: Graph, condition: Value, a: Any, b: Any) -> Value:
+def where(g: Graph, condition: Value, a: Operand, b: Operand) -> Value:
     return g.where(condition.to(torch.bool), g.operand(a, g.dtype), g.operand(b, g.dtype))
 
 
 @lowering(aten.clamp.default, aten.clamp.Tensor)
-def clamp(g: Graph, x: Value, min: Any = None, max: Any = None) -> Value:
+def clamp(g: Graph, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     return semantics.clamp(x.to(g.dtype), min, max)
-
-
-@lowering(aten.hardtanh.default)
-def hardtanh(g: Graph, x: Value, min_val: Any = -1, max_val: Any = 1) -> Value:
-    return clamp(g, x, max(min_val, 0) if x.dtype == torch.uint8 else min_val, max_val)
 
 
 @lowering(aten.leaky_relu.default, when=floats_only)
 def leaky_relu(g: Graph, x: Value, negative_slope: float = 0.01) -> Value:
     return g.where(x > 0, x, mul(g, x, negative_slope))
-
-
-@lowering(aten.elu.default, when=floats_only)
-def elu(g: Graph, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
-    x = x.to(torch.float32)
-    return g.where(x > 0, x * scale, expm1(g, x * input_scale) * (alpha * scale))
 
 
 @lowering(aten.neg.default)
@@ -237,5 +224,5 @@ def log1p(g: Graph, x: Value) -> Value:
 
 
 @lowering(aten.atan2.default)
-def atan2(g: Graph, y: Any, x: Any) -> Value:
+def atan2(g: Graph, y: Operand, x: Operand) -> Value:
     return resolve(g, aten.atan2.default, g.operand(y, torch.float32), g.operand(x, torch.float32))

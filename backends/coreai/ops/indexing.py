@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pomona.backends.coreai.ir.bindings import ir, ops, tensor_type
 from pomona.backends.coreai.ir.graph import Graph
-from pomona.backends.coreai.ir.values import Size, Value
+from pomona.backends.coreai.ir.values import Operand, Size, Value
 from pomona.backends.coreai.ops.reductions import numeric
 from pomona.backends.coreai.table import TABLE, aten, lowering
 from pomona.backends.decompositions.gathers import is_mask, is_one_scatter
@@ -76,7 +76,7 @@ def _with_result_rank(g: Graph, result: Value) -> Value:
 
 
 @lowering(aten.embedding.default)
-def embedding(g: Graph, weight: Value, indices: Value, *training_options: Any) -> Value:
+def embedding(g: Graph, weight: Value, indices: Value, *training_options: object) -> Value:
     return take(g, weight, 0, g.checks.index(indices, weight, 0))
 
 
@@ -95,7 +95,7 @@ def index_copy(g: Graph, x: Value, dim: int, index: Value, source: Value, mode: 
 
 
 @lowering(aten.index_add.default, empty=True)
-def index_add(g: Graph, x: Value, dim: int, index: Value, source: Value, alpha: Any = 1) -> Value:
+def index_add(g: Graph, x: Value, dim: int, index: Value, source: Value, alpha: Operand = 1) -> Value:
     scaled = source if index.is_empty or (isinstance(alpha, int) and alpha == 1) else source * alpha
     return index_copy(g, x, dim, index, scaled, "add")
 
@@ -125,7 +125,7 @@ def scatter_add(g: Graph, x: Value, dim: int, index: Value, src: Value) -> Value
 @lowering(aten.scatter, empty=True)
 @lowering(aten.scatter_reduce.two, when=is_one_scatter, empty=True)
 def scatter(
-    g: Graph, x: Value, dim: int, index: Value, src: Any, reduce: str | None = None, **options: object
+    g: Graph, x: Value, dim: int, index: Value, src: Operand, reduce: str | None = None, **options: object
 ) -> Value:
     if index.is_empty:
         return x
@@ -133,8 +133,8 @@ def scatter(
     places = g.with_rank(g.checks.index(index, x, dim), 1)
     like, sizes = index if index.ndim else places, g.sizes(places)
     whole = _corner(g, x, like, dim)
-    is_tensor = isinstance(src, Value) and src.ndim
-    updates = _corner(g, src, like) if is_tensor else g.broadcast(g.operand(src, x.dtype), sizes)
+    src = src if isinstance(src, Value) else g.operand(src, x.dtype)
+    updates = _corner(g, src, like) if src.ndim else g.broadcast(src.to(x.dtype), sizes)
     part = _scatter(g, whole, dim, places, updates, _MODES[reduce] if reduce else "update")
     if whole is not x:
         part = x.map(ops.slice_update, [0] * x.ndim, g.vector(g.sizes(part)), [1] * x.ndim, part)
@@ -158,7 +158,7 @@ def _merge(g: Graph, x: Value, indices: Sequence[Value | None]) -> tuple[Value, 
     return x, at, flat, order
 
 
-def _integer_indices(x: Tensor, indices: Sequence[Tensor | None], *rest: Any, **options: Any) -> str | None:
+def _integer_indices(x: Tensor, indices: Sequence[Tensor | None], *rest: object, **options: object) -> str | None:
     return Reason(Kind.DATA_DEPENDENT, "it indexes with a mask") if any(map(is_mask, indices)) else None
 
 

@@ -9,11 +9,10 @@ from pomona.backends.coreai.ir.bindings import ops
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.sums import Axes
 from pomona.backends.coreai.ir.values import Size, Value
-from pomona.backends.coreai.ops.elementwise import wide
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, floats_only, lowering
 from pomona.backends.decompositions import semantics
-from pomona.backends.decompositions.registry import Dims
+from pomona.backends.decompositions.registry import Dims, axes_of, wide
 
 
 def numeric(x: Value) -> Value:
@@ -21,7 +20,7 @@ def numeric(x: Value) -> Value:
 
 
 def _axes(x: Value, dim: Dims) -> Axes:
-    return Axes.of(x, ([dim] if isinstance(dim, int) else dim or range(x.ndim)) if x.ndim else ())
+    return Axes.of(x, axes_of(x.ndim, dim))
 
 
 def _reduced(g: Graph, along: Callable[[Value], Value], x: Value, axes: Axes, keepdim: bool) -> Value:

@@ -7,7 +7,7 @@ import torch
 
 from pomona.backends.coreai.ir.bindings import ops
 from pomona.backends.coreai.ir.graph import Graph
-from pomona.backends.coreai.ir.values import Size, Value, larger, smaller
+from pomona.backends.coreai.ir.values import Operand, Size, Value, larger, smaller
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, is_static, lowering
 from pomona.backends.fx.sizes import to_sympy
@@ -16,12 +16,12 @@ from pomona.backends.reasons import Kind, Reason
 
 @lowering(aten.alias.default, aten.clone.default, aten.detach.default, aten.lift_fresh_copy.default)
 @lowering(aten._to_copy.default)
-def identity(g: Graph, x: Value, **options: Any) -> Value:
+def identity(g: Graph, x: Value, **options: object) -> Value:
     return x  # The emitter gives every result its dtype.
 
 
 @lowering(aten.copy.default)
-def copy(g: Graph, target: Value, source: Any, non_blocking: bool = False) -> Value:
+def copy(g: Graph, target: Value, source: Operand, non_blocking: bool = False) -> Value:
     source = g.operand(source, g.dtype)
     return g.broadcast(g.squeeze(source, *range(source.ndim - target.ndim)), g.sizes(target))
 
@@ -36,7 +36,7 @@ def view(g: Graph, x: Value, size: Sequence[Size]) -> Value:
 
 
 @lowering(aten.squeeze.dim, aten.squeeze.dims)
-def squeeze(g: Graph, x: Value, dim: Any) -> Value:
+def squeeze(g: Graph, x: Value, dim: int | Sequence[int]) -> Value:
     # A dynamic dimension stays, even in a variant that makes it 1: export has already fixed the rank.
     dims = [dim] if isinstance(dim, int) else dim
     return g.squeeze(x, *(each for each in dims if x.ndim and to_sympy(x.exported[each]) == 1))
@@ -76,7 +76,9 @@ def _position(g: Graph, index: Size | None, size: Size, default: Size) -> Size:
     return smaller(larger(index, 0), size)
 
 
-def _window(g: Graph, x: Value, dim: int, start: Any, end: Any, step: Size, length: Size | None) -> tuple[Size, Size]:
+def _window(
+    g: Graph, x: Value, dim: int, start: Size | None, end: Size | None, step: Size, length: Size | None
+) -> tuple[Size, Size]:
     size = g.size(x, dim)
     start = _position(g, start, size, 0)
     if length is None:
@@ -86,14 +88,16 @@ def _window(g: Graph, x: Value, dim: int, start: Any, end: Any, step: Size, leng
 
 
 @lowering(aten.slice.Tensor)
-def slice_along(g: Graph, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1) -> Value:
+def slice_along(
+    g: Graph, x: Value, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
+) -> Value:
     length = g.result_shape[dim]
     return g.slice(x, dim, *_window(g, x, dim, start, end, step, length if isinstance(length, int) else None), step)
 
 
 @lowering(aten.slice_scatter.default, empty=True)
 def slice_scatter(
-    g: Graph, x: Value, src: Value, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1
+    g: Graph, x: Value, src: Value, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
 ) -> Value:
     if src.is_empty:
         return x
@@ -131,7 +135,7 @@ def _pairs(pad: Sequence[Any]) -> list[tuple[Any, Any]]:
     return list(zip(pad[::2], pad[1::2], strict=True))[::-1]
 
 
-def _keeps_some(x: torch.Tensor, pad: Sequence[Any], value: Any = 0) -> str | None:
+def _keeps_some(x: torch.Tensor, pad: Sequence[Any], value: float = 0) -> str | None:
     if not is_static(value):
         return Reason(Kind.DYNAMIC, "its fill value is dynamic")
     for size, pair in zip(x.shape[::-1], _pairs(pad)[::-1], strict=False):
@@ -149,7 +153,7 @@ def constant_pad_nd(g: Graph, x: Value, pad: Sequence[Size], value: float = 0) -
     return g.pad(x, [(larger(before, 0), larger(after, 0)) for before, after in pairs], value)
 
 
-def _only_grows(x: torch.Tensor, padding: Sequence[Any]) -> str | None:
+def _only_grows(x: torch.Tensor, padding: Sequence[int]) -> str | None:
     return None if is_static(padding) and min(padding) >= 0 else "its padding is negative or dynamic"
 
 

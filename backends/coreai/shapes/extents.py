@@ -9,9 +9,9 @@ from typing import TypeAlias
 import torch
 from torch.fx import Graph, Node
 
-from pomona.backends.coreai.int64.bounds import SELECTING, name_of, named_arguments
+from pomona.backends.coreai.int64.bounds import SELECTING, name_of
 from pomona.backends.fx.fused_ops import CACHED_ATTENTION
-from pomona.backends.fx.nodes import is_tensor, val
+from pomona.backends.fx.nodes import arguments, is_tensor, val
 from pomona.compile_specs.coreai_manifest import Extent
 from pomona.compile_specs.expressions import Expression
 
@@ -25,7 +25,7 @@ def find_extents(
     """By the node of each attention. `sources` has the place of each input, and the name of each state."""
     found = {}
     for node in graph.find_nodes(op="call_function", target=CACHED_ATTENTION):
-        given = named_arguments(node)
+        given = arguments(node)
         source, beyond = _largest(given["last"]) or (None, 0)
         if source is not None and source in sources and (offset := on_host(beyond + 1)) is not None:
             found[node] = Extent(sources[source], offset, val(given["k"]).shape[-2])
@@ -41,7 +41,7 @@ def _largest(node: Node | Number) -> Reach | None:
     if node.op == "placeholder":
         return node, 0
     name = name_of(node)
-    given = named_arguments(node) if name else {}
+    given = arguments(node) if name else {}
     first, second = (given.get(key, 0) for key in ("self", "other"))
     if name == "arange":
         end = _largest(given["end"]) if given.get("step", 1) == 1 else None
@@ -50,7 +50,7 @@ def _largest(node: Node | Number) -> Reach | None:
         if name == "sub":
             return None if is_tensor(second) else (left[0], left[1] - right[1])
         return None if left[0] and right[0] else (left[0] or right[0], left[1] + right[1])
-    if name == "index" and name_of(first) == "arange" and not named_arguments(first).get("start"):
+    if name == "index" and name_of(first) == "arange" and not arguments(first).get("start"):
         (rows,) = given["indices"]
         return _largest(rows) if _largest(first) and _is_rearranged(rows) else None
     if name == "minimum":

@@ -1,26 +1,26 @@
 """PyTorch's rules for the dtype that an operator computes in."""
 
 import functools
-from typing import Any
 
 import sympy
 import torch
 
+from pomona.backends.decompositions.registry import wide
 from pomona.backends.mlx.ir.graph import Graph
-from pomona.backends.mlx.ir.values import Value
+from pomona.backends.mlx.ir.values import Number, Operand, Value
 
 
 def _kind(dtype: torch.dtype) -> int:
     return 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 
-def _number_type(number: Any) -> torch.dtype:
+def _number_type(number: Number) -> torch.dtype:
     if isinstance(number, bool | sympy.logic.boolalg.Boolean) and not isinstance(number, sympy.Expr):
         return torch.bool
     return torch.int64 if isinstance(number, int) or getattr(number, "is_integer", None) is True else torch.float32
 
 
-def common_type(*operands: Any) -> torch.dtype:
+def common_type(*operands: Operand | None) -> torch.dtype:
     """Tensors of rank 0, and then numbers, count only if they are of a higher kind: bool, integer, float."""
     arrays = [x for x in operands if isinstance(x, Value)]
     ranks = (
@@ -29,11 +29,6 @@ def common_type(*operands: Any) -> torch.dtype:
         [_number_type(x) for x in operands if x is not None and not isinstance(x, Value)],
     )
     return max((functools.reduce(torch.promote_types, dtypes) for dtypes in ranks if dtypes), key=_kind)
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """Eager computes on half precision in float32, and rounds once."""
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
 def widened(g: Graph, x: Value) -> Value:
@@ -45,24 +40,16 @@ def floating(g: Graph, x: Value) -> Value:
     return g.cast(x, torch.float64 if x.dtype == torch.float64 else torch.float32)
 
 
-def promoted(g: Graph, *operands: Any) -> list[Value]:
+def promoted(g: Graph, *operands: Operand) -> list[Value]:
     dtype = common_type(*operands)
     return [g.cast(x, dtype) for x in operands]
 
 
-def operands_of(g: Graph, *operands: Any, real: bool = False) -> list[Value]:
+def operands_of(g: Graph, *operands: Operand, real: bool = False) -> list[Value]:
     """Promoted operands for one arithmetic step. A number is not rounded to half precision first."""
     dtype = common_type(*operands)
     if real and not dtype.is_floating_point:
         dtype = torch.float32
     if not all(isinstance(x, Value) and x.dtype == dtype for x in operands):
         return [g.cast(g.cast(x, dtype) if isinstance(x, Value) and x.ndim else x, wide(dtype)) for x in operands]
-    return list(operands)
-
-
-def extreme(dtype: torch.dtype, highest: bool) -> Any:
-    if dtype.is_floating_point:
-        return float("inf") if highest else float("-inf")
-    if dtype == torch.bool:
-        return highest
-    return torch.iinfo(dtype).max if highest else torch.iinfo(dtype).min
+    return promoted(g, *operands)

@@ -3,14 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.mlx.ir.builder import Builder
-from pomona.backends.mlx.ir.values import Shape, Size, Value
+from pomona.backends.mlx.ir.values import Leaf, Operand, Shape, Size, Value
 
 _PREDICATES = {
     *("isnan", "isinf", "logical_not", "logical_and", "logical_or"),
@@ -43,7 +42,7 @@ def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
     return tuple(next((size for size in column if size != 1), 1) for column in columns)
 
 
-def replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
+def replaced(items: Sequence[Leaf], axis: int, item: Leaf) -> tuple[Leaf, ...]:
     return (*items[:axis], item, *items[axis + 1 :])
 
 
@@ -63,23 +62,23 @@ class Graph(Builder):
             raise AttributeError(f"MLX graphs have no primitive {name!r}")
         return functools.partial(self.map, name)
 
-    def map(self, primitive: str, *operands: Any) -> Value:
+    def map(self, primitive: str, *operands: Operand) -> Value:
         """An elementwise primitive. All operands take the dtype of the first array among them."""
         dtype = next(operand.dtype for operand in operands if isinstance(operand, Value))
         arrays = [self.cast(operand, dtype) for operand in operands]
         return self._pointwise(primitive, arrays, (), torch.bool if primitive in _PREDICATES else dtype)
 
-    def where(self, test: Value, x: Any, y: Any) -> Value:
-        dtype = (x if isinstance(x, Value) else y).dtype
+    def where(self, test: Value, x: Operand, y: Operand) -> Value:
+        dtype = next(each.dtype for each in (x, y) if isinstance(each, Value))
         return self._pointwise("where", [test, self.cast(x, dtype), self.cast(y, dtype)], (), dtype)
 
-    def cast(self, x: Any, dtype: torch.dtype) -> Value:
+    def cast(self, x: Operand, dtype: torch.dtype) -> Value:
         """An array or a number, as an array of `dtype`."""
         if not isinstance(x, Value):
             return self.scalar(x, dtype)
         return x if x.dtype == dtype else self._pointwise("astype", [x], (dtype,), dtype)
 
-    def _pointwise(self, primitive: str, arrays: list[Value], more: tuple[Any, ...], dtype: torch.dtype) -> Value:
+    def _pointwise(self, primitive: str, arrays: list[Value], more: tuple[object, ...], dtype: torch.dtype) -> Value:
         shape = broadcast_shapes(*(x.shape for x in arrays))
         layouts = [made for x in arrays if x.shape == shape and (made := x.made_by("transpose"))]
         if not layouts:
@@ -120,7 +119,7 @@ class Graph(Builder):
             return x
         return self.emit("broadcast_to", x, list(shape), dtype=x.dtype, shape=tuple(shape))
 
-    def full(self, shape: Sequence[Size], fill: Any, dtype: torch.dtype) -> Value:
+    def full(self, shape: Sequence[Size], fill: Operand, dtype: torch.dtype) -> Value:
         return self.broadcast(self.cast(fill, dtype), shape)
 
     def arange(self, count: Size, dtype: torch.dtype = torch.int32) -> Value:
@@ -148,7 +147,7 @@ class Graph(Builder):
         """A gather, because several of MLX's kernels misread negative strides."""
         return self.take(x, self.map("subtract", x.shape[axis] - 1, self.arange(x.shape[axis])), axis)
 
-    def pad(self, x: Value, low: Sequence[Size], high: Sequence[Size], fill: Any) -> Value:
+    def pad(self, x: Value, low: Sequence[Size], high: Sequence[Size], fill: Operand) -> Value:
         """`low` and `high` give an amount, not negative, for every axis."""
         if all(amount == 0 for amount in (*low, *high)):
             return x

@@ -1,20 +1,23 @@
 """The parts of an MLX graph: values, the steps that make them, and nested bodies."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+import sympy
 import torch
 
 if TYPE_CHECKING:
     from pomona.backends.mlx.ir.graph import Graph
 
-Size: TypeAlias = Any  # An int or a sympy expression. `==` compares their form, and never guesses.
+Size: TypeAlias = int | sympy.Expr  # `==` compares their form, and never guesses.
+Number: TypeAlias = float | sympy.Basic  # Known at lowering, or computed on the host in each call.
 Shape: TypeAlias = tuple[Size, ...]
+Leaf = TypeVar("Leaf")
 
 
-def _operator(primitive: str, reflected: bool = False) -> Any:
-    def apply(self: "Value", other: Any) -> "Value":
+def _operator(primitive: str, reflected: bool = False) -> Callable[["Value", "Operand"], "Value"]:
+    def apply(self: "Value", other: "Operand") -> "Value":
         return self.graph.map(primitive, *((other, self) if reflected else (self, other)))
 
     return apply
@@ -40,6 +43,18 @@ class Value:
         """The arguments of the step that made this value, if it is this primitive."""
         return self.step.arguments if self.step and self.step.name == primitive else None
 
+    def to(self, dtype: torch.dtype) -> "Value":
+        return self.graph.cast(self, dtype)
+
+    def where(self, test: "Value", other: "Operand") -> "Value":
+        return self.graph.where(test, self, other)
+
+    def isnan(self) -> "Value":
+        return self.graph.map("isnan", self)
+
+    def round(self) -> "Value":
+        return self.graph.map("round", self)
+
     def __neg__(self) -> "Value":
         return self.graph.map("negative", self)
 
@@ -53,7 +68,11 @@ class Value:
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __and__, __or__ = _operator("logical_and"), _operator("logical_or")
-    eq, ne = _operator("equal"), _operator("not_equal")
+    eq, ne, __xor__ = _operator("equal"), _operator("not_equal"), _operator("not_equal")
+    maximum, minimum = _operator("maximum"), _operator("minimum")
+
+
+Operand: TypeAlias = Value | Number
 
 
 @dataclass(eq=False)
@@ -70,7 +89,7 @@ class Body:
     yields: list[Value]
 
 
-def nested(arguments: Any, kind: type) -> Iterator[Any]:
+def nested(arguments: Iterable[object], kind: type[Leaf]) -> Iterator[Leaf]:
     """The instances of `kind` in a nest of lists and tuples."""
     for argument in arguments:
         if isinstance(argument, kind):

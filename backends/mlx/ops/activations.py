@@ -1,16 +1,15 @@
 """Activation functions and softmax."""
 
 import math
-from typing import Any
 
 import torch
 
 from pomona.backends.fx.fused_ops import SWIGLU
 from pomona.backends.mlx.ir.dtypes import floating, widened
 from pomona.backends.mlx.ir.graph import Graph
-from pomona.backends.mlx.ir.values import Value
-from pomona.backends.mlx.ops.arithmetic import clamp
+from pomona.backends.mlx.ir.values import Number, Value
 from pomona.backends.mlx.table import lowering
+from pomona.backends.reasons import Kind
 from pomona.backends.table import Unsupported
 
 aten = torch.ops.aten
@@ -21,23 +20,10 @@ def relu(g: Graph, x: Value) -> Value:
     return g.maximum(x, 0)
 
 
-@lowering(aten.hardtanh)
-def hardtanh(g: Graph, x: Value, min_val: Any = -1, max_val: Any = 1) -> Value:
-    if not x.dtype.is_floating_point:
-        min_val, max_val = int(min_val), int(max_val)
-    return clamp(g, x, min_val, max_val)
-
-
 @lowering(aten.leaky_relu)
-def leaky_relu(g: Graph, x: Value, negative_slope: Any = 0.01) -> Value:
+def leaky_relu(g: Graph, x: Value, negative_slope: Number = 0.01) -> Value:
     x = widened(g, x)
     return g.where(x > 0, x, x * negative_slope)
-
-
-@lowering(aten.elu)
-def elu(g: Graph, x: Value, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Value:
-    x = floating(g, x)
-    return g.where(x > 0, x * scale, g.expm1(x * input_scale) * (alpha * scale))
 
 
 @lowering(aten.gelu)
@@ -61,7 +47,7 @@ def swiglu(g: Graph, gate: Value, up: Value) -> Value:
 
 
 @lowering(aten.softplus)
-def softplus(g: Graph, x: Value, beta: Any = 1, threshold: Any = 20) -> Value:
+def softplus(g: Graph, x: Value, beta: Number = 1, threshold: Number = 20) -> Value:
     x = floating(g, x)
     scaled = x * beta
     return g.where(scaled > threshold, x, g.log1p(g.exp(scaled)) / beta)
@@ -89,5 +75,5 @@ def log_softmax(g: Graph, x: Value, dim: int, half_to_float: bool) -> Value:
 @lowering(aten.native_dropout)
 def dropout(g: Graph, x: Value, p: float, train: bool | None) -> tuple[Value, Value]:
     if train is not False and p:
-        raise Unsupported("it is random. Call eval() on the model before export")
+        raise Unsupported("it is random. Call eval() on the model before export", Kind.RANDOM)
     return x, g.full(x.shape, True, torch.bool)

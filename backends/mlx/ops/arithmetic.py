@@ -1,13 +1,14 @@
 """Elementwise arithmetic, comparisons and logic."""
 
 import math
-from typing import Any
+from functools import partial
 
 import torch
 
+from pomona.backends.decompositions import semantics
 from pomona.backends.mlx.ir.dtypes import common_type, floating, operands_of, promoted, widened
 from pomona.backends.mlx.ir.graph import Graph
-from pomona.backends.mlx.ir.values import Value
+from pomona.backends.mlx.ir.values import Number, Operand, Value
 from pomona.backends.mlx.table import lowering
 
 aten = torch.ops.aten
@@ -20,7 +21,7 @@ _REAL_FUNCTIONS = {
 _ON_COMMON_TYPE = {
     **{"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"},
     **{name: name for name in ("maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor", "isnan", "isinf")},
-    "neg": "negative",
+    **{"neg": "negative", "abs": "abs"},
 }
 _ON_TRUTH = {"logical_and": "logical_and", "logical_or": "logical_or", "logical_not": "logical_not"}
 
@@ -36,25 +37,9 @@ for _name in ("floor", "ceil", "round"):
     )
 
 
-@lowering(aten.round.decimals)
-def round_decimals(g: Graph, x: Value, *, decimals: int) -> Value:
-    x, scale = widened(g, x), 10.0 ** abs(decimals)
-    return g.round(x * scale) / scale if decimals >= 0 else g.round(x / scale) * scale
-
-
 @lowering(aten.trunc)
 def trunc(g: Graph, x: Value) -> Value:
     return g.where(x < 0, g.ceil(x), g.floor(x)) if x.dtype.is_floating_point else x
-
-
-@lowering(aten.abs)
-def absolute(g: Graph, x: Value) -> Value:
-    return g.abs(x)
-
-
-@lowering(aten.sign)
-def sign(g: Graph, x: Value) -> Value:
-    return x if x.dtype == torch.bool else g.cast(x > 0, x.dtype) - (x < 0)
 
 
 @lowering(aten.signbit)
@@ -66,46 +51,37 @@ def signbit(g: Graph, x: Value) -> Value:
     return g.reshape(g.emit("view", flat, bits, dtype=bits, shape=flat.shape), x.shape) < 0
 
 
-@lowering(aten.copysign)
-def copysign(g: Graph, x: Value, y: Any) -> Value:
-    x, y = operands_of(g, x, y, real=True)
-    return g.where(signbit(g, y), -g.abs(x), g.abs(x))
-
-
 @lowering(aten.bitwise_not)
 def bitwise_not(g: Graph, x: Value) -> Value:
     return ~x if x.dtype == torch.bool else g.bitwise_invert(x)
 
 
-def _shift(g: Graph, primitive: str, x: Any, count: Any) -> Value:
-    """Eager shifts everything out for a count that C leaves undefined."""
-    x, count = promoted(g, x, count)
-    defined = (count >= 0) & (count < 8 * x.dtype.itemsize)
-    emptied = -g.cast(x < 0, x.dtype) if primitive == "right_shift" else 0
-    return g.where(defined, g.map(primitive, x, g.where(defined, count, 0)), emptied)
+def _shift(primitive: str, g: Graph, *operands: Operand) -> Value:
+    x, count = promoted(g, *operands)
+    return semantics.shift(x, count, 8 * x.dtype.itemsize, partial(g.map, primitive), left=primitive == "left_shift")
 
 
-lowering(aten.bitwise_left_shift, aten.__lshift__)(lambda g, x, count: _shift(g, "left_shift", x, count))
-lowering(aten.bitwise_right_shift, aten.__rshift__)(lambda g, x, count: _shift(g, "right_shift", x, count))
+lowering(aten.bitwise_left_shift, aten.__lshift__)(partial(_shift, "left_shift"))
+lowering(aten.bitwise_right_shift, aten.__rshift__)(partial(_shift, "right_shift"))
 
 
-def _terms(g: Graph, x: Any, y: Any, alpha: Any) -> list[Value]:
+def _terms(g: Graph, x: Operand, y: Operand, alpha: Number) -> list[Value]:
     x, y = operands_of(g, x, y)
     return [x, y] if alpha == 1 else [widened(g, x), widened(g, y) * alpha]
 
 
 @lowering(aten.add)
-def add(g: Graph, x: Value, y: Any, alpha: Any = 1) -> Value:
+def add(g: Graph, x: Value, y: Operand, alpha: Number = 1) -> Value:
     return g.add(*_terms(g, x, y, alpha))
 
 
 @lowering(aten.sub)
-def subtract(g: Graph, x: Value, y: Any, alpha: Any = 1) -> Value:
+def subtract(g: Graph, x: Value, y: Operand, alpha: Number = 1) -> Value:
     return g.subtract(*_terms(g, x, y, alpha))
 
 
 @lowering(aten.mul)
-def multiply(g: Graph, x: Value, y: Any) -> Value:
+def multiply(g: Graph, x: Value, y: Operand) -> Value:
     return g.multiply(*operands_of(g, x, y))
 
 
@@ -114,60 +90,50 @@ def atan2(g: Graph, y: Value, x: Value) -> Value:
     return g.arctan2(*(floating(g, operand) for operand in operands_of(g, y, x, real=True)))
 
 
-def _truncating_divmod(g: Graph, x: Value, y: Value) -> tuple[Value, Value]:
-    """C's quotient and remainder of integers. Dividing by 0, or the lowest integer by -1, would end the process."""
-    divisor = y
-    if y.constant is None or bool(((y.constant == 0) | (y.constant == -1)).any()):
-        g.check(y.eq(0), "ZeroDivisionError: an integer is divided by zero.")
-        divisor = g.where(y.eq(0) | y.eq(-1) if y.dtype.is_signed else y.eq(0), 1, y)
-    quotient = g.floor_divide(x, divisor)
-    rest = x - quotient * divisor
-    quotient = quotient + (rest.ne(0) & (rest < 0).ne(x < 0))  # Whichever way MLX rounds.
-    if divisor is not y and y.dtype.is_signed:
-        quotient = g.where(y.eq(-1), -x, quotient)
-    return quotient, x - quotient * y
+def _truncated_quotient(g: Graph, x: Value, y: Value) -> Value:
+    """Of integers, as C has it. A divisor of 0 or -1 could end the process."""
 
+    def divide(x: Value, y: Value) -> Value:
+        quotient = g.floor_divide(x, y)
+        return quotient + semantics.has_wrong_sign(x - quotient * y, x)  # Whichever way MLX rounds.
 
-def _real_fmod(g: Graph, x: Value, y: Value) -> Value:
-    size = g.remainder(g.abs(x), g.abs(y))
-    return g.where(x < 0, -size, size)
-
-
-def _has_wrong_sign(rest: Value, y: Value) -> Value:
-    return rest.ne(0) & (rest < 0).ne(y < 0)
+    if y.constant is not None and not ((y.constant == 0) | (y.constant == -1)).any():
+        return divide(x, y)
+    g.check(y.eq(0), "ZeroDivisionError: an integer is divided by zero.")
+    y = g.where(y.eq(0), 1, y)
+    return semantics.wrapping_quotient(x, y, divide) if y.dtype.is_signed else divide(x, y)
 
 
 @lowering(aten.fmod)
-def fmod(g: Graph, x: Value, y: Any) -> Value:
+def fmod(g: Graph, x: Operand, y: Operand) -> Value:
     x, y = promoted(g, x, y)
-    return _real_fmod(g, widened(g, x), widened(g, y)) if x.dtype.is_floating_point else _truncating_divmod(g, x, y)[1]
+    if not x.dtype.is_floating_point:
+        return x - _truncated_quotient(g, x, y) * y
+    size = g.remainder(g.abs(widened(g, x)), g.abs(widened(g, y)))
+    return g.where(x < 0, -size, size)
 
 
 @lowering(aten.remainder)
-def remainder(g: Graph, x: Any, y: Any) -> Value:
+def remainder(g: Graph, x: Operand, y: Operand) -> Value:
     x, y = promoted(g, x, y)
-    rest = fmod(g, x, y)
-    return g.where(_has_wrong_sign(rest, y), rest + y, rest)
+    return semantics.remainder(fmod(g, x, y), y)
 
 
 @lowering(aten.div)
-def divide(g: Graph, x: Value, y: Any, *, rounding_mode: str | None = None) -> Value:
+def divide(g: Graph, x: Value, y: Operand, *, rounding_mode: str | None = None) -> Value:
     x, y = operands_of(g, x, y, real=rounding_mode is None)
     if rounding_mode is None:
         return x / y
     if not x.dtype.is_floating_point:
-        quotient, rest = _truncating_divmod(g, x, y)
-        return quotient if rounding_mode == "trunc" else quotient - _has_wrong_sign(rest, y)
+        quotient = _truncated_quotient(g, x, y)
+        return quotient if rounding_mode == "trunc" else quotient - semantics.has_wrong_sign(fmod(g, x, y), y)
     if rounding_mode == "trunc":
         return trunc(g, x / y)
-    # Not floor(x / y): the quotient can round up to a whole number, as 1 / 0.1 does.
-    x, y = widened(g, x), widened(g, y)
-    rest = _real_fmod(g, x, y)
-    return g.where(y.eq(0), x / y, g.round((x - rest) / y - _has_wrong_sign(rest, y)))
+    return semantics.floor_quotient(widened(g, x), widened(g, y), fmod(g, x, y))
 
 
 @lowering(aten.pow)
-def power(g: Graph, x: Any, exponent: Any) -> Value:
+def power(g: Graph, x: Operand, exponent: Operand) -> Value:
     if not common_type(x, exponent).is_floating_point:
         x, exponent = (g.cast(operand, torch.int64) for operand in promoted(g, x, exponent))
         # A negative power of an integer is 0, but for those of 1 and -1.
@@ -182,18 +148,12 @@ def power(g: Graph, x: Any, exponent: Any) -> Value:
         -0.5: lambda: g.rsqrt(base),
         -1: lambda: g.reciprocal(base),
     }
-    return quick.get(exponent, lambda: g.power(base, general))()
+    return quick[exponent]() if isinstance(exponent, int | float) and exponent in quick else g.power(base, general)
 
 
 @lowering(aten.clamp)
-def clamp(g: Graph, x: Value, min: Any = None, max: Any = None) -> Value:
-    x = g.cast(x, common_type(x, min, max))
-    if not x.dtype.is_floating_point and x.dtype != torch.bool:  # A bound past the type's own does nothing.
-        limits = torch.iinfo(x.dtype)
-        min = None if isinstance(min, int) and min <= limits.min else min
-        max = None if isinstance(max, int) and max >= limits.max else max
-    x = x if min is None else g.maximum(x, min)
-    return x if max is None else g.minimum(x, max)
+def clamp(g: Graph, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
+    return semantics.clamp(g.cast(x, common_type(x, min, max)), min, max)
 
 
 @lowering(aten.where.self)

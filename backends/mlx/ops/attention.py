@@ -9,6 +9,7 @@ from pomona.backends.mlx.ir.graph import Graph, broadcast_shapes, floor_div, num
 from pomona.backends.mlx.ir.values import Shape, Size, Value
 from pomona.backends.mlx.ops.indexing import within
 from pomona.backends.mlx.table import lowering
+from pomona.backends.reasons import Kind
 from pomona.backends.table import Unsupported
 
 
@@ -28,7 +29,7 @@ def attention(
 ) -> Value:
     """With `ends_align`, a causal mask ends at the lower right, as MLX's does. Eager's starts at the upper left."""
     if dropout_p:
-        raise Unsupported("its dropout is random")
+        raise Unsupported("its dropout is random", Kind.RANDOM)
     rank = max(query.ndim, key.ndim, value.ndim)
     q, k, v = (g.with_rank(x, 4) for x in (query, key, value))
     mask = attn_mask and g.with_rank(attn_mask, 4)
@@ -39,7 +40,7 @@ def attention(
     if any(size not in (1, key_heads) for size in (k.shape[-3], v.shape[-3])):
         raise Unsupported("its keys and values have different numbers of heads")
     if 0 in (*shape, k.shape[-2], k.shape[-1]):
-        raise Unsupported("it is empty")
+        raise Unsupported("it is empty", Kind.EMPTY)
     q, k, v = _batched(g, q, batch, heads), _batched(g, k, batch, key_heads), _batched(g, v, batch, key_heads)
     if mask is not None:
         mask = _batched(g, mask, batch if numel(mask.shape[:-3]) != 1 else mask.shape[:-3], mask.shape[-3])

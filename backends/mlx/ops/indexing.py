@@ -1,13 +1,13 @@
 """Gathers and scatters. MLX does not check indices, so every one is checked here."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from pomona.backends.mlx.ir.dtypes import extreme, widened
+from pomona.backends.decompositions.gathers import is_mask, is_one_scatter
+from pomona.backends.mlx.ir.dtypes import widened
 from pomona.backends.mlx.ir.graph import Graph, broadcast_shapes, inverse, numel, replaced
-from pomona.backends.mlx.ir.values import Size, Value
+from pomona.backends.mlx.ir.values import Number, Operand, Size, Value
 from pomona.backends.mlx.ops.quantized import quantized_rows
 from pomona.backends.mlx.ops.reductions import order_of
 from pomona.backends.mlx.table import lowering
@@ -40,7 +40,7 @@ def within(g: Graph, x: Value, low: Size, end: Size, what: str, noun: str, limit
 
 
 @lowering(aten.embedding.default)
-def embedding(g: Graph, weight: Value, indices: Value, *for_training: Any) -> Value:
+def embedding(g: Graph, weight: Value, indices: Value, *for_training: object) -> Value:
     indices = checked(g, indices, weight.shape[0], "embedding")
     return quantized_rows(g, weight, indices) or g.take(weight, indices, 0)
 
@@ -73,10 +73,6 @@ def nonzero(g: Graph, x: Value) -> Value:
     return g.concatenate(columns, 1)
 
 
-def _is_mask(index: Value) -> bool:
-    return index.dtype in (torch.bool, torch.uint8)
-
-
 class _Selection:
     """What `x[indices]` picks: the indexed axes, an index array for each, and where their shape goes in the result."""
 
@@ -85,18 +81,16 @@ class _Selection:
         self.arrays: list[Value] = []
         axis = 0
         for index in indices:
-            if index is not None and _is_mask(index):
+            if index is not None and is_mask(index):
                 if not index.ndim:
                     raise Unsupported("it is indexed by a bool of rank 0")
                 found = nonzero(g, index)
                 picks = [g.reshape(g.slice(found, 1, i, i + 1), found.shape[:1]) for i in range(index.ndim)]
             else:
-                picks = [index and checked(g, index, x.shape[axis], what, from_end=from_end)]  # type: ignore[list-item]
-            for pick in picks:
-                if pick is not None:
-                    self.axes.append(axis)
-                    self.arrays.append(g.cast(pick, torch.int64) if len(indices) > 1 else pick)
-                axis += 1
+                picks = [] if index is None else [checked(g, index, x.shape[axis], what, from_end=from_end)]
+            self.axes += range(axis, axis + len(picks))
+            self.arrays += [g.cast(pick, torch.int64) if len(indices) > 1 else pick for pick in picks]
+            axis += len(picks) or 1
         self.picked = broadcast_shapes(*(array.shape for array in self.arrays))
         self.others = tuple(size for axis, size in enumerate(x.shape) if axis not in self.axes)
         self.window = tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape))
@@ -134,7 +128,7 @@ def index(g: Graph, x: Value, indices: Indices) -> Value:
 @lowering(aten.index_put.default)
 def index_put(g: Graph, x: Value, indices: Indices, values: Value, accumulate: bool = False) -> Value:
     *skipped, mask = indices
-    if mask is not None and _is_mask(mask) and not any(skipped) and numel(values.shape) == 1:
+    if mask is not None and is_mask(mask) and not any(skipped) and numel(values.shape) == 1:
         # x[mask] = number: a choice, with no need to count the mask on the host.
         mask = g.reshape(g.cast(mask, torch.bool), (*mask.shape, *[1] * (x.ndim - len(skipped) - mask.ndim)))
         value = g.cast(g.reshape(values, ()), x.dtype)
@@ -155,13 +149,12 @@ def index_copy(g: Graph, x: Value, dim: int, index: Value, source: Value) -> Val
 
 
 @lowering(aten.index_add.default)
-def index_add(g: Graph, x: Value, dim: int, index: Value, source: Value, *, alpha: Any = 1) -> Value:
-    return _write_along(
-        g, "scatter_add", x, dim, index, source if alpha == 1 else widened(g, source) * alpha, "index_add"
-    )
+def index_add(g: Graph, x: Value, dim: int, index: Value, source: Value, *, alpha: Number = 1) -> Value:
+    scaled = source if alpha == 1 else widened(g, source) * alpha
+    return _write_along(g, "scatter_add", x, dim, index, scaled, "index_add")
 
 
-def _scatter_along(g: Graph, primitive: str, x: Value, dim: int, index: Value, source: Any) -> Value:
+def _scatter_along(g: Graph, primitive: str, x: Value, dim: int, index: Value, source: Operand) -> Value:
     if 0 in index.shape:
         return x
     rows, index = g.with_rank(x, 1), g.with_rank(index, 1)
@@ -175,7 +168,7 @@ def _scatter_along(g: Graph, primitive: str, x: Value, dim: int, index: Value, s
 
 
 @lowering(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
-def scatter(g: Graph, x: Value, dim: int, index: Value, source: Any, *, reduce: str | None = None) -> Value:
+def scatter(g: Graph, x: Value, dim: int, index: Value, source: Operand, *, reduce: str | None = None) -> Value:
     primitive = {None: "scatter", "add": "scatter_add", "multiply": "scatter_prod"}[reduce]
     return _scatter_along(g, primitive, x, dim, index, source)
 
@@ -185,26 +178,11 @@ def scatter_add(g: Graph, x: Value, dim: int, index: Value, source: Value) -> Va
     return _scatter_along(g, "scatter_add", x, dim, index, source)
 
 
-@lowering(aten.scatter_reduce.two)
-def scatter_reduce(
-    g: Graph, x: Value, dim: int, index: Value, source: Value, reduce: str, *, include_self: bool = True
-) -> Value:
-    primitive, neutral = {
-        "sum": ("scatter_add", 0),
-        "mean": ("scatter_add", 0),
-        "prod": ("scatter_prod", 1),
-        "amax": ("scatter_max", extreme(x.dtype, False)),
-        "amin": ("scatter_min", extreme(x.dtype, True)),
-    }[reduce]
-    start = x if include_self else _scatter_along(g, "scatter", x, dim, index, neutral)
-    result = _scatter_along(g, primitive, start, dim, index, source)
-    if primitive in ("scatter_max", "scatter_min") and x.dtype.is_floating_point:  # MLX's comparison drops a NaN.
-        missing = _scatter_along(g, "scatter_add", g.cast(g.isnan(start), torch.int32), dim, index, g.isnan(source))
-        return g.where(missing > 0, float("nan"), result)
-    if reduce != "mean":
+@lowering(aten.scatter_reduce.two, when=is_one_scatter)
+def scatter_reduce(g: Graph, x: Value, dim: int, index: Value, source: Value, reduce: str, **options: object) -> Value:
+    primitive = {"sum": "scatter_add", "prod": "scatter_prod", "amax": "scatter_max", "amin": "scatter_min"}[reduce]
+    result = _scatter_along(g, primitive, x, dim, index, source)
+    if reduce in ("sum", "prod") or not x.dtype.is_floating_point:
         return result
-    counts = _scatter_along(g, "scatter_add", g.full(x.shape, int(include_self), torch.int32), dim, index, 1)
-    counts = g.maximum(counts, 1)
-    return (
-        result / counts if x.dtype.is_floating_point else g.floor_divide(result - g.remainder(result, counts), counts)
-    )
+    missing = _scatter_along(g, "scatter_add", g.cast(g.isnan(x), torch.int32), dim, index, g.isnan(source))
+    return g.where(missing > 0, float("nan"), result)  # MLX's comparison drops a NaN.

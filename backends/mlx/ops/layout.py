@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import sympy
 import torch
@@ -11,7 +10,7 @@ import torch
 from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.mlx.ir.dtypes import common_type
 from pomona.backends.mlx.ir.graph import Graph, floor_div, larger, numel, replaced, smaller
-from pomona.backends.mlx.ir.values import Size, Value
+from pomona.backends.mlx.ir.values import Number, Size, Value
 from pomona.backends.mlx.table import lowering
 
 aten = torch.ops.aten
@@ -20,7 +19,7 @@ _TO_THE_END = 2**62
 
 
 @lowering(aten.alias, aten.clone, aten.detach, aten.lift_fresh_copy, aten._to_copy)
-def copy_of(g: Graph, x: Value, *, dtype: torch.dtype | None = None, **placement: Any) -> Value:
+def copy_of(g: Graph, x: Value, *, dtype: torch.dtype | None = None, **placement: object) -> Value:
     dtype = dtype or x.dtype
     if x.dtype.is_floating_point and not dtype.is_floating_point and dtype != torch.bool and dtype.itemsize < 4:
         x = g.cast(x, torch.int32)  # Eager wraps around, where a direct cast may saturate.
@@ -34,28 +33,32 @@ def copy(g: Graph, x: Value, src: Value, non_blocking: bool = False) -> Value:
 
 
 @lowering(aten.full.default)
-def full(g: Graph, size: Sequence[Size], fill: Any, *, dtype: torch.dtype | None = None, **placement: Any) -> Value:
+def full(
+    g: Graph, size: Sequence[Size], fill: Number, *, dtype: torch.dtype | None = None, **placement: object
+) -> Value:
     return g.full(size, fill, dtype or common_type(fill))
 
 
 @lowering(aten.full_like.default)
-def full_like(g: Graph, x: Value, fill: Any, *, dtype: torch.dtype | None = None, **placement: Any) -> Value:
+def full_like(g: Graph, x: Value, fill: Number, *, dtype: torch.dtype | None = None, **placement: object) -> Value:
     return g.full(x.shape, fill, dtype or x.dtype)
 
 
 @lowering(aten.scalar_tensor.default)
-def scalar_tensor(g: Graph, number: Any, *, dtype: torch.dtype | None = None, **placement: Any) -> Value:
+def scalar_tensor(g: Graph, number: Number, *, dtype: torch.dtype | None = None, **placement: object) -> Value:
     return g.scalar(number, dtype or torch.float32)
 
 
 @lowering(aten.empty.memory_format, aten.empty_strided.default)
-def empty(g: Graph, size: Sequence[Size], *stride: Any, dtype: torch.dtype | None = None, **placement: Any) -> Value:
+def empty(
+    g: Graph, size: Sequence[Size], *stride: object, dtype: torch.dtype | None = None, **placement: object
+) -> Value:
     return g.full(size, 0, dtype or torch.float32)
 
 
 @lowering(aten.arange.start_step)
 def arange(
-    g: Graph, start: Any, end: Any, step: Any = 1, *, dtype: torch.dtype | None = None, **placement: Any
+    g: Graph, start: Number, end: Number, step: Number = 1, *, dtype: torch.dtype | None = None, **placement: object
 ) -> Value:
     dtype = dtype or common_type(start, end, step)
     span = end - start
@@ -64,10 +67,8 @@ def arange(
     else:
         count = span if step == 1 else -floor_div(-span, step)
     # Eager computes start + i * step in the widest type. For float32 that needs the CPU, so only where it matters.
-    exact = (
-        torch.int64 if not dtype.is_floating_point or not common_type(start, step).is_floating_point else torch.float64
-    )
-    values = g.arange(larger(to_sympy(count), 0), exact)
+    is_real = dtype.is_floating_point and common_type(start, step).is_floating_point
+    values = g.arange(larger(to_sympy(count), 0), torch.float64 if is_real else torch.int64)
     values = values if step == 1 else values * step
     return values if start == 0 else values + start
 
@@ -131,13 +132,15 @@ def _bounds(size: Size, start: Size | None, end: Size | None) -> tuple[Size, Siz
 
 
 @lowering(aten.slice.Tensor)
-def slice_of(g: Graph, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1) -> Value:
+def slice_of(
+    g: Graph, x: Value, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
+) -> Value:
     return g.slice(x, dim % x.ndim, *_bounds(x.shape[dim], start, end), step)
 
 
 @lowering(aten.slice_scatter.default)
 def slice_scatter(
-    g: Graph, x: Value, src: Value, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1
+    g: Graph, x: Value, src: Value, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
 ) -> Value:
     return g.slice_update(x, src, dim % x.ndim, *_bounds(x.shape[dim], start, end), step)
 
@@ -172,7 +175,7 @@ def cat(g: Graph, tensors: Sequence[Value], dim: int = 0) -> Value:
 
 
 @lowering(aten.constant_pad_nd.default)
-def constant_pad(g: Graph, x: Value, pad: Sequence[Size], value: Any = 0) -> Value:
+def constant_pad(g: Graph, x: Value, pad: Sequence[Size], value: Number = 0) -> Value:
     amounts = [*pad, *[0] * (2 * x.ndim - len(pad))]
     low, high = amounts[-2::-2], amounts[::-2]
     x = g.pad(x, [larger(n, 0) for n in low], [larger(n, 0) for n in high], value)

@@ -1,7 +1,6 @@
 """Layer norm and RMS norm, each as one fused kernel."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -14,14 +13,16 @@ from pomona.backends.mlx.table import lowering
 aten = torch.ops.aten
 
 
-def _normalized(g: Graph, primitive: str, x: Value, shape: Sequence[Size], factors: list[Any], eps: float) -> Value:
+def _normalized(
+    g: Graph, primitive: str, x: Value, shape: Sequence[Size], factors: list[Value | None], eps: float
+) -> Value:
     """MLX normalizes only the last axis, so the trailing ones are joined."""
     if 0 in x.shape:
         return x
     is_mixed = any(factor is not None and factor.dtype != x.dtype for factor in factors)
     dtype = wide(x.dtype) if is_mixed else x.dtype
     rows = g.cast(g.reshape(x, (*x.shape[: -len(shape)], numel(shape))), dtype)
-    factors = [factor and g.cast(g.reshape(factor, [numel(shape)]), dtype) for factor in factors]
+    factors = [None if each is None else g.cast(g.reshape(each, [numel(shape)]), dtype) for each in factors]
     if dtype == torch.float64:  # The kernels would compute in 32 bits.
         rows = rows - mean(g, rows, -1, True) if primitive == "layer_norm" else rows
         rows = rows / g.sqrt(mean(g, g.square(rows), -1, True) + eps)

@@ -1,13 +1,13 @@
 """Matrix products and convolutions. MLX wants the channels of a convolution last, in the input and in the weight."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
+from pomona.backends.decompositions.registry import each_axis
 from pomona.backends.mlx.ir.dtypes import widened
 from pomona.backends.mlx.ir.graph import Graph, floor_div
-from pomona.backends.mlx.ir.values import Value
+from pomona.backends.mlx.ir.values import Number, Value
 from pomona.backends.mlx.ops.quantized import quantized_product
 from pomona.backends.mlx.table import lowering
 from pomona.backends.table import Unsupported
@@ -35,7 +35,7 @@ def linear(g: Graph, x: Value, weight: Value, bias: Value | None = None) -> Valu
 
 
 @lowering(aten.addmm.default)
-def addmm(g: Graph, bias: Value, x: Value, y: Value, *, beta: Any = 1, alpha: Any = 1) -> Value:
+def addmm(g: Graph, bias: Value, x: Value, y: Value, *, beta: Number = 1, alpha: Number = 1) -> Value:
     if beta == alpha == 1:
         return matmul(g, x, y, bias)
     product = matmul(g, widened(g, x), widened(g, y)) * alpha
@@ -65,9 +65,7 @@ def convolution(
         y = g.concatenate(ys, 1)
         return y if bias is None else y + g.reshape(bias, (outputs * groups, 1, 1, 1))
 
-    stride, low, dilation, extra = (
-        list(each) * (rank // len(each)) for each in (stride, padding, dilation, output_padding)
-    )
+    stride, low, dilation, extra = (each_axis(each, rank) for each in (stride, padding, dilation, output_padding))
     reach = [step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)]
     high, spread, crop = low, [1] * rank, [(0, 0)] * rank
     if transposed:  # A plain convolution, with the kernel mirrored, over an input with zeros between its elements.

@@ -1,13 +1,12 @@
 """torchao's affine weights, kept packed for MLX's quantized product and embedding."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torchao.quantization.quant_primitives  # noqa: F401  Defines torch.ops.torchao.
 
 from pomona.backends.mlx.ir.graph import Graph, floor_div
-from pomona.backends.mlx.ir.values import Value
+from pomona.backends.mlx.ir.values import Number, Value
 from pomona.backends.mlx.table import lowering
 
 _GROUPS = (128, 64, 32)  # What MLX's kernels take. A larger block is several groups with one scale.
@@ -21,8 +20,8 @@ def dequantize_affine(
     scale: Value,
     zero_point: Value | None,
     input_dtype: torch.dtype,
-    quant_min: Any = None,
-    quant_max: Any = None,
+    quant_min: Number | None = None,
+    quant_max: Number | None = None,
     output_dtype: torch.dtype = torch.float32,
 ) -> Value:
     if packed := g.once(
@@ -69,8 +68,9 @@ def _packed(
 
 def quantized_product(g: Graph, x: Value, weight: Value) -> Value | None:
     """x @ weight.T, if the weight is packed."""
-    packed = weight.made_by("dequantize")
-    return packed and g.emit("quantized_matmul", x, *packed, dtype=x.dtype, shape=(*x.shape[:-1], weight.shape[0]))  # type: ignore[return-value]
+    if (packed := weight.made_by("dequantize")) is None:
+        return None
+    return g.emit("quantized_matmul", x, *packed, dtype=x.dtype, shape=(*x.shape[:-1], weight.shape[0]))
 
 
 def quantized_rows(g: Graph, weight: Value, indices: Value) -> Value | None:

@@ -1,25 +1,18 @@
 """Reductions, scans and sorting."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import torch
 
+from pomona.backends.decompositions import semantics
+from pomona.backends.decompositions.registry import Dims, axes_of
 from pomona.backends.mlx.ir.dtypes import floating, wide, widened
 from pomona.backends.mlx.ir.graph import Graph, numel, replaced
-from pomona.backends.mlx.ir.values import Value
+from pomona.backends.mlx.ir.values import Size, Value
 from pomona.backends.mlx.table import lowering
 
 aten = torch.ops.aten
-
-Dims = int | Sequence[int] | None
-
-
-def _axes(x: Value, dim: Dims) -> list[int]:
-    """No dimensions, or an empty list of them, means all."""
-    dims = [dim] if isinstance(dim, int) else dim or range(x.ndim)
-    return [each % x.ndim for each in dims] if x.ndim else []
 
 
 def _accumulator(g: Graph, x: Value, dtype: torch.dtype | None) -> Value:
@@ -28,33 +21,35 @@ def _accumulator(g: Graph, x: Value, dtype: torch.dtype | None) -> Value:
 
 
 @lowering(aten.sum.dim_IntList)
-def total(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
-    return g.reduce("sum", _accumulator(g, x, dtype), _axes(x, dim), keepdim)
+def total(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Value:
+    return g.reduce("sum", _accumulator(g, x, dtype), axes_of(x.ndim, dim), keepdim)
 
 
 @lowering(aten.prod.default, aten.prod.dim_int)
-def product(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
-    return g.reduce("prod", _accumulator(g, x, dtype), _axes(x, dim), keepdim)
+def product(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Value:
+    return g.reduce("prod", _accumulator(g, x, dtype), axes_of(x.ndim, dim), keepdim)
 
 
 @lowering(aten.mean.default, aten.mean.dim)
-def mean(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
-    return total(g, x, dim, keepdim, dtype=dtype) / numel([x.shape[axis] for axis in _axes(x, dim)])
+def mean(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Value:
+    return total(g, x, dim, keepdim, dtype=dtype) / numel([x.shape[axis] for axis in axes_of(x.ndim, dim)])
 
 
 @lowering(aten.amax, aten.max.default)
 def highest(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
-    return g.reduce("max", x, _axes(x, dim), keepdim)
+    return g.reduce("max", x, axes_of(x.ndim, dim), keepdim)
 
 
 @lowering(aten.amin, aten.min.default)
 def lowest(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
-    return g.reduce("min", x, _axes(x, dim), keepdim)
+    return g.reduce("min", x, axes_of(x.ndim, dim), keepdim)
 
 
 @lowering(aten.any.default, aten.any.dim, aten.any.dims)
 def any_of(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
-    axes = [] if dim is not None and not isinstance(dim, int) and not dim else _axes(x, dim)  # Here, none means none.
+    axes = (
+        [] if dim is not None and not isinstance(dim, int) and not dim else axes_of(x.ndim, dim)
+    )  # Here, none means none.
     return g.reduce("any", g.cast(x, torch.bool), axes, keepdim)
 
 
@@ -63,41 +58,23 @@ def _sortable(g: Graph, x: Value) -> Value:
     return g.with_rank(g.cast(x, torch.uint8) if x.dtype == torch.bool else x, 1)
 
 
-def _position_of(g: Graph, primitive: str, x: Value, dim: int | None, keepdim: bool) -> Value:
-    """The first place of the highest or lowest value. For eager, NaN is both."""
-    axes = _axes(x, dim)
+def _position_of(primitive: str, g: Graph, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    axes = axes_of(x.ndim, dim)
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdim or axis not in axes]
     rows = _sortable(g, g.reshape(x, [numel(x.shape)]) if dim is None else x)
     axis = (dim or 0) % rows.ndim
 
     def find(name: str, among: Value) -> Value:
-        return g.emit(name, among, axis, dtype=torch.uint32, shape=replaced(rows.shape, axis, 1))
+        return g.emit(name, _sortable(g, among), axis, dtype=torch.uint32, shape=replaced(rows.shape, axis, 1))
 
-    found = find(primitive, rows)
-    if x.dtype.is_floating_point:
-        missing = g.isnan(rows)
-        found = g.where(g.reduce("any", missing, [axis]), find("argmax", _sortable(g, missing)), found)
+    found = semantics.nan_first(
+        rows, find(primitive, rows), partial(find, "argmax"), lambda flags: g.reduce("any", flags, [axis])
+    )
     return g.reshape(found, shape)
 
 
-@lowering(aten.argmax)
-def argmax(g: Graph, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    return _position_of(g, "argmax", x, dim, keepdim)
-
-
-@lowering(aten.argmin)
-def argmin(g: Graph, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    return _position_of(g, "argmin", x, dim, keepdim)
-
-
-@lowering(aten.max.dim)
-def max_along(g: Graph, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
-    return highest(g, x, dim, keepdim), argmax(g, x, dim, keepdim)
-
-
-@lowering(aten.min.dim)
-def min_along(g: Graph, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
-    return lowest(g, x, dim, keepdim), argmin(g, x, dim, keepdim)
+lowering(aten.argmax)(partial(_position_of, "argmax"))
+lowering(aten.argmin)(partial(_position_of, "argmin"))
 
 
 def scan(g: Graph, primitive: str, x: Value, dim: int) -> Value:
@@ -107,12 +84,12 @@ def scan(g: Graph, primitive: str, x: Value, dim: int) -> Value:
 
 
 @lowering(aten.cumsum.default)
-def cumsum(g: Graph, x: Value, dim: int, *, dtype: Any = None) -> Value:
+def cumsum(g: Graph, x: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
     return scan(g, "cumsum", _accumulator(g, x, dtype), dim)
 
 
 @lowering(aten.cumprod.default)
-def cumprod(g: Graph, x: Value, dim: int, *, dtype: Any = None) -> Value:
+def cumprod(g: Graph, x: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
     return scan(g, "cumprod", _accumulator(g, x, dtype), dim)
 
 
@@ -139,19 +116,21 @@ lowering(aten.cummin.default)(lambda g, x, dim: _running(g, "cummin", x, dim))
 def order_of(g: Graph, rows: Value, axis: int, descending: bool = False) -> Value:
     """The indices that sort `rows`, with equal elements in their first order."""
     rows = _sortable(g, rows)
-    if descending:  # Sort the mirror image, so that NaN comes first and no integer has to be negated.
-        mirrored = g.flip(order_of(g, g.flip(rows, axis), axis), axis)
-        return g.subtract(rows.shape[axis] - 1, mirrored)
+    if descending:
+        last = g.scalar(rows.shape[axis] - 1, torch.int32)
+        return semantics.descending_order(rows, last, partial(order_of, g, axis=axis), partial(g.flip, axis=axis))
     return g.cast(g.emit("argsort", rows, axis, dtype=torch.uint32, shape=rows.shape), torch.int32)
 
 
 @lowering(aten.sort.default, aten.sort.stable)
-def sort(g: Graph, x: Value, dim: int = -1, descending: bool = False, *, stable: Any = None) -> tuple[Value, Value]:
+def sort(
+    g: Graph, x: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None
+) -> tuple[Value, Value]:
     return top_k(g, x, x.shape[dim] if x.ndim else 1, dim, descending)
 
 
 @lowering(aten.topk.default)
-def top_k(g: Graph, x: Value, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Value, Value]:
+def top_k(g: Graph, x: Value, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Value, Value]:
     if not x.ndim:
         return x, g.scalar(0, torch.int64)
     axis = dim % x.ndim

@@ -2,28 +2,29 @@
 
 import math
 import operator
-from typing import Any
+from collections.abc import Callable
 
 import sympy
 import torch
 from torch.utils._sympy import functions
 
 from pomona.backends.mlx.ir.graph import Graph, floor_div, numel
-from pomona.backends.mlx.ir.values import Value
+from pomona.backends.mlx.ir.values import Number, Value
 from pomona.backends.mlx.table import lowering
+from pomona.backends.table import Operator
 
 aten = torch.ops.aten
 
 
-def _truth(x: Any) -> Any:
+def _truth(x: Number) -> sympy.Basic:
     return sympy.Ne(x, 0) if isinstance(x, sympy.Expr) else sympy.sympify(x)
 
 
-def _is_whole(*numbers: Any) -> bool:
+def _is_whole(*numbers: Number) -> bool:
     return all(sympy.sympify(number).is_integer for number in numbers)
 
 
-_FUNCTIONS: dict[Any, Any] = {
+_FUNCTIONS: dict[Operator, Callable[..., Number]] = {
     **{op: op for op in (operator.add, operator.sub, operator.mul, operator.neg, operator.pos, operator.abs)},
     operator.truediv: lambda a, b: (functions.IntTrueDiv if _is_whole(a, b) else functions.FloatTrueDiv)(a, b),
     operator.floordiv: floor_div,
@@ -56,27 +57,27 @@ for _op, _function in _FUNCTIONS.items():
 
 
 @lowering(aten.sym_size.int)
-def size(g: Graph, x: Value, dim: int) -> Any:
+def size(g: Graph, x: Value, dim: int) -> Number:
     return x.shape[dim]
 
 
 @lowering(aten.sym_numel.default)
-def element_count(g: Graph, x: Value) -> Any:
+def element_count(g: Graph, x: Value) -> Number:
     return numel(x.shape)
 
 
 @lowering(aten._local_scalar_dense.default)
-def item(g: Graph, x: Value) -> Any:
+def item(g: Graph, x: Value) -> Number:
     return _truth(g.item(x)) if x.dtype == torch.bool else g.item(x)
 
 
 @lowering(aten._assert_scalar.default)
-def assert_scalar(g: Graph, holds: Any, message: str) -> None:
+def assert_scalar(g: Graph, holds: Number, message: str) -> None:
     g.require(_truth(holds), message)
 
 
 @lowering(aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default)
-def constrain_range(g: Graph, number: Any, *, min: int | None = None, max: int | None = None) -> None:
+def constrain_range(g: Graph, number: Number, *, min: int | None = None, max: int | None = None) -> None:
     for bound, holds in ((min, sympy.Ge), (max, sympy.Le)):
         if bound is not None:
             g.require(holds(number, bound), f"A size of {{}} is outside the exported range {min} to {max}.", number)

@@ -7,7 +7,6 @@ from pomona.backends.fx.nodes import (
     RESHAPES,
     SIZED_VIEWS,
     arguments,
-    aten,
     is_copy,
     is_identity,
     is_reshape,
@@ -15,6 +14,7 @@ from pomona.backends.fx.nodes import (
     operand,
     val,
 )
+from pomona.backends.fx.operators import aten
 from pomona.backends.fx.shapes import is_contiguous, view_sizes
 from pomona.backends.passes.engine import RulePass, rule
 from pomona.backends.passes.rewriter import Rewriter
