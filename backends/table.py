@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx.node import Target
 from torch.utils._pytree import tree_leaves
 
+from pomona.backends.private.of_torch import OpOverload, OpOverloadPacket, has_kernel
 from pomona.backends.reasons import Kind, Reason
 from pomona.errors import PomonaError
 
@@ -108,5 +108,5 @@ def overloads(*operators: Operator) -> Iterator[Operator]:
 
 
 def _is_functional_kernel(op: OpOverload) -> bool:
-    # A packet also lists `out=` variants, and TorchScript's overloads on plain numbers, which have no kernel.
-    return not op._schema.is_mutable and torch._C._dispatch_has_kernel(op.name())
+    # A packet also lists `out=` variants, and overloads that are not for tensors.
+    return not op._schema.is_mutable and has_kernel(op)

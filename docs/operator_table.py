@@ -3,10 +3,9 @@
 from collections import defaultdict
 from pathlib import Path
 
-from torch._ops import HigherOrderOperator, OpOverload
-
 from pomona.backends import coreai, mlx
 from pomona.backends.partition.decompose import standard_decompositions
+from pomona.backends.private.of_torch import HigherOrderOperator, OpOverload
 from pomona.backends.table import OperatorTable
 
 PAGE = Path(__file__).with_name("operators.md")

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
@@ -25,6 +24,7 @@ from pomona.backends.fx.operators import operator_name
 from pomona.backends.fx.programs import constants, placeholders, tensor_named, user_inputs, user_outputs, writers
 from pomona.backends.fx.sizes import SYMBOLIC
 from pomona.backends.partition.plan import is_scalar
+from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import Unsupported
 from pomona.compile_specs.coreai_manifest import FAILED, RangeCheck, extent_name, input_name, output_name
 

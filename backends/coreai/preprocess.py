@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 import torch
-from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir.backend.backend_details import BackendDetails
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
@@ -21,6 +20,7 @@ from pomona.backends.fx import programs
 from pomona.backends.fx.operators import to_functional
 from pomona.backends.partition.backend import DelegateBackend, Part
 from pomona.backends.partition.state import drop_idle_writes
+from pomona.backends.private.of_executorch import NamedDataStore
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.coreai_manifest import Blob, Manifest, State
 from pomona.compile_specs.files import scratch_folder

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph as FxGraph
 from torch.fx.node import Argument, map_aggregate
 
@@ -11,6 +10,7 @@ from pomona.backends.coreai.ir.bindings import ATEN_RESOLVERS, CUSTOM_RESOLVERS,
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.table import lowering
+from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import Condition, Operator
 
 

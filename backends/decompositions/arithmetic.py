@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pomona.backends.decompositions.registry import Number, aten, decomposition, promoted, widened
+from pomona.backends.private import of_torch
 
 
 @decomposition(aten.floor_divide.default, aten.floor_divide.Scalar)
@@ -89,7 +90,7 @@ def linspace(start: Number, end: Number, steps: int, **options: Any) -> Tensor:
     """For integers eager truncates the ends first, and torch's decomposition does not."""
     if (options.get("dtype") or torch.float32).is_floating_point or not any(isinstance(n, float) for n in (start, end)):
         return NotImplemented
-    return torch._refs.linspace(int(start), int(end), steps, **options)
+    return of_torch.linspace(int(start), int(end), steps, **options)
 
 
 @decomposition(aten.exp2.default)

@@ -206,7 +206,7 @@ def embedding_bag(
     padding_idx: int = -1,
 ) -> tuple[Tensor, ...]:
     """Only the first result is real. The others serve the backward pass."""
-    count, places = offsets.shape[0] - include_last_offset, torch.arange(indices.shape[0])
+    count, places = offsets.shape[0] - int(include_last_offset), torch.arange(indices.shape[0])
     bags = searchsorted(offsets[:count], places, right=True) - 1
     rows = widened(weight.index_select(0, indices))
     rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]

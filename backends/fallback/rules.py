@@ -4,7 +4,6 @@ import operator
 from collections.abc import Collection
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
@@ -24,6 +23,7 @@ from pomona.backends.fx.nodes import (
 )
 from pomona.backends.fx.operators import example_arguments
 from pomona.backends.passes import Rewriter, Rule, rule
+from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import Operator
 
 _SCALAR_FORMS: dict[Operator, Operator] = {

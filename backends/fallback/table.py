@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge
 from executorch.exir.verification.verifier import EXIRATenDialectVerifier
-from torch._export.verifier import SpecViolationError
-from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from pomona.backends.fx.nodes import aten, by_name
+from pomona.backends.private.of_torch import HigherOrderOperator, OpOverload, SpecViolationError
 from pomona.backends.reasons import Kind, Reason
 from pomona.backends.table import Args, Function, Kwargs, Operator, OperatorTable
 
@@ -42,7 +41,7 @@ def _has_kernel(op: Operator) -> bool:
     if op in _BUILT_IN:
         return True
     if not isinstance(op, OpOverload):
-        return not isinstance(op, torch._ops.HigherOrderOperator)
+        return not isinstance(op, HigherOrderOperator)
     if op.is_view:
         op = getattr(getattr(aten, op._opname + "_copy", None), op._overloadname, op)
     try:

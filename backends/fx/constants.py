@@ -9,8 +9,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Graph, Node, map_arg
@@ -20,6 +18,7 @@ from pomona.backends.fx.effects import Effects, is_pure
 from pomona.backends.fx.nodes import op_of, readers, val
 from pomona.backends.fx.shapes import is_static
 from pomona.backends.fx.tags import is_tagged
+from pomona.backends.private.of_torch import FakeTensor, FakeTensorMode, OpOverload, unset_fake_temporarily
 
 _STORED_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 # How export and ExecuTorch name a stored input. A bare graph module has no other record of it.

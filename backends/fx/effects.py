@@ -6,12 +6,12 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node, map_arg
 
 from pomona.backends.fx.nodes import CASTS, COPYING_CASTS, MAY_COPY_VIEWS, arguments, op_of, operand, overloads, val
 from pomona.backends.fx.operators import bodies
 from pomona.backends.fx.shapes import is_contiguous, same_layout
+from pomona.backends.private.of_torch import HigherOrderOperator, OpOverload
 
 # A user's own operator may be random or keep state without saying so.
 _PURE_NAMESPACES = {"aten", "prims", "dim_order_ops", "executorch_prim", "pomona", "torchao", "quantized_decomposed"}
@@ -81,7 +81,7 @@ def written(node: Node) -> list[Node]:
         return _nodes_among(node, _written_arguments(op))
     if node.op in ("placeholder", "get_attr", "output") or op in _PURE_FUNCTIONS:
         return []
-    if isinstance(op, torch._ops.HigherOrderOperator) and op.name() not in _CONTROL_FLOW:
+    if isinstance(op, HigherOrderOperator) and op.name() not in _CONTROL_FLOW:
         inner = (inner for body in bodies(node) for inner in body.graph.nodes)
         if not any(written(each) or op_of(each) in _STORAGE_READERS for each in inner):
             return []

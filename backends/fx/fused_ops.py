@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from pomona.backends.fx.shapes import same_size
+from pomona.backends.private.of_torch import OpOverload
 
 # What each operator computes. A backend that refuses one traces its plain form instead.
 PLAIN_FORMS: dict[OpOverload, Callable[..., Tensor]] = {}

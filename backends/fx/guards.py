@@ -9,11 +9,11 @@ from typing import Any
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.utils._sympy import functions
-from torch.utils._sympy.value_ranges import bound_sympy
 
 from pomona.backends.fx.programs import user_inputs
 from pomona.backends.fx.sizes import SYMBOLIC, to_sympy
+from pomona.backends.private.of_torch import bound_sympy
+from pomona.backends.private.of_torch import size_functions as functions
 from pomona.errors import PomonaError
 
 _LAYOUT = re.compile(r"\.(stride|storage_offset)\(")  # A call's inputs are made dense.

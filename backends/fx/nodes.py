@@ -4,11 +4,11 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from pomona.backends.fx.operators import DIM_ORDER_CAST, DIM_ORDER_CLONE, aten, in_aten
 from pomona.backends.fx.shapes import is_static, same_type
+from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import Args, Kwargs, Operator
 
 

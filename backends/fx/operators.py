@@ -6,12 +6,12 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  Defines the dim_order_ops namespace.
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument, map_arg
 
+from pomona.backends.private.of_executorch import EdgeOpOverload
+from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import Args, Kwargs
 
 aten = torch.ops.aten

@@ -6,7 +6,6 @@ from typing import TypeAlias
 
 import sympy
 import torch
-from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir.backend.backend_details import BackendDetails
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -24,6 +23,7 @@ from pomona.backends.partition.backend import DelegateBackend, Part
 from pomona.backends.partition.signatures import partition_signature
 from pomona.backends.partition.state import drop_idle_writes
 from pomona.backends.passes import FoldConstantsPass, fuse
+from pomona.backends.private.of_executorch import NamedDataStore
 from pomona.compile_specs.envelope import MLX_PAYLOAD
 
 SIDECAR_KEY = "pomona.mlx.sidecar"

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_map
 from pomona.backends.decompositions import SHARED
 from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.mlx.ir.graph import Graph
+from pomona.backends.private.of_torch import HigherOrderOperator
 from pomona.backends.table import Args, Condition, Function, Kwargs, Operator, OperatorTable, Unsupported
 
 DTYPES = {
@@ -19,7 +20,7 @@ DTYPES = {
 class MLXTable(OperatorTable):
     def refusal(self, op: Operator, args: Args, kwargs: Kwargs, result: object = None) -> str | None:
         reason = super().refusal(op, args, kwargs, result)
-        if reason or isinstance(op, torch._ops.HigherOrderOperator):  # The nodes of its bodies are judged instead.
+        if reason or isinstance(op, HigherOrderOperator):  # The nodes of its bodies are judged instead.
             return reason
         g = Graph()
 

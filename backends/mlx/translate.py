@@ -15,6 +15,7 @@ from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.mlx.ir.graph import Graph, numel
 from pomona.backends.mlx.ir.values import Operand, Value, nested
 from pomona.backends.mlx.table import TABLE
+from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import Args, Kwargs
 from pomona.errors import PomonaError
 
@@ -45,7 +46,7 @@ def _call(g: Graph, node: Node, values: dict[Node, Any]) -> object:
 def _folded(node: Node, args: Args, kwargs: Kwargs) -> torch.Tensor | None:
     """The node's value, if it is small and needs nothing that only a call provides."""
     op, expected, arguments = node.target, node.meta.get("val"), [args, list(kwargs.values())]
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or not isinstance(expected, torch.Tensor):
+    if not isinstance(op, OpOverload) or op.namespace != "aten" or not isinstance(expected, torch.Tensor):
         return None
     arrays = list(nested(arguments, Value))
     if "empty" in op._opname or any(x.constant is None for x in arrays) or list(nested(arguments, sympy.Basic)):

@@ -5,15 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import sympy
-from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir.backend.backend_details import PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from pomona.backends.fx import programs
-from pomona.backends.fx.lowering import Lowering
 from pomona.backends.partition.state import FileState
+from pomona.backends.private.of_executorch import Lowering, NamedDataStore
 from pomona.compile_specs.signature import Guard
 from pomona.errors import PomonaError
 

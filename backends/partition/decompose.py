@@ -4,25 +4,20 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from executorch.exir.tracer import _default_decomposition_table
-from torch._ops import OpOverload
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export import ExportedProgram
 from torch.fx import traceback
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
 from pomona.backends import fallback
 from pomona.backends.fx.tags import reason_in
+from pomona.backends.private.of_executorch import default_decompositions
+from pomona.backends.private.of_torch import OpOverload, untraced
 from pomona.backends.table import Args, Expansion, Kwargs, Operator, OperatorTable
 
 
 @functools.cache
 def standard_decompositions() -> dict[Any, Expansion]:
     """What ExecuTorch would decompose, and into what."""
-    return dict(_default_decomposition_table().items())
+    return dict(default_decompositions().items())
 
 
 def decompose(program: ExportedProgram, table: OperatorTable) -> ExportedProgram:
@@ -57,6 +52,5 @@ def _sources(table: OperatorTable, op: OpOverload, args: Args, kwargs: Kwargs) -
 
 
 def _is_accepted(table: OperatorTable, op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
-    with disable_proxy_modes_tracing(), _disable_current_modes():
-        args, kwargs = tree_map_only(FunctionalTensor, lambda t: torch._from_functional_tensor(t.elem), (args, kwargs))
+    with untraced(args, kwargs) as (args, kwargs):
         return table.refusal(op, args, kwargs) is None

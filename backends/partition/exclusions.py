@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.fx import Node
 
 from pomona.backends.fx.operators import functional
 from pomona.backends.partition.refusals import module_paths
+from pomona.backends.private.of_torch import HigherOrderOperator, OpOverload, OpOverloadPacket
 from pomona.backends.reasons import Kind, Reason
 from pomona.errors import PomonaError
 

@@ -6,11 +6,9 @@ from typing import ClassVar
 
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from pomona.backends.fx.lowering import Lowering
 from pomona.backends.fx.programs import constants, mutated_buffers, writers
 from pomona.backends.partition import prepare, signatures, state, unrunnable
 from pomona.backends.partition.backend import in_our_words
@@ -18,6 +16,8 @@ from pomona.backends.partition.decompose import standard_decompositions
 from pomona.backends.partition.exclusions import Exclusions
 from pomona.backends.partition.plan import Partitions, Plan, calls, judge, make_plan
 from pomona.backends.partition.refusals import Refusal
+from pomona.backends.private.of_executorch import Lowering
+from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import OperatorTable
 from pomona.compile_specs.signature import OWN_MEMORY_KEY, SHARED_STATE_KEY, SIGNATURE_KEY, Guard
 from pomona.errors import PomonaError

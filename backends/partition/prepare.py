@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 
 import torch
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -16,8 +15,9 @@ from pomona.backends.partition.decompose import decompose, standard_decompositio
 from pomona.backends.partition.exclusions import Exclusions
 from pomona.backends.partition.plan import Plan, calls, is_scalar, with_bodies
 from pomona.backends.partition.unrunnable import without_kernel
-from pomona.backends.passes import AtenToDialectPass, DialectNodeSpec
+from pomona.backends.passes import Rewriter, Rule
 from pomona.backends.passes.engine import mend
+from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import OperatorTable
 
 Planner = Callable[[ExportedProgram], Plan]
@@ -101,15 +101,14 @@ def shield(program: ExportedProgram, claimed: Iterable[Node]) -> None:
     """Hide the claimed ATen operators that the edge dialect would reject for being outside Core ATen."""
     foreign = {inner for node in claimed for inner in with_bodies(node) if _is_foreign(inner)}
 
-    class ShieldPass(AtenToDialectPass):
-        pass
+    def substitute(rewriter: Rewriter, node: Node) -> Node | None:
+        if node not in foreign:
+            return None
+        node.target = shielded(node.target)
+        return node
 
-    def substitute(node: Node, _: AtenToDialectPass) -> DialectNodeSpec | None:
-        return DialectNodeSpec(shielded(node.target), node.args, node.kwargs) if node in foreign else None
-
-    for op in {node.target for node in foreign}:
-        ShieldPass.register_dialect_substitution(op)(substitute)
-    ShieldPass(program)(program.graph_module)
+    if foreign:
+        mend(program, Rule({node.target for node in foreign}, substitute, required=True))
 
 
 def _is_foreign(node: Node) -> bool:

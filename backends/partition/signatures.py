@@ -10,13 +10,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 from torch.utils._pytree import TreeSpec, tree_leaves
-from torch.utils._sympy.printers import PythonPrinter
 
 from pomona.backends.fx.guards import conditions
 from pomona.backends.fx.programs import mutated_buffers, user_inputs, user_outputs
 from pomona.backends.fx.sizes import SYMBOLIC, linear_form, to_expression
 from pomona.backends.fx.tags import lasting
 from pomona.backends.partition.state import WRITE_SIDE
+from pomona.backends.private.of_torch import PythonPrinter
 from pomona.compile_specs.signature import OPTIONAL_KEY, Guard, Signature, Slot, Symbol, Tree
 from pomona.errors import PomonaError
 

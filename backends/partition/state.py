@@ -7,8 +7,6 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 
 import torch
 from executorch.exir.delegate import executorch_call_delegate
-from torch._guards import detect_fake_mode
-from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
@@ -28,6 +26,7 @@ from pomona.backends.fx.programs import (
 )
 from pomona.backends.partition.plan import Plan
 from pomona.backends.partition.prepare import Planner
+from pomona.backends.private.of_torch import FakeTensorMode, detect_fake_mode
 from pomona.errors import PomonaError
 
 aten = torch.ops.aten

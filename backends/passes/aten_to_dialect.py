@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import torch
-from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge, should_lower_to_edge
 from torch.export import ExportedProgram
@@ -16,6 +15,7 @@ from pomona.backends.fx.nodes import op_of
 from pomona.backends.fx.tags import is_tagged
 from pomona.backends.passes.engine import graph_modules
 from pomona.backends.passes.rewriter import Rewriter
+from pomona.backends.private.of_executorch import EdgeOpOverload
 from pomona.backends.table import Args, Kwargs, Operator
 from pomona.errors import PomonaError
 

@@ -5,10 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge, should_lower_to_edge
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -31,6 +28,8 @@ from pomona.backends.fx.nodes import (
 from pomona.backends.fx.operators import DIM_ORDER_CAST, DIM_ORDER_CLONE, aten
 from pomona.backends.fx.shapes import memory_order, same_layout, same_type
 from pomona.backends.fx.tags import is_tagged
+from pomona.backends.private.of_executorch import EdgeOpOverload
+from pomona.backends.private.of_torch import FakeTensor, FakeTensorMode, enable_python_dispatcher
 from pomona.backends.table import Args, Kwargs, Operator
 
 _EDGE_FORMS = {

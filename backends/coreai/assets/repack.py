@@ -4,11 +4,10 @@ import itertools
 from dataclasses import replace
 from pathlib import Path
 
-from executorch.exir._serialize._named_data_store import NamedDataStore
-from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
 from executorch.exir.schema import BackendDelegateInlineData
 
 from pomona.backends.coreai.assets import aot, storage
+from pomona.backends.private.of_executorch import NamedDataStore, PTEFile, serialize_pte_binary
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.coreai_manifest import Asset, Manifest
 from pomona.compile_specs.coreai_pte import PathLike, SavedProgram

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
@@ -14,6 +13,7 @@ from pomona.backends.coreai.int64.intervals import ANY, Interval, hull, symmetri
 from pomona.backends.fx.nodes import arguments
 from pomona.backends.fx.operators import functional
 from pomona.backends.fx.sizes import SYMBOLIC, to_expression, to_sympy
+from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import Unsupported
 from pomona.compile_specs.expressions import Expression
 

@@ -41,7 +41,7 @@ class Checks:
         bounds, source = index.bounds, index.source
         index = index.to(torch.int32)
         fewest = size if isinstance(size, int) else 1
-        proven = bounds is not None and -fewest * wraps <= bounds.low and bounds.high < fewest
+        proven = bounds is not None and (-fewest if wraps else 0) <= bounds.low and bounds.high < fewest
         if not proven and source is not None and (stop := self.on_host(extent)) is not None:
             self._add(self.ranges, RangeCheck(source, ["mul", -1, stop] if wraps else 0, stop, "index"))
             proven = True

@@ -9,12 +9,12 @@ import numpy as np
 import sympy
 import torch
 from torch.fx import Node
-from torch.utils._sympy.value_ranges import bound_sympy
 
 from pomona.backends.coreai.ir.bindings import INT32_MAX, INT32_MIN
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.fx.operators import functional
 from pomona.backends.fx.sizes import linear_form, to_expression, to_sympy
+from pomona.backends.private.of_torch import bound_sympy
 from pomona.backends.reasons import Kind, Reason
 from pomona.backends.table import Unsupported
 from pomona.compile_specs.expressions import OPERATORS, Expression, evaluate

@@ -6,13 +6,13 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from pomona.backends.coreai.ir.bindings import ops, tensor_type, unsigned
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Size, Value, larger
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, floats_only, is_static, lowering
+from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import Condition
 
 PerAxis: TypeAlias = Sequence[int] | int

@@ -71,7 +71,7 @@ def by_symbol(program: ExportedProgram, enumerations: Enumerations | None) -> di
             if outside := [size for size in sizes if size not in allowed]:
                 raise PomonaError(
                     f"input_enumerations lists {outside[0]} for {place}, outside the exported range {allowed[0]} to "
-                    f"{allowed[-1]}" + f" in steps of {scale}" * (scale != 1) + "."
+                    f"{allowed[-1]}" + ("." if scale == 1 else f" in steps of {scale}.")
                 )
             values = [(size - offset) // scale for size in sizes]
             if found.setdefault(name, (values, f"{sizes} for {place}"))[0] != values:

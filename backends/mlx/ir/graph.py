@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
-from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.mlx.ir.builder import Builder
 from pomona.backends.mlx.ir.values import Leaf, Operand, Shape, Size, Value
+from pomona.backends.private.of_torch import size_functions
 
 _PREDICATES = {
     *("isnan", "isinf", "logical_not", "logical_and", "logical_or"),
@@ -25,15 +25,15 @@ ELEMENTWISE = _PREDICATES | {
 
 
 def smaller(a: Size, b: Size) -> Size:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else to_sympy(Min(a, b))
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else to_sympy(size_functions.Min(a, b))
 
 
 def larger(a: Size, b: Size) -> Size:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else to_sympy(Max(a, b))
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else to_sympy(size_functions.Max(a, b))
 
 
 def floor_div(a: Size, b: Size) -> Size:
-    return a // b if isinstance(a, int) and isinstance(b, int) else to_sympy(FloorDiv(a, b))
+    return a // b if isinstance(a, int) and isinstance(b, int) else to_sympy(size_functions.FloorDiv(a, b))
 
 
 def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import sympy
 import torch
-from torch.utils._sympy import functions
 
 from pomona.backends.mlx.ir.graph import Graph, floor_div, numel
 from pomona.backends.mlx.ir.values import Number, Value
 from pomona.backends.mlx.table import lowering
+from pomona.backends.private.of_torch import size_functions as functions
 from pomona.backends.table import Operator
 
 aten = torch.ops.aten

@@ -1,12 +1,12 @@
 """Evaluates at lowering what depends only on constants."""
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from pomona.backends.fx.nodes import EXPANDS, is_tensor, op_of, readers, val
 from pomona.backends.passes.engine import ProgramPass, rule
 from pomona.backends.passes.rewriter import Rewriter
+from pomona.backends.private.of_torch import OpOverload
 
 # A new constant is no larger than those that it frees, or else it is at most this many bytes.
 SMALL_CONSTANT_BYTES = 1024

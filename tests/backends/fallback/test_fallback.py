@@ -242,3 +242,13 @@ def test_long_sums_outside_do_not_drift(dtype, side):
 
 def test_a_short_sum_outside_is_one_kernel():
     assert lower("mlx", export(lambda x: x.mean(1), [randn(2000, 64)]), exclude=aten.mean).calls == (0, 1)
+
+
+def test_sums_outside_may_have_a_dynamic_length():
+    def model(x):
+        pooled = functional.adaptive_avg_pool2d(x[None, None], 1)
+        return x.mean(), x.sum(1), x.var(1), x.softmax(1), x.cumsum(1), functional.instance_norm(x[None]), pooled
+
+    parts = Function(lambda m, x: m.part(x), part=Function(model))
+    length = [{1: torch.export.Dim("length", min=2, max=100_000)}]
+    check("mlx", parts, [randn(2, 5)], [torch.rand(2, 3000)], dynamic=length, whole=False, exclude="part")

@@ -1,8 +1,4 @@
-"""The call of `to_edge_transform_and_lower` that a hook runs in, read off the stack.
-
-ExecuTorch shows a partitioner one method at a time, without its name, and later without its weights. State has to be
-judged for the whole file, and no public API gives that. This leans on the local names of the pinned ExecuTorch.
-"""
+"""The private names of ExecuTorch that lowering needs. It is pinned, so check these when it moves."""
 
 import inspect
 from collections.abc import Callable, Hashable, MutableMapping
@@ -10,6 +6,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+from executorch.exir._serialize._named_data_store import NamedDataStore  # `preprocess` returns its weights in one.
+from executorch.exir._serialize._program import PTEFile, serialize_pte_binary  # To swap the assets of a saved file.
+from executorch.exir.dialects.edge._ops import EdgeOpOverload  # The only way to tell an edge operator.
+from executorch.exir.tracer import _default_decomposition_table as default_decompositions  # We expand as it would.
 from torch.export import ExportedProgram
 
 Note = TypeVar("Note")
@@ -28,6 +28,12 @@ def _locals_of(module: str, function: str) -> Locals:
 
 @dataclass(frozen=True)
 class Lowering:
+    """The call of `to_edge_transform_and_lower` that a hook runs in, read off the stack.
+
+    ExecuTorch shows a partitioner one method at a time, without its name, and later without its weights. State has to
+    be judged for the whole file, and no public API gives that. This leans on the local names of the pinned ExecuTorch.
+    """
+
     _locals: Locals
 
     @classmethod

@@ -1,0 +1,31 @@
+"""The private names of torch that lowering needs. torch is pinned, so check these when it moves."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher  # Without it, many operators fix a symbolic size.
+from torch._export.verifier import SpecViolationError  # What ExecuTorch's verifier raises.
+from torch._guards import detect_fake_mode  # A new fake tensor has to be in its graph's own mode.
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket  # Operators have no public types.
+from torch._refs import linspace  # A decomposition that calls the operator itself would never end.
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily  # For meta["val"].
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+from torch.utils._sympy import functions as size_functions  # Symbolic sizes are made of these, not of sympy's own.
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import bound_sympy
+
+
+def has_kernel(op: OpOverload) -> bool:
+    """TorchScript's overloads on plain numbers have none, and only the dispatcher can tell."""
+    return torch._C._dispatch_has_kernel(op.name())
+
+
+@contextmanager
+def untraced(args: object, kwargs: object) -> Iterator[tuple[tuple, dict]]:
+    """Inside a decomposition: its arguments as plain fake tensors, on which nothing is recorded."""
+    with disable_proxy_modes_tracing(), _disable_current_modes():
+        yield tree_map_only(FunctionalTensor, lambda t: torch._from_functional_tensor(t.elem), (args, kwargs))
