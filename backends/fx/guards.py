@@ -4,7 +4,7 @@ import ast
 import operator
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -16,8 +16,10 @@ from pomona.backends.private.of_torch import bound_sympy
 from pomona.backends.private.of_torch import size_functions as functions
 from pomona.errors import PomonaError
 
+Term: TypeAlias = Any  # What a part of a guard stands for: a nest of inputs, a fake tensor, a shape or a number.
+
 _LAYOUT = re.compile(r"\.(stride|storage_offset)\(")  # A call's inputs are made dense.
-_OPERATORS: dict[type | str, Callable[..., Any]] = {
+_OPERATORS: dict[type | str, Callable[..., sympy.Basic]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Pow: operator.pow},
     **{ast.Div: operator.truediv, ast.FloorDiv: functions.FloorDiv, ast.Mod: functions.PythonMod},
     **{ast.Eq: sympy.Eq, ast.NotEq: sympy.Ne, ast.Lt: sympy.Lt, ast.LtE: sympy.Le, ast.Gt: sympy.Gt, ast.GtE: sympy.Ge},
@@ -46,24 +48,24 @@ def _always_holds(condition: sympy.Basic, exported: ExportedProgram) -> bool:
         return False
 
 
-def _arguments(exported: ExportedProgram, inputs: list[Any]) -> dict[str, Any]:
+def _arguments(exported: ExportedProgram, inputs: list[Term]) -> dict[str, Term]:
     """The inputs under each name that a guard may have for them."""
     args, kwargs = exported.call_spec.in_spec.unflatten(inputs)
     call = exported.module_call_graph[0].signature
     named = dict(zip((call and call.forward_arg_names) or (), args, strict=False))
-    starred: dict[str, list[Any]] = {}  # Export calls the items of *rest "rest_0" and so on.
+    starred: dict[str, list[Term]] = {}  # Export calls the items of *rest "rest_0" and so on.
     for name, value in named.items():
         starred.setdefault(name.rpartition("_")[0], []).append(value)
     return _Arguments({"flat_args": inputs, **starred, **named, **kwargs})
 
 
-class _Arguments(dict[str, Any]):
+class _Arguments(dict[str, Term]):
     def __missing__(self, name: str) -> "_Arguments":
         return self  # The name of **kwargs.
 
 
-def _parse(text: str, scope: dict[str, Any]) -> sympy.Basic:
-    def read(node: ast.expr) -> Any:
+def _parse(text: str, scope: dict[str, Term]) -> sympy.Basic:
+    def read(node: ast.expr) -> Term:
         match node:
             case ast.Name(name):
                 return scope[name]

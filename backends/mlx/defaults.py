@@ -16,6 +16,6 @@ def get_default_compile_config() -> EdgeCompileConfig:
 
 
 def fusions() -> list[passes.RulePass | passes.ProgramPass]:
-    """What runs before decomposition. Constants are folded later, when it is known which buffers are state."""
+    """What runs before decomposition. Constants are folded later, in each partition, once decomposed."""
     kinds = (passes.RemoveNoOpsPass, passes.CSEPass, *passes.FUSIONS)
     return [kind() for kind in kinds if kind is not passes.FoldConstantsPass]

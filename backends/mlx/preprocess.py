@@ -20,8 +20,8 @@ from pomona.backends.mlx.ir.values import Body, Value
 from pomona.backends.mlx.payload import Encoder, WeightStore
 from pomona.backends.mlx.translate import translate
 from pomona.backends.partition.backend import DelegateBackend, Part
+from pomona.backends.partition.buffers import drop_idle_writes
 from pomona.backends.partition.signatures import partition_signature
-from pomona.backends.partition.state import drop_idle_writes
 from pomona.backends.passes import FoldConstantsPass, fuse
 from pomona.backends.private.of_executorch import NamedDataStore
 from pomona.compile_specs.envelope import MLX_PAYLOAD

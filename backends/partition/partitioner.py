@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from pomona.backends.fx.programs import constants, mutated_buffers, writers
-from pomona.backends.partition import prepare, signatures, state, unrunnable
+from pomona.backends.partition import buffers, prepare, signatures, state, unrunnable
 from pomona.backends.partition.backend import in_our_words
 from pomona.backends.partition.decompose import standard_decompositions
 from pomona.backends.partition.exclusions import Exclusions
@@ -56,8 +56,8 @@ class DelegatePartitioner(Partitioner):
         """A fused and decomposed copy of the user's program, in ATen dialect, and how it would be partitioned."""
         signatures.require_bounds(exported)
         program = self._functionalized(exported)
-        state.declare(program, shared or {})
-        state.give_tensor_result(program)
+        buffers.declare(program, shared or {})
+        buffers.give_tensor_result(program)
         self.fuse(program)
         program, plan = prepare.decomposed(program, self.table, self.plan)
         return program, prepare.guarded(program, plan, self.plan)
@@ -77,7 +77,7 @@ class DelegatePartitioner(Partitioner):
         program, plan = self.prepare(exported_program, shared)
         unrunnable.mark(plan)
         if self.take_over_mutable_buffer:
-            state.gather(program, shared, self.plan)
+            buffers.gather(program, shared, self.plan)
         prepare.drop_unused_tensors(program)
         prepare.shield(program, (node for nodes in plan.partitions for node in nodes))
         return program
@@ -136,7 +136,7 @@ class DelegatePartitioner(Partitioner):
                     node.meta["delegation_tag"] = min(tags)
         written = writers(program)
         for node, name in mutated_buffers(program).items():
-            tags = {user.meta.get("delegation_tag") for user in state.uses(node, written[name])}
+            tags = {user.meta.get("delegation_tag") for user in buffers.uses(node, written[name])}
             if self.take_over_mutable_buffer and node.users and len(tags) == 1 and None not in tags:
                 node.meta["delegation_tag"] = tags.pop()
             else:

@@ -18,6 +18,7 @@ from pomona.backends.fx.operators import operator_name
 from pomona.backends.partition.partitioner import DelegatePartitioner
 from pomona.backends.partition.refusals import Source, module_paths
 from pomona.compile_specs.files import scratch_folder, writing
+from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
 from pomona.runtime_bridge.model import Model, load
@@ -158,6 +159,11 @@ def check_model(
         if call.inputs is None:
             checks.append(Check(call.label, shapes, None, True, "the inputs would be too large"))
             continue
+        if signature and (assumption := _broken_guard(signature, call.inputs)):
+            checks.append(Check(call.label, shapes, None, True, assumption))
+            continue
+        for ignored, read in signature.tied_inputs if signature else ():
+            call.inputs[ignored] = call.inputs[read]
         try:
             expected = oracle.expect(call.inputs)
         except EAGER_FAILURES as error:
@@ -178,6 +184,15 @@ def check_model(
             break
     allowed = worst(check.difference for check in checks).allowed
     return Verification(checks[-1].ok, backend_name(partitioner), allowed, checks), made
+
+
+def _broken_guard(signature: Signature, inputs: Sequence[object]) -> str | None:
+    """A size within its range may still be one that the export does not cover."""
+    try:
+        signature.bind(inputs)
+    except PomonaError as error:
+        return next((guard.message for guard in signature.guards if guard.message == str(error)), None)
+    return None
 
 
 def probes_for(program: ExportedProgram, partitioner: Partitioner | None) -> Probes:

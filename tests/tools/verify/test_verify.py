@@ -210,3 +210,14 @@ def test_the_wide_computation_follows_the_state():
 def test_a_module_in_place_of_a_program_is_refused():
     with pytest.raises(pomona.PomonaError, match=r"torch\.export\.export"):
         pomona.verify(Layer(), pomona.MLXPartitioner())
+
+
+def test_only_calls_that_the_export_covers_are_tried():
+    def difference(a, b):
+        return (a - b * 2) * (2 if a.shape[0] % 3 == 0 else 3)
+
+    ones = torch.ones(6)
+    exported = export(difference, [ones, ones], [{0: Dim.AUTO(max=11)}])
+    report = pomona.verify(exported, pomona.MLXPartitioner())
+    assert report.ok
+    assert "Export assumed" in report.checks[-1].detail
