@@ -41,10 +41,17 @@ def check() -> None:
 
 
 class _AfterExitHandlers:
-    """atexit drops its arguments when all handlers have run. Any of them may still need a daemon thread."""
+    """atexit drops its handlers when all have run. Any of them may still need a daemon thread."""
+
+    is_armed = False  # multiprocessing also drops the handlers, without running them, in a child that it starts.
+
+    def arm(self) -> None:
+        self.is_armed = True
 
     def __del__(self) -> None:
         global _ending_thread
+        if not self.is_armed:
+            return
         _ending_thread = threading.get_ident()
         while set(_depths) - {_ending_thread}:
             time.sleep(0.005)
@@ -52,5 +59,5 @@ class _AfterExitHandlers:
             step()
 
 
-atexit.register(id, _AfterExitHandlers())
+atexit.register(_AfterExitHandlers().arm)
 os.register_at_fork(after_in_child=_depths.clear)

@@ -172,7 +172,8 @@ def drop_idle_writes(program: ExportedProgram) -> None:
 
 def give_tensor_result(program: ExportedProgram) -> None:
     """ExecuTorch cannot plan a method that returns no tensor, as one that only clears state. `Model` hides this one."""
-    if any(isinstance(each, Node) and isinstance(each.meta["val"], torch.Tensor) for each in user_outputs(program)):
+    specs = [spec for spec in program.graph_signature.output_specs if spec.kind not in MUTATIONS]
+    if any(isinstance(spec.arg, TensorArgument) for spec in specs):
         return
     output, root = program.graph.output_node(), copy.deepcopy(program.module_call_graph[0])
     with program.graph.inserting_before(output):
