@@ -15,7 +15,7 @@ SIGNATURE_KEY = "pomona.signature"
 SHARED_STATE_KEY = "pomona.shared_state"
 # The mark, in an input's meta["custom"], that puts it in `optional_inputs`.
 OPTIONAL_KEY = "pomona.optional"
-# The compile spec of a method that keeps state in ExecuTorch's planned memory, in a file with other methods.
+# The compile spec of a file with several methods, of which one keeps state in ExecuTorch's planned memory.
 OWN_MEMORY_KEY = "pomona.needs_own_memory"
 
 Tree = Any  # A nest of [kind, keys, children], with None for a leaf.

@@ -8,6 +8,8 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
+from executorch.exir import to_edge_transform_and_lower
 
 import pomona
 from pomona.runtime_bridge.registry import LINKED_VERSIONS, native
@@ -69,3 +71,30 @@ def test_the_demo_ranks_alike_on_both_delegates(capsys):
     printed = capsys.readouterr().out
     assert printed.count("1 partition(s), 0 operators outside") == 2
     assert max(map(float, re.findall(r"from eager (\S+)", printed))) < 1e-5
+
+
+def test_the_example_of_several_methods_runs(tmp_path, monkeypatch):
+    class Tally(torch.nn.Module):
+        def step(self, x):
+            return self.sum.add_(x) * 2
+
+        def total(self):
+            return self.sum
+
+        def clear(self):
+            self.sum.zero_()
+
+    monkeypatch.chdir(tmp_path)
+    names = {
+        "torch": torch,
+        "pomona": pomona,
+        "to_edge_transform_and_lower": to_edge_transform_and_lower,
+        "tally": Tally(),
+    }
+    names["tally"].register_buffer("sum", torch.ones(4))
+    exec(
+        re.search(r"## Several methods.*?```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)[1], names
+    )
+    assert names["model"].run("total").tolist() == [2] * 4
+    assert names["model"].run("clear") is None
+    assert not names["model"].run("total").any()

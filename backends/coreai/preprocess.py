@@ -19,8 +19,8 @@ from pomona.backends.coreai.shapes.variants import Boundary
 from pomona.backends.fx import programs
 from pomona.backends.fx.operators import to_functional
 from pomona.backends.partition.backend import DelegateBackend, Part
-from pomona.backends.private.of_executorch import NamedDataStore
 from pomona.backends.partition.buffers import drop_idle_writes
+from pomona.backends.private.of_executorch import NamedDataStore
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.coreai_manifest import Blob, Manifest, State
 from pomona.compile_specs.files import scratch_folder

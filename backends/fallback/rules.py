@@ -8,6 +8,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
+from pomona.backends.fx.effects import written
 from pomona.backends.fx.nodes import (
     MAYBE_IDENTITIES,
     METADATA_ASSERT,
@@ -46,7 +47,9 @@ def drop_metadata_check(rewriter: Rewriter, node: Node) -> Node:
 def separate_written_value(rewriter: Rewriter, node: Node) -> Node | None:
     """torch cannot functionalize a program that copies one value into two buffers, so give each its own."""
     source = node.args[1]
-    if not isinstance(source, Node) or sum(op_of(user) is aten.copy_.default for user in source.users) < 2:
+    if not isinstance(source, Node):
+        return None
+    if not written(source) and sum(op_of(user) is aten.copy_.default for user in source.users) < 2:
         return None
     node.update_arg(1, rewriter.emit(aten.clone.default, source, like=source))
     return node

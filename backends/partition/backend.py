@@ -13,7 +13,7 @@ from torch.fx import Node
 from pomona.backends.fx import programs
 from pomona.backends.partition.state import FileState
 from pomona.backends.private.of_executorch import Lowering, NamedDataStore
-from pomona.compile_specs.signature import Guard
+from pomona.compile_specs.signature import OWN_MEMORY_KEY, Guard
 from pomona.errors import PomonaError
 
 Guards = dict[sympy.Basic, Guard]
@@ -69,6 +69,8 @@ class DelegateBackend:
         for method, partitions in edge_programs.items():
             guards: Guards = lowering.note((Guard, method), dict) if lowering else {}
             for index, (program, specs) in enumerate(zip(partitions, compile_specs[method], strict=True)):
+                if state.needs_own_memory and all(spec.key != OWN_MEMORY_KEY for spec in specs):
+                    specs.append(CompileSpec(OWN_MEMORY_KEY, b"1"))  # Known only now that every method is partitioned.
                 names = {node: state.name(method, target) for node, target in programs.mutated_buffers(program).items()}
                 parts.append(Part(method, index, program, {spec.key: spec.value for spec in specs}, names, guards))
         with in_our_words(f"Converting for {cls.__name__}"):

@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 
 import torch
 from executorch.exir.delegate import executorch_call_delegate
-from pomona.backends.private.of_torch import FakeTensorMode, detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
@@ -26,6 +25,7 @@ from pomona.backends.fx.programs import (
 from pomona.backends.partition.plan import Plan
 from pomona.backends.partition.prepare import Planner
 from pomona.backends.partition.state import MUTATIONS, WRITE_SIDE, mutated_tensors
+from pomona.backends.private.of_torch import FakeTensorMode, detect_fake_mode
 
 aten = torch.ops.aten
 

@@ -19,7 +19,7 @@ from pomona.backends.partition.refusals import Refusal
 from pomona.backends.private.of_executorch import Lowering
 from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import OperatorTable
-from pomona.compile_specs.signature import OWN_MEMORY_KEY, SHARED_STATE_KEY, SIGNATURE_KEY, Guard
+from pomona.compile_specs.signature import SHARED_STATE_KEY, SIGNATURE_KEY, Guard
 from pomona.errors import PomonaError
 
 logger = logging.getLogger("pomona")
@@ -117,9 +117,6 @@ class DelegatePartitioner(Partitioner):
         specs = [CompileSpec(SIGNATURE_KEY, signature), *self.compile_specs(program)]
         if file_state.shared(method):
             specs.append(CompileSpec(SHARED_STATE_KEY, file_state.digest()))
-        is_outside = any("delegation_tag" not in node.meta for node in mutated_buffers(program))
-        if is_outside and len(lowering.programs) > 1 and file_state.is_settled(method):
-            specs.append(CompileSpec(OWN_MEMORY_KEY, b"1"))
         return PartitionResult(program, {tag: DelegationSpec(self.backend_id, specs) for tag in tags})
 
     def _functionalized(self, exported: ExportedProgram) -> ExportedProgram:

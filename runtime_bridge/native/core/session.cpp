@@ -73,7 +73,7 @@ Membership::Membership(et::BackendInitContext& context, et::ArrayRef<et::Compile
   if (!active) {
     if (host_overlays_methods && find_spec(specs, "pomona.needs_own_memory")) {
       fail(
-          "This method has state outside the delegate, which ExecuTorch's Runtime lets other methods overwrite. "
+          "This file has state outside its delegates, which ExecuTorch's Runtime lets other methods overwrite. "
           "Use pomona.load().");
     }
     auto shared = find_spec(specs, "pomona.shared_state");

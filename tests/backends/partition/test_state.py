@@ -52,9 +52,10 @@ def test_buffers_that_are_returned_only_written_or_assigned_from_an_input_live_i
         m.twin.copy_(x)
         m.unread.copy_(x * 2)
         m.steps += 1
+        m.echo.copy_(m.other.add_(x))
         return m.total.add_(x), previous, m.steps.float()
 
-    buffers = {name: randn(3) for name in ("last", "twin", "unread", "total")}
+    buffers = {name: randn(3) for name in ("last", "twin", "unread", "total", "echo", "other")}
     check(backend, Function(step, steps=tensor(4, dtype=torch.int32), **buffers), *[[randn(3)] for _ in range(3)])
 
 
@@ -172,8 +173,9 @@ def test_the_stock_runtime_shares_state_within_a_program_and_not_between_two(bac
 def test_the_stock_runtime_refuses_state_that_other_methods_would_overwrite():
     methods = {"step": export(running_total(), [randn(2)]), "other": export(torch.sin, [randn(9)])}
     program = Runtime.get().load_program(lower("mlx", methods, take_over_mutable_buffer=False).program.buffer)
-    with pytest.raises(RuntimeError, match=r"Use pomona\.load"):
-        program.load_method("step")
+    for name in methods:
+        with pytest.raises(RuntimeError, match=r"Use pomona\.load"):
+            program.load_method(name)
 
 
 @pytest.mark.parametrize(("backend", "inside"), [("mlx", True), ("coreai", True), ("mlx", False)])
