@@ -8,6 +8,9 @@ from collections.abc import Callable
 
 from pomona.errors import PomonaError
 
+# For a thread between two calls to reach the next. torch aborts if Python ends while a thread is freeing a tensor.
+_GRACE_SECONDS = 0.05
+
 last_steps: list[Callable[[], None]] = []  # What to do once no call is left.
 _depths: dict[int, int] = {}  # The threads that are in a call.
 _ending_thread: int | None = None
@@ -53,6 +56,8 @@ class _AfterExitHandlers:
         if not self.is_armed:
             return
         _ending_thread = threading.get_ident()
+        if threading.active_count() > 1:
+            time.sleep(_GRACE_SECONDS)
         while set(_depths) - {_ending_thread}:
             time.sleep(0.005)
         for step in last_steps:

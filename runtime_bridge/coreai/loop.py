@@ -5,7 +5,7 @@ import functools
 import threading
 import time
 from collections.abc import Coroutine
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from pomona.runtime_bridge import shutdown
@@ -15,6 +15,8 @@ Result = TypeVar("Result")
 _SETTLING_SECONDS = 0.05
 
 _lock = threading.Lock()
+# Core AI cannot be stopped, so an interrupted call runs on. Its exception's traceback keeps alive all that it uses.
+_abandoned: dict[Future[Any], BaseException] = {}
 
 
 class _Loop(asyncio.SelectorEventLoop):
@@ -29,6 +31,7 @@ class _Loop(asyncio.SelectorEventLoop):
 
     def settle(self) -> None:
         """Let Core AI's thread leave Python. One that asks for the GIL after Python has ended aborts the process."""
+        wait(list(_abandoned), timeout=1)
         if self.delivering.acquire(timeout=1):  # A fork may have inherited it locked.
             self.delivering.release()
         time.sleep(_SETTLING_SECONDS)
@@ -45,9 +48,13 @@ def _loop() -> asyncio.AbstractEventLoop:
 def run(work: Coroutine[Any, Any, Result]) -> Result:
     with _lock:
         loop = _loop()
+    for earlier in list(_abandoned):
+        wait([earlier])
+        _abandoned.pop(earlier, None)
     future = asyncio.run_coroutine_threadsafe(work, loop)
     try:
         return future.result()
-    except BaseException:
-        wait([future])  # Core AI cannot be interrupted, and the next call must not overlap this one's writes.
+    except BaseException as error:
+        if not future.done():
+            _abandoned[future] = error
         raise

@@ -41,8 +41,8 @@ def saved_and_loaded(exported):
     [
         ("mlx", {}, saved_and_loaded),
         ("coreai", {}, None),
-        ("mlx", {"strict": True}, None),
-        ("coreai", {"prefer_deferred_runtime_asserts_over_guards": True}, None),
+        pytest.param("mlx", {"strict": True}, None, marks=pytest.mark.slow),
+        pytest.param("coreai", {"prefer_deferred_runtime_asserts_over_guards": True}, None, marks=pytest.mark.slow),
     ],
 )
 def test_a_size_on_the_other_side_of_a_branch_is_refused_by_both_runtimes(backend, options, after):

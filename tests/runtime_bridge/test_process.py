@@ -96,3 +96,22 @@ def test_a_fork_is_told_why_it_cannot_run_and_both_processes_end_with_calls_unde
     command = [sys.executable, "-c", SCRIPT, tmp_path / "endless.pte", FORMATS / "coreai_v3.pte"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert done.returncode == 0, done.stderr[-2000:]
+
+
+def test_an_interrupted_core_ai_call_runs_on_and_blocks_the_state_until_reset():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = lower("coreai", export(Function(count, calls=torch.zeros(())), [torch.tensor(3.0)])).load()
+    model(torch.tensor(3.0))
+    before, main = signal.signal(signal.SIGUSR1, interrupt), threading.get_ident()
+    threading.Timer(0.05, signal.pthread_kill, [main, signal.SIGUSR1]).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            model(torch.tensor(2e5))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    with pytest.raises(pomona.PomonaError, match=r"reset\(\)"):
+        model(torch.tensor(3.0))
+    model.reset()
+    assert model(torch.tensor(3.0)) == 4
