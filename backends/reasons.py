@@ -17,6 +17,11 @@ class Kind(StrEnum):
     EMPTY = auto()
     DYNAMIC = auto()
     OTHER = auto()
+    # These keep a node that Core AI takes off the Neural Engine.
+    NOT_STATIC = auto()
+    NOT_HALF = auto()
+    NOT_PALETTE = auto()
+    NOT_NEURAL = auto()
 
 
 class Reason(str):

@@ -1,18 +1,23 @@
 """Run every benchmark, each in its own process, and write one report.
 
-With --device it also runs the quick tests and those of Apple's tools, and times a model on every backend.
+With --device it also runs the quick tests and those of Apple's tools, and times a model on every backend and form.
 """
 
 import argparse
+import itertools
 import platform
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from pomona.compile_specs.options import Compute
+
 HERE = Path(__file__).parent
 POMONA = [sys.executable, "-m", "pomona.tools.cli.app"]
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+MODELS = {"MiniLM": ENCODER, "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+NEEDS_A_MAC = f"Skipped: it needs a Mac, and this is {platform.system()}."
 TABLE_HEAD = "| Work | Ratio | Target | Result | Measured |\n| --- | --- | --- | --- | --- |\n"
 
 
@@ -23,18 +28,27 @@ def output_of(*command: str | Path) -> tuple[str, bool]:
     return done.stdout + failure, not done.returncode
 
 
+def form_jobs(scratch: Path) -> dict[str, list[str | Path] | str]:
+    """Each form of Core AI graph, portable and compiled, so that one run on a Mac tells which is best."""
+    jobs: dict[str, list[str | Path] | str] = {}
+    for (name, model), compute, kind in itertools.product(MODELS.items(), Compute, ("portable", "compiled")):
+        title, path = f"{name} in float16 for the {compute}, {kind}", scratch / f"{name}-{compute}-{kind}.pte"
+        export = [*POMONA, "export", model, "--compute", compute, "--dtype", "float16", "-o", path]
+        if kind == "compiled" and sys.platform != "darwin":
+            jobs[title] = NEEDS_A_MAC
+        else:
+            jobs[f"Exporting {title}"] = [*export, "--aot"] if kind == "compiled" else export
+            jobs[title] = [*POMONA, "bench", path]
+    return jobs
+
+
 def device_jobs(scratch: Path) -> dict[str, list[str | Path] | str]:
     """A command for each section, or the reason why it is skipped."""
-    compiled, needs_a_mac = scratch / "compiled.pte", f"Skipped: it needs a Mac, and this is {platform.system()}."
-    on_a_mac: dict[str, list[str | Path]] = {
-        "Compiling ahead of time": [*POMONA, "export", ENCODER, "--backend", "coreai", "--aot", "-o", compiled],
-        "The compiled bundle": [*POMONA, "bench", compiled],
-        "Core ML": [*POMONA, "verify", ENCODER, "--backend", "coreml"],
-    }
     return {
         "Tests": [sys.executable, "-m", "pytest", "-m", "not slow or apple", "-q", "-rfEs", "--disable-warnings"],
         "Every backend on MiniLM": [*POMONA, "bench", ENCODER],
-        **(on_a_mac if sys.platform == "darwin" else dict.fromkeys(on_a_mac, needs_a_mac)),
+        **form_jobs(scratch),
+        "Core ML": [*POMONA, "verify", ENCODER, "--backend", "coreml"] if sys.platform == "darwin" else NEEDS_A_MAC,
     }
 
 

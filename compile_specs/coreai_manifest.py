@@ -11,6 +11,7 @@ from typing import Any
 
 from pomona.compile_specs.envelope import COREAI_PAYLOAD
 from pomona.compile_specs.expressions import OPERATORS
+from pomona.compile_specs.options import Compute
 from pomona.compile_specs.signature import Signature, Slot
 from pomona.errors import PomonaError
 
@@ -115,7 +116,7 @@ class Extent:
 
 @dataclass(frozen=True)
 class Variant:
-    """One function. The first variant whose `dims` all match serves a call."""
+    """One function. The first variant whose `dims`, `limits` and `runs` all hold serves a call."""
 
     function: str | None  # None if every output is empty.
     dims: list[list[int]]  # [input, axis, size].
@@ -124,6 +125,8 @@ class Variant:
     failures: list[str]  # What the output FAILED means, from 1.
     empty_outputs: dict[str, list[Any]]  # The shapes, as expressions, of the outputs that the function leaves out.
     extents: list[Extent]
+    limits: list[Extent]  # No arguments: the function reads `most` slots, so the call must not need more.
+    runs: list[int]  # The inputs whose elements have to count up in ones, from 0 or more.
 
 
 @dataclass(frozen=True)
@@ -133,6 +136,21 @@ class Manifest:
     state: list[State]
     assets: list[Asset]
     min_deployment_version: str
+    compute: str  # What the functions are shaped for, and are to be loaded on.
+
+    @property
+    def listed_sizes(self) -> dict[str, list[int]]:
+        """The values of each symbol that all variants fix."""
+        fixed = [{(index, axis): size for index, axis, size in variant.dims} for variant in self.variants]
+        return {
+            symbol.name: sorted({(dims[symbol.input, symbol.axis] - symbol.offset) // symbol.scale for dims in fixed})
+            for symbol in self.signature.symbols
+            if symbol.axis is not None and all((symbol.input, symbol.axis) in dims for dims in fixed)
+        }
+
+    @property
+    def is_dynamic(self) -> bool:
+        return len(self.listed_sizes) < len(self.signature.symbols)
 
     def to_bytes(self) -> bytes:
         return COREAI_PAYLOAD.seal(asdict(self))
@@ -205,14 +223,18 @@ def _check_signature(manifest: Manifest) -> None:
     longest = max((math.prod(each.shape) for each in manifest.state), default=0)
     for variant in manifest.variants:
         expressions += [end for check in variant.ranges for end in (check.start, check.stop)]
-        expressions += [check.holds for check in variant.sizes] + [each.offset for each in variant.extents]
+        expressions += [check.holds for check in variant.sizes] + [x.offset for x in variant.extents + variant.limits]
         expressions += [size for shape in variant.empty_outputs.values() for size in shape]
         if not all(len(dim) == 3 and has_axis(*dim[:2]) for dim in variant.dims):
             raise _damaged("a variant names a dimension that no input has")
         if not all(check.source in sources for check in variant.ranges):
             raise _damaged("a check names an input that does not exist")
-        if not all(each.source in positions and 0 < each.most <= longest for each in variant.extents):
+        if not all(each.source in positions and 0 < each.most <= longest for each in variant.extents + variant.limits):
             raise _damaged("an extent names no integer input, or is longer than any state")
+        if not positions.issuperset(variant.runs):
+            raise _damaged("a run of positions is no integer input")
+    if manifest.compute not in list(Compute):
+        raise _damaged("it names an unknown compute unit")
     if not all(each.dtype in DTYPES for each in tensors):
         raise _damaged("it names an unknown dtype")
     if not all(symbol.scale and has_axis(symbol.input, symbol.axis) for symbol in signature.symbols):

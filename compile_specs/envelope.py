@@ -61,6 +61,14 @@ def _add_guards(signature: Any) -> None:
     signature.update(guards=[], tied_inputs=[], optional_inputs=[])
 
 
+def _add_compute(body: Any) -> None:
+    _add_guards(body["signature"])
+    preferred = {asset["preferred_compute"] for asset in body["assets"]}
+    body["compute"] = "neural-engine" if "neural-engine" in preferred else "gpu"
+    for variant in body["variants"]:
+        variant.update(limits=[], runs=[])
+
+
 MLX_PAYLOAD = Format("MLX payload", b"PMLX", 1)
-COREAI_PAYLOAD = Format("Core AI payload", b"PCAI", 3, (_add_extents, lambda body: _add_guards(body["signature"])))
+COREAI_PAYLOAD = Format("Core AI payload", b"PCAI", 3, (_add_extents, _add_compute))
 SIGNATURE = Format("method signature", b"PSIG", 2, (_add_guards,))

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from typing import Any, TypeVar
 
@@ -27,7 +27,19 @@ class ComputeUnit(StrEnum):
     NONE = "none"
 
 
-Choice = TypeVar("Choice", Platform, ComputeUnit)
+class Compute(StrEnum):
+    """What a graph is shaped for, and what it is loaded on."""
+
+    GPU = "gpu"
+    NEURAL_ENGINE = "neural-engine"
+    CPU = "cpu"
+
+    @classmethod
+    def named(cls, given: object) -> "Compute":
+        return _choice(cls, "compute", given)
+
+
+Choice = TypeVar("Choice", Platform, ComputeUnit, Compute)
 
 
 def _choice(kind: type[Choice], name: str, given: Any) -> Choice:
@@ -51,13 +63,13 @@ class AOTCompileConfig:
     """Asks for one compiled `.aimodelc` bundle for each architecture. Letter case does not matter in a name.
 
     With no `platform` it is macOS, with no `preferred_compute` the compiler chooses, and with no `architectures`
-    the compiler builds all that it knows.
+    the compiler builds all that it knows. `expect_frequent_reshapes` is on for a model with dynamic shapes.
     """
 
     platform: Platform | str | None = None
     preferred_compute: ComputeUnit | str | None = None
     architectures: Iterable[str] | None = None
-    expect_frequent_reshapes: bool = False
+    expect_frequent_reshapes: bool | None = None
     keep_portable: bool = True
 
     def __post_init__(self) -> None:
@@ -66,9 +78,16 @@ class AOTCompileConfig:
         object.__setattr__(self, "platform", _choice(Platform, "platform", platform))
         object.__setattr__(self, "preferred_compute", _choice(ComputeUnit, "preferred_compute", compute))
         object.__setattr__(self, "architectures", _architectures(self.architectures))
-        for name in ("expect_frequent_reshapes", "keep_portable"):
-            if not isinstance(getattr(self, name), bool):
+        for name, kind in (("expect_frequent_reshapes", bool | None), ("keep_portable", bool)):
+            if not isinstance(getattr(self, name), kind):
                 raise PomonaError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+
+    def for_model(self, compute: Compute, is_dynamic: bool) -> "AOTCompileConfig":
+        """With what was left open settled. A graph that is shaped for the Neural Engine is compiled for it."""
+        follows = self.preferred_compute == ComputeUnit.NONE and compute == Compute.NEURAL_ENGINE
+        reshapes = is_dynamic if self.expect_frequent_reshapes is None else self.expect_frequent_reshapes
+        preferred = ComputeUnit.NEURAL_ENGINE if follows else self.preferred_compute
+        return replace(self, preferred_compute=preferred, expect_frequent_reshapes=reshapes)
 
 
 def deployment_version(given: Any) -> str:
@@ -93,6 +112,7 @@ class AssetOptions:
     uses_sidecar: bool = False
     aot: AOTCompileConfig | None = None
     min_deployment_version: str = deployment_version(None)
+    compute: Compute = Compute.GPU
 
 
 @dataclass(frozen=True)
@@ -109,6 +129,7 @@ class CoreAIOptions:
             given = json.loads(data)
             aot = given["asset"]["aot"] and AOTCompileConfig(**given["asset"]["aot"])
             version = deployment_version(given["asset"]["min_deployment_version"])
-            return cls(AssetOptions(given["asset"]["uses_sidecar"], aot, version), given["enumerations"])
+            compute = Compute.named(given["asset"].get("compute", Compute.GPU))  # Stored files may lack it.
+            return cls(AssetOptions(given["asset"]["uses_sidecar"], aot, version, compute), given["enumerations"])
         except (ValueError, TypeError, KeyError) as error:
             raise PomonaError(f"The Core AI compile spec is damaged: {error!r}.") from error

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from pomona.compile_specs.options import Compute
 from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
-from pomona.runtime_bridge import shutdown
+from pomona.runtime_bridge import placement, shutdown
 from pomona.runtime_bridge.method import Method
 from pomona.runtime_bridge.registry import native
 from pomona.runtime_bridge.saving import external_constants
@@ -17,19 +18,31 @@ from pomona.runtime_bridge.saving import external_constants
 class Model:
     """The methods of one .pte, which share their state. Calls from several threads take turns."""
 
-    def __init__(self, path: str | os.PathLike[str], *, sidecar_dir: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        sidecar_dir: str | os.PathLike[str] | None = None,
+        compute: str | None = None,
+    ) -> None:
+        self._loading = placement.Loading(None if compute is None else Compute.named(compute))
         self.path = Path(path)
         if not self.path.is_file():
             raise PomonaError(f"{self.path}: {'it is a folder' if self.path.is_dir() else 'there is no such file'}.")
         folder = Path(self.path.parent if sidecar_dir is None else sidecar_dir).absolute()
         self._lock = threading.Lock()  # Forks share it, as they share the loaded methods.
         load_model = native().Model
+        outer = placement.current.set(self._loading)
         try:
             with shutdown.waiting_for_it:
                 self._native = load_model(self.path, external_constants(self.path, folder), folder)
             self._methods = {name: self._method(name) for name in self._native.methods}
         except (PomonaError, UnicodeDecodeError) as error:
             raise PomonaError(f"{self.path}: {error}") from None
+        finally:
+            placement.current.reset(outer)
+        if compute and not self._loading.placements:
+            raise PomonaError(f"{self.path} has no Core AI delegate, and compute= is for those.")
 
     @property
     def methods(self) -> list[str]:
@@ -39,6 +52,16 @@ class Model:
     def assets(self) -> list[str]:
         """What Core AI loaded: "portable", or the architecture of a compiled bundle. Empty for MLX."""
         return list(self._native.session.assets.values())
+
+    @property
+    def placements(self) -> list[placement.Placement]:
+        """Which `runtime` and `compute` unit Core AI uses for this model. Empty for MLX."""
+        return list(dict.fromkeys(self._loading.placements))
+
+    @property
+    def listed_sizes(self) -> dict[str, list[int]]:
+        """The only values that a symbol of a signature may have, where the file was lowered for some."""
+        return dict(self._loading.sizes)
 
     def signature(self, method: str = "forward") -> Signature | None:
         """The method's inputs, outputs and state. None if no partitioner of ours lowered it."""
@@ -93,6 +116,11 @@ class Model:
         return self._methods[name]
 
 
-def load(path: str | os.PathLike[str], *, sidecar_dir: str | os.PathLike[str] | None = None) -> Model:
-    """Register the backends and load a .pte. Sidecars are looked up in `sidecar_dir`, or else beside the file."""
-    return Model(path, sidecar_dir=sidecar_dir)
+def load(
+    path: str | os.PathLike[str], *, sidecar_dir: str | os.PathLike[str] | None = None, compute: str | None = None
+) -> Model:
+    """Register the backends and load a .pte. Sidecars are looked up in `sidecar_dir`, or else beside the file.
+
+    `compute` is "gpu", "neural-engine" or "cpu", and overrides the unit that a Core AI file asks for.
+    """
+    return Model(path, sidecar_dir=sidecar_dir, compute=compute)

@@ -14,6 +14,8 @@ from pomona.compile_specs.tokenizer import METHOD, Tokenizer
 from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import Model
 
+_FEW_SIZES = (1, 4, 16, 64, 256)
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -77,6 +79,23 @@ def context_length(signature: Signature | None) -> int | None:
     return None
 
 
+def call_sizes(model: Model) -> Sequence[int] | None:
+    """How many tokens a call should have, or None for any number. Core AI specializes for each new shape."""
+    signature = model.signature()
+    if not model.placements or not signature or not signature.symbols:
+        return None
+    length = signature.symbols[0]
+    return model.listed_sizes.get(length.name) or [size for size in _FEW_SIZES if size <= length.max]
+
+
+def pieces(start: int, stop: int, sizes: Sequence[int] | None) -> Iterator[range]:
+    """The positions from `start` to `stop`, cut into calls of those sizes, the largest first."""
+    while start < stop:
+        size = max((each for each in sizes or () if each <= stop - start), default=stop - start)
+        yield range(start, start + size)
+        start += size
+
+
 def generate_tokens(
     model: Model,
     prompt: Sequence[int],
@@ -93,9 +112,11 @@ def generate_tokens(
             + (" Export it with a larger --max-context." if prompt else "")
         )
     seen, start, random = list(prompt), 0, np.random.default_rng(sampling.seed)
+    sizes = call_sizes(model)
     for _ in range(min(max_tokens, context - len(prompt))):
-        ids, positions = np.array([seen[start:]], np.int64), np.arange(start, len(seen), dtype=np.int64)
-        logits = model(torch.from_numpy(ids), torch.from_numpy(positions)).float().numpy()
+        for piece in pieces(start, len(seen), sizes):
+            ids, positions = np.array([seen[piece.start : piece.stop]], np.int64), np.array(piece, np.int64)
+            logits = model(torch.from_numpy(ids), torch.from_numpy(positions)).float().numpy()
         token, start = sampling.choose(logits.reshape(-1, logits.shape[-1])[-1], seen, random), len(seen)
         yield token
         if token in stop_ids:

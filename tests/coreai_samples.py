@@ -34,6 +34,12 @@ def program_text(lowered):
         return str(AIModelAsset.load(path).program)
 
 
+def functions(lowered):
+    """The text of each function of the asset that is no composite, by its name."""
+    parts = program_text(lowered).partition("{-#")[0].split("coreai.graph ")
+    return {part[1 : part.index("(")]: part for part in parts if part.startswith("@")}
+
+
 def tally(m, ids):
     m.total.add_(m.table[ids + 1].sum(0))
     return m.total * 2, m.table[ids].argmax(-1)

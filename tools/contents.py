@@ -1,10 +1,12 @@
 """What a .pte holds, read without running any of it."""
 
+import json
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 from rich.console import Group, RenderableType
@@ -12,7 +14,10 @@ from rich.padding import Padding
 
 from pomona.compile_specs.coreai_pte import SavedProgram
 from pomona.compile_specs.envelope import MLX_PAYLOAD
+from pomona.compile_specs.files import replacing
 from pomona.compile_specs.signature import SIGNATURE_KEY, Signature, Slot
+from pomona.compile_specs.tokenizer import METHOD, Tokenizer
+from pomona.errors import PomonaError
 from pomona.frontends.failures import require_file
 from pomona.tools.reports import Report, facts, in_bytes, table, text
 
@@ -122,6 +127,40 @@ def inspect_file(path: Path, sidecar_dir: Path | None = None) -> Contents:
     sidecars = [Sidecar(name, (saved.sidecar_dir / name).exists()) for name in sorted(names)]
     methods = [_method(program, plan) for plan in program.execution_plan if not plan.name.startswith(SIGNATURE_KEY)]
     return Contents(path, path.stat().st_size, sum(map(len, named.buffers)) if named else 0, methods, assets, sidecars)
+
+
+def extract_file(path: Path, folder: Path, sidecar_dir: Path | None = None) -> list[Path]:
+    """Write all that an app needs to run the Core AI assets without ExecuTorch."""
+    saved = SavedProgram(path, sidecar_dir)
+    if not saved.assets:
+        raise PomonaError(f"{path} has no Core AI asset.")
+    manifests: dict[str, list[object]] = {}
+    for each in saved.delegates:
+        manifests.setdefault(each.method, []).append(asdict(each.manifest))
+    texts = {"manifest.json": json.dumps(manifests, indent=2)}
+    if tokenizer := _tokenizer(saved.file.program):
+        settings = {
+            **tokenizer.special_tokens,
+            "chat_template": tokenizer.chat_template,
+            "stop_ids": tokenizer.stop_ids,
+        }
+        texts |= {"tokenizer.json": tokenizer.definition, "tokenizer_config.json": json.dumps(settings, indent=2)}
+    for name, content in texts.items():  # The folder may be the source model's, which has files of these names.
+        if (folder / name).is_file() and (folder / name).read_bytes() != content.encode():
+            raise PomonaError(f"{folder / name} exists, with other contents. Remove it, or extract to another folder.")
+    assets = [saved.extract(asset, folder) for asset in saved.assets]
+    for name, content in texts.items():
+        with replacing(folder / name) as file:
+            file.write(content.encode())
+    return assets + [folder / name for name in texts]
+
+
+def _tokenizer(program: schema.Program) -> Tokenizer | None:
+    for plan in program.execution_plan:
+        if plan.name == METHOD:
+            data = program.constant_buffer[plan.values[plan.outputs[0]].val.data_buffer_idx].storage
+            return Tokenizer.from_tensor(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+    return None
 
 
 def _payload(program: schema.Program, delegate: schema.BackendDelegate) -> bytes:

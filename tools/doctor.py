@@ -72,16 +72,22 @@ def _try(backend: Backend) -> Iterator[Ability]:
             if reason := why_not_here(partitioner):
                 yield Ability(runs, False, f"{reason}. It needs a Mac.")
                 return
-            result, _ = check_model(load(path), program, partitioner, None)
-            yield Ability(runs, result.ok, "" if result.ok else result.verdict)
+            model = load(path)
+            result, _ = check_model(model, program, partitioner, None)
+            yield Ability(
+                runs, result.ok, "".join(f"On {each}." for each in model.placements) if result.ok else result.verdict
+            )
+            for each in model.placements:
+                advice = "" if each.is_system else "It needs macOS 27. Here Core AI has only the CPU."
+                yield Ability("Run Core AI beyond the CPU", each.is_system, advice)
         except (PomonaError, ImportError, OSError) as error:
             yield Ability(runs, False, f"{summary(error)} {_REINSTALL}")
 
 
 def _gpu() -> Ability:
     found = torch.backends.mps.is_available()
-    advice = "It needs a Mac with Apple silicon. Here models run on the CPU, which checks values but not speed."
-    return Ability("Use a Metal GPU", found, "" if found else advice)
+    advice = "It needs a Mac with Apple silicon. Here MLX runs on the CPU, which checks values but not speed."
+    return Ability("Run MLX on a Metal GPU", found, "" if found else advice)
 
 
 def _compiler() -> Ability:

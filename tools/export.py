@@ -34,6 +34,7 @@ class Export(Report):
     loss: Loss | None
     check: Verification | None
     not_checked: str | None  # Why there is no check.
+    sizes: list[str]  # The only ones that the file takes, for each dimension that has such a list.
 
     def __rich__(self) -> RenderableType:
         if self.check is not None and not self.ok:
@@ -50,6 +51,7 @@ class Export(Report):
                 "Wrote": f"{self.file} ({in_bytes(self.size)}{', with its tokenizer' * self.has_tokenizer})",
                 "Beside it": ", ".join(self.sidecars),
                 "Delegated": f"{counted(self.partitions, 'partition')} on {self.backend}, {outside}",
+                "Sizes": "; ".join(self.sizes),
                 "Loss": self.loss,
                 "Checked": "; ".join(made),
                 "Result": self.check.verdict if self.check else None,
@@ -86,7 +88,11 @@ def export(
     forward = next(method for method in contents.methods if method.name == "forward")
     counts = len(forward.delegates), sum(forward.operators_outside.values())
     name, has_tokenizer = backend_name(partitioner), model.tokenizer is not None
-    return Export(ok, path, name, contents.size, sidecars, *counts, has_tokenizer, model.loss, result, not_checked)
+    listed = zip(forward.inputs, getattr(partitioner, "input_enumerations", None) or (), strict=False)
+    sizes = [f"{slot.name}[{axis}] in {values}" for slot, dims in listed for axis, values in dims.items()]
+    return Export(
+        ok, path, name, contents.size, sidecars, *counts, has_tokenizer, model.loss, result, not_checked, sizes
+    )
 
 
 def _publish(staged: Path, sidecars: list[str], path: Path) -> None:

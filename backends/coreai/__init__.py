@@ -1,6 +1,6 @@
 """Lowering to Core AI."""
 
-from pomona.backends.coreai import ops
+from pomona.backends.coreai import neural_engine, ops
 from pomona.backends.coreai.assets.repack import compile_pte
 from pomona.backends.coreai.assets.storage import coreai_sidecar_dir
 from pomona.backends.coreai.defaults import get_default_compile_config, get_default_passes

@@ -3,6 +3,7 @@
 from executorch.exir import EdgeCompileConfig
 
 from pomona.backends import passes
+from pomona.compile_specs.options import Compute
 
 
 def get_default_passes() -> list[passes.RulePass]:
@@ -15,13 +16,13 @@ def get_default_compile_config() -> EdgeCompileConfig:
     return EdgeCompileConfig(_check_ir_validity=False)
 
 
-def fusions(may_rewrite_weights: bool) -> list[passes.RulePass | passes.ProgramPass]:
+def fusions(may_rewrite_weights: bool, compute: Compute) -> list[passes.RulePass | passes.ProgramPass]:
     """The patterns that Core AI has a composite for, found before decomposition takes them apart."""
-    composites = [passes.FuseRMSNormPass(), passes.FuseLayerNormPass(), passes.FuseAttentionPass()]
-    composites += [passes.FuseGroupedHeadsPass(), passes.FuseCachedAttentionPass(), passes.FuseRoPEPass()]
-    return [
-        passes.RemoveNoOpsPass(),
-        passes.CSEPass(),
-        *composites,
-        *[passes.FoldBatchNormPass()] * may_rewrite_weights,
-    ]
+    found: list[passes.RulePass | passes.ProgramPass] = [passes.RemoveNoOpsPass(), passes.CSEPass()]
+    found += [passes.FuseRMSNormPass(), passes.FuseLayerNormPass(), passes.FuseAttentionPass()]
+    found += [passes.FuseGroupedHeadsPass(), passes.FuseCachedAttentionPass(), passes.FuseRoPEPass()]
+    if may_rewrite_weights:
+        found.append(passes.FoldBatchNormPass())
+    if may_rewrite_weights and compute == Compute.GPU:  # Fewer kernels. The CPU runtime gains nothing from it.
+        found.append(passes.FuseSiblingLinearsPass())
+    return found

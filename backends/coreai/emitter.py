@@ -18,7 +18,7 @@ from pomona.backends.coreai.int64.narrowing import BOUNDS
 from pomona.backends.coreai.ir.bindings import ir, narrowed, ops, tensor_type
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Value
-from pomona.backends.coreai.shapes.extents import find_extents
+from pomona.backends.coreai.shapes.caches import CacheUse, distinct
 from pomona.backends.coreai.table import TABLE
 from pomona.backends.fx.operators import operator_name
 from pomona.backends.fx.programs import constants, placeholders, tensor_named, user_inputs, user_outputs, writers
@@ -27,23 +27,29 @@ from pomona.backends.partition.plan import is_scalar
 from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import Unsupported
 from pomona.compile_specs.coreai_manifest import FAILED, RangeCheck, extent_name, input_name, output_name
+from pomona.compile_specs.options import Compute
 
 aten = torch.ops.aten
 
 
-def emit_function(g: Graph, name: str, program: ExportedProgram, state: Mapping[Node, str]) -> bool:
+def sources_of(program: ExportedProgram, state: Mapping[Node, str]) -> dict[Node, int | str]:
+    """The place of each input, and the argument's name of each state."""
+    return {node: index for index, node in enumerate(user_inputs(program))} | dict(state)
+
+
+def emit_function(g: Graph, name: str, program: ExportedProgram, state: Mapping[Node, str], use: CacheUse) -> bool:
     """`state` gives each placeholder of state its argument's name. False if the function has no result."""
     targets, updates = placeholders(program, InputKind.BUFFER), writers(program)
     written = {node: updates[targets[node]] for node in state if targets[node] in updates}
-    sources: dict[Node, Any] = {node: index for index, node in enumerate(user_inputs(program))} | dict(state)
+    sources = sources_of(program, state)
     shapes = {node: g.scalars.shape(node.meta["val"]) for node in sources if not is_scalar(node)}
-    names = {node: state.get(node) or input_name(sources[node]) for node, shape in shapes.items() if 0 not in shape}
+    names = {
+        node: state.get(node) or input_name(int(sources[node])) for node, shape in shapes.items() if 0 not in shape
+    }
     types = [tensor_type(shapes[node], node.meta["val"].dtype) for node in names]
-    is_static = all(None not in _static(shape) for shape in shapes.values())  # As the Neural Engine needs it to stay.
-    reads = {} if is_static else find_extents(program.graph, sources, lambda n: g.checks.on_host(g.scalars.simplify(n)))
-    g.extents = list({repr(extent): extent for extent in reads.values()}.values())
-    labels: dict[Any, str] = names | {index: extent_name(index) for index in range(len(g.extents))}
-    function = ops.GraphOp(name, types + [tensor_type([None], torch.int32)] * len(g.extents), [], [*labels.values()])
+    extents = distinct(use.extents)
+    labels: dict[Any, str] = names | {index: extent_name(index) for index in range(len(extents))}
+    function = ops.GraphOp(name, types + [tensor_type([None], torch.int32)] * len(extents), [], [*labels.values()])
     arguments = dict(zip(labels, function.arguments, strict=True))
     with function.block:
         env = {node: _input(g, node, arguments.get(node), shapes[node], sources[node]) for node in shapes}
@@ -51,8 +57,10 @@ def emit_function(g: Graph, name: str, program: ExportedProgram, state: Mapping[
         for node, target in constants(program).items():
             if node not in state and node.users:
                 env[node] = _describe(g, g.constant(tensor_named(program, target)), node)
-        lengths = [g.size(g.wrap(arguments[index], torch.int32), 0) for index in range(len(g.extents))]
-        g.filled = {node: lengths[g.extents.index(extent)] for node, extent in reads.items()}
+        lengths = [g.size(g.wrap(arguments[index], torch.int32), 0) for index in range(len(extents))]
+        g.filled = {node: lengths[extents.index(extent)] for node, extent in use.extents.items()}
+        g.filled |= {node: limit.most for node, limit in use.limits.items()}
+        g.slices = use.slices
         run(g, program.graph_module, env)
         outputs = {output_name(index): env[node] for index, node in enumerate(user_outputs(program))}
         failed = g.checks.failed
@@ -151,6 +159,10 @@ def _call(g: Graph, node: Node, args: Any, kwargs: Any) -> Any:
             raise Unsupported(f"{operator_name(node.target)} would read an empty tensor")
     if node.target not in TABLE.lowerings:
         raise Unsupported(f"Core AI has no lowering for {operator_name(node.target)}")
+    form = TABLE.neural_engine.get(node.target) if g.compute == Compute.NEURAL_ENGINE else None
+    is_static = not any(each.is_empty or each.is_number or None in each.shape for each in operands)
+    if form and is_static and (result := form(g, *args, **kwargs)) is not NotImplemented:
+        return result
     return TABLE.lowerings[node.target].emit(g, *args, **kwargs)
 
 

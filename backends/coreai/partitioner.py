@@ -1,6 +1,7 @@
 """The partitioner for Core AI."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from executorch.exir.backend.compile_spec_schema import CompileSpec
@@ -13,6 +14,7 @@ from pomona.backends.coreai.assets import aot, storage
 from pomona.backends.coreai.defaults import fusions
 from pomona.backends.coreai.int64 import narrowing
 from pomona.backends.coreai.ir import scalars
+from pomona.backends.coreai.neural_engine.obstacles import obstacle
 from pomona.backends.coreai.preprocess import PomonaCoreAI
 from pomona.backends.coreai.shapes import enumerations
 from pomona.backends.coreai.table import TABLE
@@ -20,14 +22,26 @@ from pomona.backends.fx.sizes import to_expression
 from pomona.backends.partition.partitioner import DelegatePartitioner, flag
 from pomona.backends.partition.plan import Partitions, is_scalar
 from pomona.backends.reasons import Kind, Reason
-from pomona.compile_specs.options import OPTIONS_KEY, AOTCompileConfig, AssetOptions, CoreAIOptions, deployment_version
+from pomona.compile_specs.options import (
+    OPTIONS_KEY,
+    AOTCompileConfig,
+    AssetOptions,
+    Compute,
+    ComputeUnit,
+    CoreAIOptions,
+    deployment_version,
+)
 from pomona.errors import PomonaError
+
+logger = logging.getLogger("pomona")
 
 
 class CoreAIPartitioner(DelegatePartitioner):
     """Claims what Core AI computes exactly.
 
-    `uses_sidecar` puts the assets beside the .pte, and `aot_compile_config` adds compiled bundles.
+    `compute` is what the graph is shaped for: "gpu", "neural-engine" or "cpu". By default it follows
+    `aot_compile_config`, and else is "gpu". `uses_sidecar` puts the assets beside the .pte, and
+    `aot_compile_config` adds compiled bundles.
     `input_enumerations`, such as `[{1: [16, 64]}, None]`, lists sizes for the inputs' dynamic dimensions.
     """
 
@@ -37,6 +51,7 @@ class CoreAIPartitioner(DelegatePartitioner):
     def __init__(
         self,
         *,
+        compute: str | None = None,
         uses_sidecar: bool = False,
         aot_compile_config: AOTCompileConfig | None = None,
         min_deployment_version: int | str | None = None,
@@ -53,7 +68,11 @@ class CoreAIPartitioner(DelegatePartitioner):
         if not isinstance(aot_compile_config, AOTCompileConfig | None):
             raise PomonaError(f"aot_compile_config must be a pomona.AOTCompileConfig, not {aot_compile_config!r}.")
         version = deployment_version(min_deployment_version)
-        self.options = AssetOptions(flag("uses_sidecar", uses_sidecar), aot_compile_config, version)
+        if compute is None:
+            is_preferred = aot_compile_config and aot_compile_config.preferred_compute == ComputeUnit.NEURAL_ENGINE
+            compute = Compute.NEURAL_ENGINE if is_preferred else Compute.GPU
+        self.compute = Compute.named(compute)
+        self.options = AssetOptions(flag("uses_sidecar", uses_sidecar), aot_compile_config, version, self.compute)
         self.input_enumerations = enumerations.checked(input_enumerations)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
@@ -66,14 +85,29 @@ class CoreAIPartitioner(DelegatePartitioner):
         return super().transform_for_pre_decomposition(exported_program)
 
     def fuse(self, program: ExportedProgram) -> None:
-        passes.fuse(program, fusions(self.take_over_constant_data))
+        passes.fuse(program, fusions(self.take_over_constant_data, self.compute))
 
     def review(self, program: ExportedProgram, partitions: Partitions, reasons: dict[Node, str]) -> dict[Node, str]:
         stored = narrowing.stored_bounds(program) if self.take_over_constant_data else {}
         crossing = {node: why for nodes in partitions for node, why in _crossing_numbers(nodes).items()}
         return crossing or narrowing.refusals(program, partitions, stored)
 
+    def off_neural_engine(self, program: ExportedProgram, nodes: Iterable[Node]) -> dict[Node, str]:
+        """Which of the claimed `nodes` would run elsewhere, and why. None, unless the Neural Engine is asked for."""
+        if self.compute != Compute.NEURAL_ENGINE:
+            return {}
+        listed = enumerations.by_symbol(program, self.input_enumerations)
+        return {node: why for node in nodes if not is_scalar(node) and (why := obstacle(node, listed))}
+
     def compile_specs(self, program: ExportedProgram) -> list[CompileSpec]:
+        if found := self.off_neural_engine(
+            program, (x for x in program.graph.nodes if x.meta.get("delegation_tag") and x.op == "call_function")
+        ):
+            logger.warning(
+                "%d operator(s) will not run on the Neural Engine. First: %s. pomona.explain() lists all.",
+                len(found),
+                next(iter(found.values())),
+            )
         options = CoreAIOptions(self.options, enumerations.by_symbol(program, self.input_enumerations))
         return [CompileSpec(OPTIONS_KEY, options.to_bytes())]
 

@@ -96,12 +96,15 @@ def _manifests(jobs: list[_Job], options: AssetOptions, blobs: dict[str, bytes])
     folder = storage.sidecar_folder() if options.uses_sidecar else None
     with scratch_folder() as scratch:
         portable = scratch / "model.aimodel"
-        variants = build_asset([job.partition for job in jobs], version, portable)
+        variants = build_asset([job.partition for job in jobs], options, portable)
+        pairs = zip(jobs, variants, strict=True)
+        manifests = [
+            Manifest(job.signature, each, job.state, [], version, options.compute.value) for job, each in pairs
+        ]
         built = {portable: coreai_assets.describe(portable)} if portable.exists() else {}
         if built and options.aot:
-            with aot.bundles(portable, built[portable], options.aot, version) as bundles:
+            with aot.bundles(portable, built[portable], options.aot, manifests) as bundles:
                 assets = storage.store(bundles | built if options.aot.keep_portable else bundles, folder, blobs)
         else:
             assets = storage.store(built, folder, blobs)
-    pairs = zip(jobs, variants, strict=True)
-    return [Manifest(job.signature, each, job.state, assets, version) for job, each in pairs]
+    return [replace(manifest, assets=assets) for manifest in manifests]

@@ -24,6 +24,7 @@ _INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torc
 class CoreAITable(OperatorTable):
     def __init__(self) -> None:
         super().__init__("Core AI", _FLOATS | _INTEGERS, SHARED)
+        self.neural_engine: dict[Operator, Callable[..., object]] = {}  # Other forms of lowerings.
         self.takes_empty: set[Operator] = set()  # Their lowerings cope with an empty operand.
         self.sized_by_data: set[Operator] = set()  # Their results may have a size that depends on the data.
         self.scalar_effects: set[Operator] = set()  # They read or check a number. Any other number is its expression.
@@ -90,12 +91,24 @@ def lowering(
     return TABLE.lowering(*operators, when=when)
 
 
+def for_neural_engine(*operators: Operator) -> Callable[[Function], Function]:
+    """Declare the form that a lowering takes there, where all its sizes are static. It may return NotImplemented."""
+
+    def register(emit: Function) -> Function:
+        TABLE.neural_engine.update(dict.fromkeys(operators, emit))
+        return emit
+
+    return register
+
+
 def register_lowering(*operators: Operator, when: Condition | None = None) -> Callable[[Function], Function]:
     """Decorator that adds a user's operator to Core AI's table.
 
     The function takes a `Graph`, then the operator's own arguments with a `Value` for each tensor, and returns
     a Value or a tuple of them. `when` takes the arguments with fake tensors, and returns why it refuses them.
     """
+    for op in overloads(*operators):
+        TABLE.neural_engine.pop(op, None)
     return TABLE.lowering(*operators, when=when, replaces=True)
 
 

@@ -12,12 +12,13 @@ from coreai.runtime import NDArray
 
 from pomona.compile_specs.coreai_assets import Fetch, fetch_checked
 from pomona.compile_specs.coreai_manifest import FAILED, Manifest, State, Variant, extent_name, input_name, output_name
+from pomona.compile_specs.options import Compute
 from pomona.compile_specs.signature import Slot
 from pomona.errors import PomonaError
-from pomona.runtime_bridge import shutdown
-from pomona.runtime_bridge.coreai import loop
-from pomona.runtime_bridge.coreai.calls import Call, check_ranges, extent_length, plan_call
-from pomona.runtime_bridge.coreai.loading import LoadedAsset, load_best, still_loaded
+from pomona.runtime_bridge import placement, shutdown
+from pomona.runtime_bridge.coreai import logs, loop
+from pomona.runtime_bridge.coreai.calls import Call, check_ranges, choose, extent_length, plan_calls
+from pomona.runtime_bridge.coreai.loading import LoadedAsset, load_best, place, still_loaded
 
 _REMEMBERED_CALLS = 256
 
@@ -37,10 +38,14 @@ class Session(Protocol):
 def open_engine(payload: bytes, fetch: Fetch, session: Session) -> "Engine":
     """`fetch` reads the .pte's named data. Neither it nor its results are used after this returns."""
     manifest, loaded = Manifest.from_bytes(payload), None
+    loading = placement.current.get() or placement.Loading()
+    where = place(loading.compute or Compute(manifest.compute))
+    loading.placements.append(where)
+    loading.sizes |= manifest.listed_sizes
     if any(variant.function for variant in manifest.variants):
         key = " ".join(asset.name for asset in manifest.assets)
-        loaded = still_loaded(manifest.assets, session.assets.get(key))
-        loaded = loaded or load_best(manifest.assets, fetch, session.sidecar_dir)
+        loaded = still_loaded(manifest.assets, session.assets.get(key), where)
+        loaded = loaded or load_best(manifest.assets, fetch, session.sidecar_dir, where)
         session.assets = {**session.assets, key: loaded.asset.kind}
     return Engine(manifest, loaded, {each.name: _initial(each, fetch) for each in manifest.state})
 
@@ -79,7 +84,7 @@ class Engine:
         self._outputs = [
             (output_name(i), getattr(torch, s.dtype or "")) for i, s in enumerate(manifest.signature.outputs)
         ]
-        self._calls: dict[Any, Call] = {}
+        self._calls: dict[Any, list[Call]] = {}
         self._lock = threading.Lock()
 
     def _load(self, variant: Variant) -> tuple[Any, list[str]]:
@@ -87,7 +92,8 @@ class Engine:
         assert self._asset is not None
         name = variant.function
         try:
-            function = self._asset.model.load_function(name)
+            with logs.diverted():
+                function = self._asset.model.load_function(name)
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
             raise PomonaError(f"The function {name!r} of {self._asset.asset.name} does not load: {error}") from error
         description, slots = function.desc, self.manifest.signature.inputs
@@ -104,9 +110,10 @@ class Engine:
     def __call__(self, inputs: Sequence[Any], session: Session) -> list[torch.Tensor]:
         kind = tuple((x.dtype, x.shape) if isinstance(x, torch.Tensor) else x for x in inputs)
         with shutdown.waiting_for_it, self._lock:
-            call = self._calls.get(kind) or plan_call(self.manifest, inputs)
+            calls = self._calls.get(kind) or plan_calls(self.manifest, inputs)
             if len(self._calls) < _REMEMBERED_CALLS:
-                self._calls[kind] = call
+                self._calls[kind] = calls
+            call = choose(calls, lambda source: self._integers(source, inputs, session))
             results = self._run(call, inputs, session) if call.variant.function else {}
         try:
             return [
@@ -133,10 +140,8 @@ class Engine:
                     check_ranges(held.numpy(), call.ranges[state.argument], f"The buffer {state.name!r}")
         for index, extent in enumerate(call.extents):
             if extent_name(index) in names:
-                source = (
-                    inputs[extent.source] if isinstance(extent.source, int) else (arguments | written)[extent.source]
-                )
-                arguments[extent_name(index)] = NDArray(np.zeros(extent_length(extent, source.numpy()), np.int32))
+                length = extent_length(extent, self._integers(extent.source, inputs, session))
+                arguments[extent_name(index)] = NDArray(np.zeros(length, np.int32))
         if written:
             session.begin_write()
         try:
@@ -148,6 +153,11 @@ class Engine:
         if code:
             raise PomonaError((call.variant.failures[code - 1 : code] or ["A check of the model failed."])[0])
         return results
+
+    def _integers(self, source: int | str, inputs: Sequence[Any], session: Session) -> np.ndarray:
+        if isinstance(source, int):
+            return inputs[source].numpy()
+        return self._held(next(each for each in self.manifest.state if each.argument == source), session).numpy()
 
     def _held(self, state: State, session: Session) -> NDArray:
         if (held := session.get(state.name)) is None:

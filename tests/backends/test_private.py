@@ -15,6 +15,7 @@ HOMES = {
     "frontends/hlo/builder.py",
     "frontends/hlo/ops/custom_calls.py",
     "frontends/sources.py",
+    "runtime_bridge/coreai/widening.py",
 }
 PRIVATE = re.compile(r"(?<![\w.\"])(?:torch|executorch|coreai|coreai_torch)(?:\.\w+)*?(?:\.| import )_[a-zA-Z]\w*")
 # torch documents `_check`, operators keep their own names, and every layer needs export's trees.

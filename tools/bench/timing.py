@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from pomona.compile_specs.files import scratch_folder
 from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
-from pomona.tasks.generation import context_length
+from pomona.runtime_bridge.model import Model
+from pomona.tasks.generation import call_sizes, context_length, pieces
 from pomona.tools import arrays
 from pomona.tools.bench import footprint
 from pomona.tools.calling import call_flat, open_file, signature_of
@@ -57,6 +58,7 @@ class Timing:
     peak_memory_bytes: int | None = None
     error: float | None = None  # Against eager on the CPU.
     matches: bool | None = None
+    runtime: str | None = None  # Of Core AI, with its compute unit.
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,15 @@ class Benchmark(Report):
             "Peak memory": lambda t: None if t.peak_memory_bytes is None else in_bytes(t.peak_memory_bytes),
             "Error": lambda t: None if t.error is None else f"{t.error:.1e}{'' if t.matches else ' MISMATCH'}",
         }
+        runtimes = "\n".join(f"{each.name}: {each.runtime}" for each in self.results if each.runtime)
         cells = [[label, *map(show, self.results)] for label, show in rows.items()]
         skipped = "\n".join(f"{name}: {reason}" for name, reason in self.skipped.items())
-        about = {"Model": self.model, "Work": f"{self.workload}, {self.runs} runs", **self.machine.facts}
+        about = {
+            "Model": self.model,
+            "Work": f"{self.workload}, {self.runs} runs",
+            "Runs on": runtimes,
+            **self.machine.facts,
+        }
         grid = table(["", *(each.name for each in self.results)], (row for row in cells if any(row[1:])))
         return Group(grid, text(""), facts({**about, "Skipped": skipped}))
 
@@ -113,11 +121,16 @@ def bench_file(path: Path, options: Options, sidecar_dir: Path | None = None) ->
     model = open_file(path, sidecar_dir)
     signature = signature_of(model)
     sizes = {s.name: min(max(s.min, _MADE_UP_SIZE if s.axis else 1), s.max) for s in signature.symbols}
+    for name in sizes.keys() & model.listed_sizes.keys():
+        sizes[name] = min(model.listed_sizes[name], key=lambda size: abs(size - sizes[name]))
+    if (context := context_length(signature)) and model.listed_sizes:
+        most = min(options.prefill_tokens, context - _DECODE_STEPS)
+        options = replace(options, prefill_tokens=len(next(pieces(0, max(most, 1), call_sizes(model)))))
     workload = _workload(signature, probes.made_up(signature, sizes), options)
     contender = _Contender(path.name, functools.partial(call_flat, model), {})
     _once(contender.run, workload)
     options.progress("Measuring load time and memory")
-    contender.known = _footprint(path, workload, sidecar_dir)
+    contender.known = _footprint(path, workload, sidecar_dir) | _runtime(model)
     return _race(str(path), [contender], workload, options, {})
 
 
@@ -145,7 +158,8 @@ def bench_model(
             try:
                 lower_to_file(private_copy(program), partitioner, path)
                 known = _footprint(path, workload, None)  # First, so that a crash ends only that process.
-                enter(label, functools.partial(call_flat, open_file(path, None)), known)
+                model = open_file(path, None)
+                enter(label, functools.partial(call_flat, model), known | _runtime(model))
             except PomonaError as error:
                 skipped[label] = summary(error)
         options.progress("Loading eager")
@@ -160,6 +174,10 @@ def bench_model(
         except (RuntimeError, TypeError) as error:  # MPS lacks some operators and dtypes.
             skipped[label] = summary(error)
         return _race(name, contenders, workload, options, skipped)
+
+
+def _runtime(model: Model) -> dict[str, str | None]:
+    return {"runtime": "; ".join(map(str, model.placements)) or None}
 
 
 def _workload(signature: Signature, example: list[Any], options: Options) -> _Workload:

@@ -50,9 +50,10 @@ def _root(version: Annotated[bool, option("Show the version.", "--version", call
 
 
 def _open(
-    terminal: "Terminal", name: str, backend: Backend, reading: ModelFlags, flags: LoweringFlags, aot: Any = None
+    terminal: "Terminal", name: str, backend: Backend | None, reading: ModelFlags, flags: LoweringFlags, aot: Any = None
 ) -> tuple[Any, Any]:
     """The model, and its partitioner."""
+    backend = flags.backend(backend)
     terminal.step(f"Loading {name}")
     from pomona.tools.flags import partitioners
 
@@ -65,7 +66,8 @@ def _open(
 def _export(
     terminal: "Terminal",
     model: ModelName,
-    backend: BackendFlag,
+    *,
+    backend: BackendFlag = None,
     output: Annotated[Path, option("The .pte to write.", "--output", "-o", metavar="FILE")],
     reading: ModelFlags,
     lowering: LoweringFlags,
@@ -77,7 +79,7 @@ def _export(
     """Lower a model to a .pte, and check it against eager."""
     require_writable(output, *model_sources(model, reading.plugin))
     config = compiling.config() if aot or compiling != CompileFlags() else None
-    if config and backend != Backend.COREAI:
+    if config and lowering.backend(backend) != Backend.COREAI:
         raise PomonaError("Compiling ahead of time needs --backend coreai.")
     imported, partitioner = _open(terminal, model, backend, reading, lowering, config)
     from pomona.tools.export import export
@@ -89,7 +91,8 @@ def _export(
 def _explain(
     terminal: "Terminal",
     model: ModelName,
-    backend: BackendFlag,
+    *,
+    backend: BackendFlag = None,
     reading: ModelFlags,
     lowering: LoweringFlags,
     html: Annotated[Path | None, option("Draw the graph by partition, as one page.", metavar="FILE")] = None,
@@ -112,7 +115,8 @@ def _explain(
 def _verify(
     terminal: "Terminal",
     model: ModelName,
-    backend: BackendFlag,
+    *,
+    backend: BackendFlag = None,
     reading: ModelFlags,
     lowering: LoweringFlags,
     tolerance: Tolerance = None,
@@ -134,15 +138,16 @@ def _verify(
 def _inspect(
     terminal: "Terminal",
     file: PteFile,
-    extract: Annotated[Path | None, option("Write the Core AI assets here, for Xcode.", metavar="DIR")] = None,
+    extract: Annotated[
+        Path | None, option("Write the Core AI assets, their manifest and the tokenizer here.", metavar="DIR")
+    ] = None,
     sidecar_dir: SidecarDir = None,
 ) -> "Report":
     """List a .pte's methods, state, delegates and assets."""
-    from pomona.compile_specs.coreai_pte import extract_assets
-    from pomona.tools.contents import inspect_file
+    from pomona.tools.contents import extract_file, inspect_file
 
     contents = inspect_file(file, sidecar_dir)
-    return replace(contents, extracted=extract_assets(file, extract, sidecar_dir)) if extract else contents
+    return replace(contents, extracted=extract_file(file, extract, sidecar_dir)) if extract else contents
 
 
 @command(app, "compile")

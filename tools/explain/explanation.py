@@ -58,6 +58,7 @@ class Explanation(Report):
     partitions: list[Partition]
     refusals: list[RefusalGroup]
     graph: list[drawing.Box] = field(repr=False)
+    off_neural_engine: list[RefusalGroup] = field(default_factory=list)  # Delegated nodes, if that was asked for.
 
     @property
     def headline(self) -> str:
@@ -75,15 +76,18 @@ class Explanation(Report):
             parts += [text(""), table(["Partition", "Operators", "Commonest"], rows[:_PARTITIONS_SHOWN])]
         if rows[_PARTITIONS_SHOWN:]:
             parts.append(text(f"and {len(rows) - _PARTITIONS_SHOWN} more"))
-        for group in self.refusals:
+        groups = [(each, "outside") for each in self.refusals]
+        for group, where in groups + [(each, "off the Neural Engine") for each in self.off_neural_engine]:
             details = {
                 "Reason": group.reason,
                 "Source": group.source and f"{group.source}\n{group.source.code}".strip(),
                 "Module": ", ".join(group.modules),
                 "Remedy": group.remedy,
-                "Lowering fails": not group.has_fallback and "ExecuTorch has no portable kernel for it either.",
+                "Lowering fails": where == "outside"
+                and not group.has_fallback
+                and "ExecuTorch has no portable kernel for it either.",
             }
-            heading = text(f"{group.count} x {group.operator} outside", "bold yellow")
+            heading = text(f"{group.count} x {group.operator} {where}", "bold yellow")
             parts += [text(""), heading, Padding(facts(details), (0, 0, 0, 2), expand=False)]
         return Group(*parts)
 
@@ -104,7 +108,12 @@ def explain(exported: ExportedProgram, partitioner: Partitioner) -> Explanation:
     shown = [node for node in calls(program.graph) if _is_operator(node) or node in plan.reasons]
     delegated = sum(each.size for each in partitions)
     boxes = drawing.boxes(program, plan, shown)
-    return Explanation(backend_name(partitioner), len(shown), delegated, partitions, _groups(plan), boxes)
+    claimed = [node for nodes in plan.partitions for node in nodes if _is_operator(node)]
+    # Asked by name, so that explaining for another backend does not import Core AI.
+    off = partitioner.off_neural_engine(program, claimed) if hasattr(partitioner, "off_neural_engine") else {}
+    return Explanation(
+        backend_name(partitioner), len(shown), delegated, partitions, _groups(plan), boxes, _groups(Plan([], off))
+    )
 
 
 def _is_operator(node: Node) -> bool:

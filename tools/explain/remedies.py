@@ -15,6 +15,10 @@ _REMEDIES = {
     Kind.EMPTY: "Leave the empty tensor out, or give its dimension a minimum of 1.",
     Kind.DYNAMIC: "Export with this size static, or take it from a tensor that the operator reads.",
     Kind.OTHER: "Write this line with other operators, or add a lowering with register_lowering.",
+    Kind.NOT_STATIC: "List the sizes in input_enumerations, as `pomona export` does by itself.",
+    Kind.NOT_HALF: "Export the model in float16 (--dtype float16), and drop its casts to a wider type.",
+    Kind.NOT_PALETTE: "Compress with palettize (--palettize) instead.",
+    Kind.NOT_NEURAL: "Write this line with other operators, or move it to the start or the end of the model.",
 }
 
 

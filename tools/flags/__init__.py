@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from pomona.compile_specs.options import AOTCompileConfig
+from pomona.compile_specs.options import AOTCompileConfig, Compute
+from pomona.errors import PomonaError
 
 
 class Backend(StrEnum):
@@ -47,7 +48,15 @@ ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A .pt2, an HLO or StableHLO file, or a Hugging Face id or folder.")
 ]
 PteFile = Annotated[Path, typer.Argument(metavar="FILE", help="A .pte.")]
-BackendFlag = Annotated[Backend, option("coreml is for systems before OS 27.", "--backend", "-b", case_sensitive=False)]
+BackendFlag = Annotated[
+    Backend | None,
+    option(
+        "Needed, unless --compute implies coreai. coreml is for systems before OS 27.",
+        "--backend",
+        "-b",
+        case_sensitive=False,
+    ),
+]
 SidecarDir = Annotated[Path | None, option("Where the sidecars are, if not beside the file.", metavar="DIR")]
 Tolerance = Annotated[float | None, option("The error to allow. By default it follows eager's own rounding.", min=0)]
 
@@ -69,6 +78,9 @@ class ModelFlags:
 
 @dataclass(frozen=True)
 class LoweringFlags:
+    compute: Annotated[
+        Compute | None, _lowering("Core AI: what to shape the graph for. gpu by default.", case_sensitive=False)
+    ] = None
     exclude: Annotated[list[str] | None, _lowering("A module path or an operator to keep outside. Repeatable.")] = None
     uses_sidecar: Annotated[
         bool, _lowering("Put the weights or assets beside the .pte.", "--uses-sidecar", "--sidecar")
@@ -83,13 +95,18 @@ class LoweringFlags:
         _lowering("Core AI: the only sizes of a dimension, as in input_ids:1=16,64. Repeatable.", metavar="SIZES"),
     ] = None
 
+    def backend(self, given: Backend | None) -> Backend:
+        if given is None and self.compute is None:
+            raise PomonaError(f"Missing option --backend: one of {', '.join(Backend)}.")
+        return given or Backend.COREAI
+
 
 @dataclass(frozen=True)
 class CompileFlags:
     platform: Annotated[str | None, _aot("macOS (the default), iOS, watchOS, visionOS or tvOS.")] = None
     preferred_compute: Annotated[str | None, _aot("gpu, neural-engine or none (the default).")] = None
     architecture: Annotated[list[str] | None, _aot("Such as h16c. Repeatable. All by default.")] = None
-    expect_frequent_reshapes: Annotated[bool, _aot("The shapes change often.", "--expect-frequent-reshapes")] = False
+    expect_frequent_reshapes: Annotated[bool | None, _aot("The shapes change often. On for dynamic shapes.")] = None
     keep_portable: Annotated[bool, _aot("Keep the asset that runs on any chip.")] = True
 
     def config(self) -> AOTCompileConfig:

@@ -3,6 +3,7 @@
 import functools
 import re
 import runpy
+from typing import TypeAlias
 
 import torch
 from executorch.exir.backend.partitioner import Partitioner
@@ -11,18 +12,23 @@ from torch.export import ExportedProgram
 import pomona
 from pomona.backends import passes  # noqa: F401  Defines the fused operators that a reproducer may hold.
 from pomona.backends.fx.programs import user_inputs
-from pomona.compile_specs.options import AOTCompileConfig
+from pomona.backends.partition.signatures import partition_signature
+from pomona.compile_specs.options import AOTCompileConfig, Compute
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as, require_file
 from pomona.frontends.hub import Imported
 from pomona.frontends.sources import Request, open_model
+from pomona.tasks.generation import context_length
 from pomona.tools.flags import Backend, DType, LoweringFlags, ModelFlags
 
+Enumerations: TypeAlias = list[dict[int, list[int]]]
+
+_CHUNKS = (1, 8, 64)  # The tokens of one call of a language model. Apple reads a prompt 64 at a time.
 NAMES = {Backend.COREAI: "Core AI", Backend.MLX: "MLX", Backend.COREML: "Core ML"}
 _LACKS = {
     Backend.COREAI: (),
-    Backend.MLX: ("min_deployment_version", "input_enumerations"),
-    Backend.COREML: ("uses_sidecar", "input_enumerations"),
+    Backend.MLX: ("compute", "min_deployment_version", "input_enumerations"),
+    Backend.COREML: ("compute", "uses_sidecar", "input_enumerations"),
 }
 
 
@@ -66,12 +72,30 @@ def make_partitioner(
     shared |= {"uses_sidecar": flags.uses_sidecar, "exclude": flags.exclude or ()}
     if backend == Backend.MLX:
         return pomona.MLXPartitioner(**shared)
+    listed = _enumerations(flags.input_enumerations, program) if flags.input_enumerations else None
+    if flags.compute == Compute.NEURAL_ENGINE:
+        listed = _with_picked_sizes(program, listed)
     return pomona.CoreAIPartitioner(
+        compute=flags.compute,
         aot_compile_config=aot,
         min_deployment_version=flags.min_deployment_version,
-        input_enumerations=_enumerations(flags.input_enumerations, program) if flags.input_enumerations else None,
+        input_enumerations=listed,
         **shared,
     )
+
+
+def _with_picked_sizes(program: ExportedProgram, given: Enumerations | None) -> Enumerations | None:
+    """The Neural Engine takes only static shapes, so each dynamic size that the user has not listed gets a few."""
+    from pomona.backends.coreai.shapes.enumerations import by_symbol
+
+    signature, listed = partition_signature(program), by_symbol(program, given)
+    found = given or [{} for _ in signature.inputs]
+    for symbol in signature.symbols:
+        if symbol.name not in listed and symbol.axis is not None:
+            ladder = [1, symbol.max] if symbol.axis == 0 else [32, 128, 512, 2048, symbol.max]
+            values = {min(max(n, symbol.min), symbol.max) for n in (_CHUNKS if context_length(signature) else ladder)}
+            found[symbol.input][symbol.axis] = sorted(symbol.scale * n + symbol.offset for n in values)
+    return found if any(found) else None
 
 
 def contenders(backends: list[Backend] | None, program: ExportedProgram) -> dict[str, Partitioner]:
@@ -82,7 +106,7 @@ def contenders(backends: list[Backend] | None, program: ExportedProgram) -> dict
     return found if backends else {**found, "XNNPACK": XnnpackPartitioner()}
 
 
-def _enumerations(entries: list[str], program: ExportedProgram) -> list[dict[int, list[int]]]:
+def _enumerations(entries: list[str], program: ExportedProgram) -> Enumerations:
     found: dict[str, dict[int, list[int]]] = {node.name: {} for node in user_inputs(program)}
     for entry in entries:
         parts = re.fullmatch(r"(\w+):(-?\d+)=(\d+(?:,\d+)*)", entry.replace(" ", ""))

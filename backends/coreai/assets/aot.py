@@ -9,14 +9,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from pomona.compile_specs import coreai_assets, coreai_cache
-from pomona.compile_specs.coreai_manifest import Asset
+from pomona.compile_specs.coreai_manifest import Asset, Manifest
 from pomona.compile_specs.files import scratch_folder
-from pomona.compile_specs.options import AOTCompileConfig, ComputeUnit
+from pomona.compile_specs.options import AOTCompileConfig, Compute, ComputeUnit
 from pomona.errors import PomonaError
 
 logger = logging.getLogger("pomona")
@@ -42,9 +42,12 @@ def find_xcrun() -> str:
 
 
 @contextmanager
-def bundles(portable: Path, asset: Asset, config: AOTCompileConfig, version: str) -> Iterator[dict[Path, Asset]]:
-    """The compiled bundles of the asset at `portable`. Their folders last until the block ends."""
-    xcrun, flags = find_xcrun(), _flags(config, version)
+def bundles(
+    portable: Path, asset: Asset, config: AOTCompileConfig, users: Sequence[Manifest]
+) -> Iterator[dict[Path, Asset]]:
+    """The compiled bundles of the asset at `portable`, which `users` share. They last until the block ends."""
+    config = config.for_model(Compute(users[0].compute), any(each.is_dynamic for each in users))
+    xcrun, flags = find_xcrun(), _flags(config, users[0].min_deployment_version)
     name = hashlib.sha256(repr((asset.name, flags, _compiler_identity(xcrun))).encode()).hexdigest()[:32] + ".bundles"
     found: dict[Path, Asset] = {}
 
@@ -79,7 +82,7 @@ def _flags(config: AOTCompileConfig, version: str) -> list[str]:
     flags = ["--platform", str(config.platform), "--min-deployment-version", version]
     flags += ["--preferred-compute", str(config.preferred_compute)]
     flags += [word for name in config.architectures or () for word in ("--architecture", name)]
-    return flags + ["--expect-frequent-reshapes"] * config.expect_frequent_reshapes
+    return [*flags, "--expect-frequent-reshapes"] if config.expect_frequent_reshapes else flags
 
 
 def _compiler_identity(xcrun: str) -> list[object]:

@@ -10,15 +10,17 @@ from types import SimpleNamespace
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from pomona.backends.coreai.emitter import emit_function
+from pomona.backends.coreai.emitter import emit_function, sources_of
 from pomona.backends.coreai.ir.bindings import authoring, ir, register_should_const_folding_hook
 from pomona.backends.coreai.ir.graph import Graph, Shared
 from pomona.backends.coreai.ir.weights import should_fold
+from pomona.backends.coreai.shapes.caches import CacheUse, cache_uses, distinct
 from pomona.backends.coreai.shapes.variants import Boundary, Shapes
 from pomona.backends.fx.programs import user_outputs
 from pomona.backends.table import Unsupported
 from pomona.compile_specs.coreai_manifest import Variant, output_name
 from pomona.compile_specs.files import require_room
+from pomona.compile_specs.options import AssetOptions
 from pomona.errors import PomonaError
 
 # Ours, the compiler's, and those of eager PyTorch, which computes what reads only empty tensors.
@@ -45,14 +47,14 @@ def identifier(text: str, taken: set[str]) -> str:
     return name
 
 
-def build_asset(partitions: Sequence[Partition], version: str, path: Path) -> list[list[Variant]]:
+def build_asset(partitions: Sequence[Partition], options: AssetOptions, path: Path) -> list[list[Variant]]:
     """Write the `.aimodel` at `path`, unless no partition has anything to compute. Return each one's variants."""
     taken: set[str] = set()
     try:
         # With no location, nothing in the asset tells of the machine that built it.
         with authoring.Context(), ir.Location.unknown():
             register_should_const_folding_hook(callable=should_fold, context=ir.Context.current)
-            shared = Shared(ir.Module.create())
+            shared = Shared(ir.Module.create(), options.compute)
             program = authoring.AIProgram._from_mlir_module(shared.module)
             with program._module, ir.Location.unknown():  # Leaving this runs Core AI's own optimizations.
                 variants = [_variants(shared, partition, taken) for partition in partitions]
@@ -60,7 +62,7 @@ def build_asset(partitions: Sequence[Partition], version: str, path: Path) -> li
             shared.weights.lay_out(shared.module)
             shared.weights.rename_folded(shared.module)
         if any(variant.function for each in variants for variant in each):
-            _save(program, shared.module, version, path)
+            _save(program, shared.module, options.min_deployment_version, path)
     except _CANNOT_CONVERT as error:
         cause = " ".join(str(error.__cause__ or error).split())[:600]
         raise PomonaError(f"Core AI could not convert the model: {cause}") from error
@@ -68,28 +70,37 @@ def build_asset(partitions: Sequence[Partition], version: str, path: Path) -> li
 
 
 def _variants(shared: Shared, partition: Partition, taken: set[str]) -> list[Variant]:
-    found = []
+    found, sources = [], sources_of(partition.program, partition.state)
     for shapes in partition.boundary.variants(partition.enumerations):
         sizes = {(index, axis): size for index, axis, size in shapes.dims}
-        name = identifier("_".join([partition.name, *map(str, sizes.values())]), taken)
-        try:
-            found.append(_variant(shared, partition, shapes, name))
-        except _CANNOT_CONVERT:
-            if shapes.is_required:
-                raise
-            _erase(shared.module, name)
+        for use in cache_uses(partition.program.graph, sources, partition.boundary, shapes, shared.compute):
+            name = identifier("_".join([partition.name, *map(str, sizes.values())]) + use.suffix, taken)
+            try:
+                found.append(_variant(shared, partition, shapes, use, name))
+            except _CANNOT_CONVERT:
+                if shapes.is_required:
+                    raise
+                _erase(shared.module, name)
     return found
 
 
-def _variant(shared: Shared, partition: Partition, shapes: Shapes, name: str) -> Variant:
+def _variant(shared: Shared, partition: Partition, shapes: Shapes, use: CacheUse, name: str) -> Variant:
     g = Graph(shared, shapes.fixed, partition.boundary.on_host)
-    computes = emit_function(g, name, partition.program, partition.state)
+    computes = emit_function(g, name, partition.program, partition.state, use)
     if not computes:
         _erase(shared.module, name)
     outputs = [g.scalars.shape(node.meta["val"]) for node in user_outputs(partition.program)]
     empty = {output_name(i): list(map(g.checks.on_host, shape)) for i, shape in enumerate(outputs) if 0 in shape}
     checks = g.checks.ranges, g.checks.sizes, g.checks.failures
-    return Variant(name if computes else None, shapes.dims, *checks, empty, g.extents)
+    return Variant(
+        name if computes else None,
+        shapes.dims,
+        *checks,
+        empty,
+        distinct(use.extents),
+        distinct(use.limits),
+        list(use.runs),
+    )
 
 
 def _erase(module: ir.Module, name: str) -> None:

@@ -73,7 +73,8 @@ def _compiled(
         raise PomonaError(f"{saved.path} was made with keep_portable=False, so it has no asset left to compile.")
     with scratch_folder() as scratch:
         source = saved.extract(portable, scratch).rename(scratch / "model.aimodel")
-        with aot.bundles(source, portable, config, manifest.min_deployment_version) as bundles:
+        users = [each.manifest for each in saved.delegates if portable in each.manifest.assets]
+        with aot.bundles(source, portable, config, users) as bundles:
             new = storage.store(bundles, folder if portable.in_sidecar else None, blobs)
     replaced = {(asset.platform, asset.architecture) for asset in new}
     kept = [asset for asset in manifest.assets if (asset.platform, asset.architecture) not in replaced]

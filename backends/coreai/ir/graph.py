@@ -26,7 +26,7 @@ from pomona.backends.coreai.ir.checks import Checks
 from pomona.backends.coreai.ir.scalars import Scalars
 from pomona.backends.coreai.ir.values import Builder, Operand, Size, Value
 from pomona.backends.coreai.ir.weights import Weights
-from pomona.compile_specs.coreai_manifest import Extent
+from pomona.compile_specs.options import Compute
 
 
 @dataclass
@@ -34,6 +34,7 @@ class Shared:
     """What the functions of one asset have in common."""
 
     module: Any
+    compute: Compute
     weights: Weights = field(default_factory=Weights)
     composites: dict[str, Any] = field(default_factory=dict)
 
@@ -48,8 +49,9 @@ class Graph:
         self.scalars = Scalars(self, fixed)
         self.checks = Checks(self, on_host)
         self.arguments: list[Value] = []  # Those of the function.
-        self.extents: list[Extent] = []  # Those that it takes after them.
-        self.filled: dict[Node | None, Size] = {}  # Their lengths, by the nodes of the attentions that they are for.
+        self.compute = shared.compute
+        self.slices: frozenset[Node] = frozenset()  # The writes to state whose positions follow one another.
+        self.filled: dict[Node | None, Size] = {}  # How many slots of its cache each attention reads.
         self.serials = itertools.count(1)
         self.node: Node | None = None  # The one that is being lowered.
         self.result: Any = None  # Its fake value.

@@ -140,11 +140,13 @@ class Value:
         return self.ne(self)
 
     def round(self) -> "Value":
-        return self.map(ops.round_)
+        """Ties go to the even number. The GPU sends them away from zero, but half of a tie is none."""
+        nearest = self.map(ops.round_)
+        return self.g.where((nearest - self).map(ops.abs_).eq(0.5), (self * 0.5).map(ops.round_) * 2, nearest)
 
     def floor(self) -> "Value":
         # Not floor_divide(x, 1), which turns an infinity into NaN.
-        nearest = self.round()
+        nearest = self.map(ops.round_)
         return self.g.where(nearest > self, nearest - 1, nearest)
 
     def ceil(self) -> "Value":

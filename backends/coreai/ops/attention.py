@@ -11,6 +11,7 @@ from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.table import aten, floats_only, is_static, lowering
 from pomona.backends.fx.fused_ops import CACHED_ATTENTION, ROPE_AT
 from pomona.backends.fx.sizes import to_sympy
+from pomona.compile_specs.options import Compute
 
 
 def _fits_composite(
@@ -26,7 +27,9 @@ def _fits_composite(
         return "it has dropout"
     if not (q.ndim == k.ndim == v.ndim and q.ndim in (3, 4)):
         return "the composite takes rank 3 or 4"
-    if not is_static(q.shape[-1], options.get("scale"), [x.shape[1] for x in (q, k, v) if x.ndim == 4]):
+    if not is_static(
+        q.shape[-1], k.shape[-1], v.shape[-1], options.get("scale"), [x.shape[1] for x in (q, k, v) if x.ndim == 4]
+    ):
         return "its heads have a dynamic count or size"
     batches, heads = ([to_sympy(x.shape[dim]) for x in (q, k, v)] for dim in (0, -3))
     if len(set(batches)) > 1 or heads[1] != heads[2] or (q.ndim == 4 and heads[0] % heads[1]):
@@ -34,12 +37,13 @@ def _fits_composite(
     return floats_only(q)
 
 
-def _causal(g: Graph, q: Value, k: Value) -> Value:
-    """PyTorch's mask, which starts at the upper left."""
-    return g.unsqueeze(g.arange(g.size(q, -2)), 1) >= g.unsqueeze(g.arange(g.size(k, -2)), 0)
+def causal_mask(g: Graph, q: Value, k: Value, mask: Value | None = None) -> Value:
+    """PyTorch's, which starts at the upper left. It also hides what `mask` does."""
+    visible = g.unsqueeze(g.arange(g.size(q, -2)), 1) >= g.unsqueeze(g.arange(g.size(k, -2)), 0)
+    return visible if mask is None else g.where(visible, mask, False if mask.dtype == torch.bool else -math.inf)
 
 
-def _without_dead_rows(g: Graph, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
+def without_dead_rows(g: Graph, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
     """An additive mask, and its rows that hide everything. PyTorch gives zeros there, and a softmax gives NaN."""
     hidden = ~mask if mask.dtype == torch.bool else mask.eq(-math.inf)
     dead = hidden.map(ops.all_, [mask.ndim - 1])
@@ -62,11 +66,9 @@ def attention(
 ) -> Value:
     # Core AI aligns its causal mask to the lower right, which is the same only for a square.
     square = is_causal and attn_mask is None and q.sizes[-2] == k.sizes[-2]
-    mask = attn_mask
-    if is_causal and not square:
-        visible = _causal(g, q, k)
-        mask = visible if mask is None else g.where(visible, mask, False if mask.dtype == torch.bool else -math.inf)
-    return _attend(g, q, k, v, mask, scale, square)
+    return _attend(
+        g, q, k, v, causal_mask(g, q, k, attn_mask) if is_causal and not square else attn_mask, scale, square
+    )
 
 
 def _over_cache(
@@ -79,6 +81,13 @@ def _over_cache(
 def cached_attention(
     g: Graph, q: Value, k: Value, v: Value, last: Value, first: Value | None, mask: Value | None, scale: float | None
 ) -> Value:
+    return _attend(g, q, *filled_part(g, k, v, last, first, mask), scale)
+
+
+def filled_part(
+    g: Graph, k: Value, v: Value, last: Value, first: Value | None, mask: Value | None
+) -> tuple[Value, Value, Value]:
+    """The keys and values that a query may see, and the mask over those."""
     filled = g.filled.get(g.node, k.shape[-2])
     key = "shown", getattr(filled, "raw", filled), *(x and x.ir for x in (last, first, mask))
     if key not in g.memo:  # Every layer has the same one.
@@ -87,7 +96,7 @@ def cached_attention(
         if mask is not None:
             shown = shown & (g.slice(mask, -1, 0, filled) if mask.shape[-1:] == [k.shape[-2]] else mask)
         g.memo[key] = shown
-    return _attend(g, q, g.slice(k, -2, 0, filled), g.slice(v, -2, 0, filled), g.memo[key], scale)
+    return g.slice(k, -2, 0, filled), g.slice(v, -2, 0, filled), g.memo[key]
 
 
 def _attend(
@@ -95,11 +104,13 @@ def _attend(
 ) -> Value:
     """`square` asks for the causal mask of as many queries as keys."""
     factor = q.shape[-1] ** -0.5 if scale is None else float(scale)
-    inputs, dead = {"query": q, "key": k, "value": v}, None
+    inputs, dead, width = {"query": q, "key": k, "value": v}, None, v.shape[-1]
+    if g.compute != Compute.CPU:  # The GPU's kernel aborts unless values are as wide as queries. Zeros add nothing.
+        inputs = {name: g.pad(x, [(0, max(q.shape[-1], width) - x.shape[-1])]) for name, x in inputs.items()}
     if mask is not None:
         key = "mask", mask.ir, q.dtype, q.ndim
         if key not in g.memo:
-            g.memo[key] = _without_dead_rows(g, g.with_rank(mask, q.ndim), q.dtype)
+            g.memo[key] = without_dead_rows(g, g.with_rank(mask, q.ndim), q.dtype)
         inputs["attn_mask"], dead = g.memo[key]
     if q.ndim == 3:
         inputs = {name: g.unsqueeze(value, 1) for name, value in inputs.items()}
@@ -109,13 +120,14 @@ def _attend(
         query, key, value = (each.to(torch.float32) for each in (query, key, value))
         scores = _grouped_product(g, query * factor, g.transpose(key))
         if square:
-            scores = g.where(_causal(g, query, key), scores, -math.inf)
+            scores = g.where(causal_mask(g, query, key), scores, -math.inf)
         scores = scores if additive is None else scores + additive
         result = _grouped_product(g, scores.map(ops.softmax, 3), value)
         return g.retype(result, [*query.shape[:3], value.shape[3]]).to(dtype)
 
     attributes = {"is_causal": square, "window_size": 0, "scale": factor}
     result = g.composite("scaled_dot_product_attention", inputs, attributes, body)
+    result = g.slice(result, -1, 0, width)
     result = g.squeeze(result, 1) if q.ndim == 3 else result
     return result if dead is None else g.where(dead, 0, result)
 
@@ -133,13 +145,18 @@ def _static_width(x: Tensor, positions: Tensor, inv_freq: Tensor, scale: float) 
     return None if is_static(x.shape[-1], inv_freq.shape[0], scale) else "its heads have a dynamic size"
 
 
+def rotation(g: Graph, positions: Value, inv_freq: Value, scale: float, dtype: torch.dtype) -> list[Value]:
+    """The cosines and the sines, as [batch, 1, length, frequencies]."""
+    key = "angles", positions.ir, inv_freq.ir, scale, dtype  # Every layer has the same ones.
+    if key not in g.memo:
+        angles = g.unsqueeze(positions.to(torch.float32), 1, 3) * inv_freq
+        g.memo[key] = [(angles.map(op) * scale).to(dtype) for op in (ops.cos, ops.sin)]
+    return g.memo[key]
+
+
 @lowering(ROPE_AT, when=_static_width)
 def rope_at(g: Graph, x: Value, positions: Value, inv_freq: Value, scale: float) -> Value:
     half = inv_freq.shape[0]
-    key = "angles", positions.ir, inv_freq.ir, scale, x.dtype  # Every layer has the same ones.
-    if key not in g.memo:
-        angles = g.unsqueeze(positions.to(torch.float32), 1, 3) * inv_freq
-        g.memo[key] = [(angles.map(op) * scale).to(x.dtype) for op in (ops.cos, ops.sin)]
 
     def body(given: Value, cos: Value, sin: Value) -> Value:
         first, second = g.slice(given, -1, 0, half), g.slice(given, -1, half, half)
@@ -148,4 +165,9 @@ def rope_at(g: Graph, x: Value, positions: Value, inv_freq: Value, scale: float)
 
     # The composite's own scale and base serve only where it is given no cosines and sines.
     attributes = {"scale": 1.0, "base": 1e4, "dims": 2 * half, "interleaved": False}
-    return g.composite("rope", dict(zip(("input", "cos", "sin"), (x, *g.memo[key]), strict=True)), attributes, body)
+    return g.composite(
+        "rope",
+        dict(zip(("input", "cos", "sin"), (x, *rotation(g, positions, inv_freq, scale, x.dtype)), strict=True)),
+        attributes,
+        body,
+    )

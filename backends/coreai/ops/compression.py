@@ -13,6 +13,7 @@ from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import decomposition, is_static, lowering
+from pomona.compile_specs.options import Compute
 
 apple = torch.ops.coreai
 _BYTES = (torch.int8, torch.uint8)
@@ -36,7 +37,15 @@ def _narrowest(g: Graph, codes: Value, zero: Value | None) -> tuple[Value, Value
     return codes, zero if zero is None else zero.to(codes.dtype)
 
 
+def _in_blocks_of_32(g: Graph, x: Value, codes: Value) -> Value:
+    """One number for each output channel, once for each block. The GPU computes garbage from the shorter form."""
+    shape = [x.shape[0], codes.shape[1] // 32 if codes.shape[1] % 32 == 0 else 1]
+    return g.broadcast(x, shape) if x.stored is None else g.constant(x.stored.expand(shape).contiguous())
+
+
 def _shift_and_scale(g: Graph, codes: Value, scale: Value, zero: Value | None) -> Value:
+    if g.compute == Compute.GPU and codes.ndim == 2 and scale.shape[1:] == [1] and scale.shape[0] > 1:
+        scale, zero = _in_blocks_of_32(g, scale, codes), zero and _in_blocks_of_32(g, zero, codes)
     codes, zero = _narrowest(g, codes, zero)
     op = apple.constexpr_blockwise_shift_scale.default
     return resolve(g, op, codes, scale, zero, dtype=scale.dtype)

@@ -33,8 +33,10 @@ def _spread(g: Graph, index: Value, sizes: Sequence[Size], dim: int) -> Value:
     return g.broadcast(flat, [*sizes[:dim], count, *sizes[dim + 1 :]])
 
 
-def _scatter(g: Graph, x: Value, dim: int, index: Value, updates: Value, mode: str) -> Value:
-    """`index` and `updates` have the shape of `x`, except along `dim`."""
+def _scatter(
+    g: Graph, x: Value, dim: int, index: Value, updates: Value, mode: str, start: Value | None = None
+) -> Value:
+    """`index` and `updates` have the shape of `x`, except along `dim`. With `start`, the index counts up from it."""
     dtype = x.dtype
     if mode != "update":
         x = x.to(torch.float32 if dtype.is_floating_point else torch.int32)
@@ -47,6 +49,8 @@ def _scatter(g: Graph, x: Value, dim: int, index: Value, updates: Value, mode: s
     how = ir.Attribute.parse(f"#coreai.scatter_mode<{mode}>")
 
     def scattered(base: Value, new: Value) -> Value:
+        if start is not None:
+            return base.map(ops.slice_update, *g.window(base, dim, start, start + g.size(new, dim), 1), new)
         return g.wrap(
             ops.scatter_along_axis(base.ir.type, base.ir, index.ir, new.ir, dim, scatter_mode=how), base.dtype
         )
@@ -63,7 +67,8 @@ def _put(g: Graph, x: Value, dim: int, index: Value, values: Value, mode: str) -
     taken = [*sizes[:dim], *g.sizes(index), *sizes[dim + 1 :]]
     places = _spread(g, index, sizes, dim)
     values = g.broadcast(g.squeeze(values, *range(values.ndim - len(taken))), taken)
-    return _scatter(g, x, dim, places, values if index.ndim == 1 else g.reshape(values, g.sizes(places)), mode)
+    start = g.reshape(g.slice(g.with_rank(index, 1), 0, 0, 1), []) if g.node in g.slices else None
+    return _scatter(g, x, dim, places, values if index.ndim == 1 else g.reshape(values, g.sizes(places)), mode, start)
 
 
 def _as_vector(g: Graph, x: Value, dim: int) -> tuple[Value, int]:

@@ -1,7 +1,6 @@
 """Matrix products and convolutions."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,37 +13,19 @@ from pomona.backends.coreai.ops.reductions import reduce
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, floats_only, is_static, lowering
 from pomona.backends.reasons import Kind, Reason
-
-
-def _terms(g: Graph, x: Value) -> int:
-    """The most terms that an element of a product with `x` can have."""
-    return g.scalars.most(x.sizes[-1])
-
-
-def _by_rows(g: Graph, x: Value, weight: Value) -> Value:
-    """x @ weight.T, for a weight of rank 2."""
-    if x.dtype != torch.float16 or None in weight.shape or is_long_product(_terms(g, x)):
-        return matmul(g, x, g.transpose(weight))
-    # On a CPU Core AI sums a float16 product in float16, but a convolution in float32. Widening the
-    # operands would do too, but the Neural Engine runs only float16.
-    *leading, width = g.sizes(x)
-    count = g.product(leading)
-    image = g.reshape(g.transpose(g.reshape(x, [count, width])), [1, width, 1, count])
-    result = image.map(ops.conv2d, g.unsqueeze(weight, 2, 3), [1, 1], [1, 1], 1)
-    return g.reshape(g.transpose(g.reshape(result, [weight.shape[0], count])), [*leading, weight.shape[0]])
+from pomona.compile_specs.options import Compute
 
 
 @lowering(aten.mm.default, aten.bmm.default, empty=True)
 def matmul(g: Graph, a: Value, b: Value) -> Value:
     if a.is_empty:
         return g.broadcast(g.operand(0, a.dtype), [*g.sizes(a)[:-1], g.size(b, -1)])
-    if a.dtype.is_floating_point and is_long_product(terms := _terms(g, a)):
-        return long_product(a, b, terms)
-    if a.dtype == torch.float16 and b.ndim == 2 and None not in b.shape:
-        return _by_rows(g, a, g.transpose(b))
     if not a.dtype.is_floating_point:  # Core AI's own product ends the process where integers would wrap around.
         return reduce(g, ops.reduce_sum, g.unsqueeze(a.to(torch.int32), -1) * g.unsqueeze(b, -3), -2)
-    dtype = torch.float32 if a.dtype == torch.float16 else a.dtype
+    if is_long_product(terms := g.scalars.most(a.sizes[-1])):
+        return long_product(a, b, terms)
+    # On a CPU Core AI sums a float16 product in float16. The loader widens those of a graph that is shaped otherwise.
+    dtype = torch.float32 if a.dtype == torch.float16 and g.compute == Compute.CPU else a.dtype
     return a.to(dtype).map(ops.broadcasting_batch_matmul, b.to(dtype))
 
 
@@ -57,14 +38,14 @@ def linear(g: Graph, x: Value, weight: Value, bias: Value | None = None) -> Valu
     *leading, width = g.sizes(x)
     matrix = x if x.ndim == 2 else g.reshape(x, [g.product(leading), width])
     matrix.sizes = [matrix.sizes[0], x.sizes[-1]]
-    rows = _by_rows(g, matrix, weight)
+    rows = matmul(g, matrix, g.transpose(weight))
     result = rows if x.ndim == 2 else g.reshape(rows, [*leading, g.size(weight, 0)])
     return result if bias is None else result + bias
 
 
 @lowering(aten.addmm.default, empty=True)
-def addmm(g: Graph, bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
-    def scaled(x: Value, factor: Any) -> Value:
+def addmm(g: Graph, bias: Value, a: Value, b: Value, beta: Value | float = 1, alpha: Value | float = 1) -> Value:
+    def scaled(x: Value, factor: Value | float) -> Value:
         return x if not isinstance(factor, Value) and factor == 1 else x * factor
 
     product = scaled(matmul(g, a, b), alpha)
@@ -72,7 +53,7 @@ def addmm(g: Graph, bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any =
     return product if not isinstance(beta, Value) and beta == 0 else product + scaled(bias, beta)
 
 
-def _static_kernel(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> str | None:
+def _static_kernel(x: Tensor, weight: Tensor, bias: Tensor | None, *options: object) -> str | None:
     if not is_static(list(weight.shape), options):
         return Reason(Kind.DYNAMIC, "its kernel has a dynamic size")
     return floats_only(x)

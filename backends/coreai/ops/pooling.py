@@ -18,7 +18,7 @@ from pomona.backends.table import Condition
 PerAxis: TypeAlias = Sequence[int] | int
 
 
-def _each_axis(option: PerAxis, rank: int) -> list[int]:
+def each_axis(option: PerAxis, rank: int) -> list[int]:
     option = [option] if isinstance(option, int) else list(option)
     return option * (rank // len(option))
 
@@ -40,9 +40,9 @@ def _max_pool(rank: int, op: Callable[..., object]) -> Callable[..., Value]:
         dilation: PerAxis = 1,
         ceil_mode: bool = False,
     ) -> Value:
-        options = [_each_axis(each, rank) for each in (kernel, stride or kernel, dilation)]
+        options = [each_axis(each, rank) for each in (kernel, stride or kernel, dilation)]
         widths: list[tuple[Size, Size]] = []
-        for dim, (pad, size, step, gap) in enumerate(zip(_each_axis(padding, rank), *options, strict=True), 2):
+        for dim, (pad, size, step, gap) in enumerate(zip(each_axis(padding, rank), *options, strict=True), 2):
             # Core AI rounds up differently, so pad for exactly the windows that PyTorch takes.
             length, reach = g.size(x, dim), gap * (size - 1) + 1
             last = larger(length + 2 * pad - reach + step - 1, 0) // step if ceil_mode else 0
@@ -68,7 +68,7 @@ def _declare_average(rank: int, op: OpOverload) -> None:
         count_pad: bool = True,
         *rest: object,
     ) -> str | None:
-        if ceil or (not count_pad and any(_each_axis(padding, rank))):
+        if ceil or (not count_pad and any(each_axis(padding, rank))):
             return "the composite divides every window by the same count"
         return _batched(rank)(x, kernel, stride)
 
@@ -76,7 +76,7 @@ def _declare_average(rank: int, op: OpOverload) -> None:
     def average(
         g: Graph, x: Value, kernel: PerAxis, stride: PerAxis = (), padding: PerAxis = 0, *rest: object
     ) -> Value:
-        options = [_each_axis(each, rank) for each in (kernel, stride or kernel, padding)]
+        options = [each_axis(each, rank) for each in (kernel, stride or kernel, padding)]
         # The composite keeps a window's sum in the type of its input, where that of halves overflows.
         return resolve(g, op, x.to(torch.float32), *options, False, True, *rest[2:])
 

@@ -134,4 +134,4 @@ def test_ten_thousand_mutated_payloads_run_or_raise(lowered):
         except PomonaError:
             outcomes["refused"] += 1
     assert min(outcomes.values()) > 500
-    assert_same(intact([IDS], session), sample_model()(IDS))
+    assert_same(intact([IDS], native().Session()), sample_model()(IDS))

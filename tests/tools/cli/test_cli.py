@@ -52,7 +52,7 @@ def test_core_ai_takes_its_flags_and_its_assets_can_be_extracted(cli, stack, mon
     assert "4 operators outside" in done.out
     assert "warning: " in done.err and "Core AI matches eager" in done.out
     assert "portable" in cli("inspect", "m.pte", "--extract", "for xcode", status=0).out
-    assert [path.suffix for path in Path("for xcode").iterdir()] == [".aimodel"]
+    assert sorted(path.suffix for path in Path("for xcode").iterdir()) == [".aimodel", ".json"]
     monkeypatch.setenv("PATH", "")
     cli("compile", "m.pte").assert_refused("xcrun")
 
@@ -174,6 +174,8 @@ def test_what_dependencies_print_shows_only_with_verbose(cli, stack):
 def test_doctor_tries_each_backend(cli):
     abilities = {each["name"]: each for each in cli("doctor", "--json", status=0).data["abilities"]}
     assert all(abilities[name]["ok"] for name in ("Run MLX", "Run Core AI", "Lower to Core ML"))
+    on_cpu = "CPU runtime" in abilities["Run Core AI"]["detail"]
+    assert abilities["Run Core AI beyond the CPU"]["ok"] != on_cpu
     assert all(each["ok"] or each["detail"] for each in abilities.values())
 
 

@@ -62,9 +62,19 @@ def test_the_bundle_of_this_machine_runs(xcrun, tmp_path, uses_sidecar):
     assert xcrun()[0].items() >= {**wanted, "expect_frequent_reshapes": True, "architecture": None}.items()
 
 
-def test_the_portable_asset_serves_when_no_bundle_loads(xcrun, saved):
+def test_the_portable_asset_serves_when_no_bundle_loads(xcrun, saved, caplog):
     compile_pte(saved, OTHER_MAC)
     assert loads_as(saved) == ["portable"]
+    assert "no bundle loads here (h16c)" in caplog.text
+
+
+def test_the_compiler_is_told_what_the_model_is_shaped_for(xcrun, saved):
+    compile_pte(saved, OTHER_MAC)
+    lower_sample(aot_compile_config=OTHER_MAC, compute="neural-engine", input_enumerations=[{0: [2]}])
+    told = [(each["preferred_compute"], each["expect_frequent_reshapes"]) for each in xcrun()]
+    assert told == [("none", True), ("neural-engine", False)]
+    preferring = AOTCompileConfig(preferred_compute="neural-engine")
+    assert pomona.CoreAIPartitioner(aot_compile_config=preferring).compute == "neural-engine"
 
 
 def test_with_nothing_that_loads_the_error_lists_what_the_file_holds(xcrun, saved):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from coreai_samples import program_text
-from harness import Function, assert_same, check, export, lower
+from harness import Function, Rejected, assert_same, check, export, lower
 from torch import arange, nn, randn, tensor
 from torch.export import Dim
 
@@ -43,7 +43,7 @@ def test_integer_division_never_ends_the_process():
         return a // b, a % b, a.abs(), ~a, a >> b.abs(), a << b.abs(), a**3, b ** b.abs()
 
     a = tensor([LOWEST + 1, 2**31 - 1, -7, 7]).int()
-    check("coreai", model, [a, tensor([-1, 3, 2, -31]).int()], [a, tensor([1, 0, 1, 1]).int()])
+    check("coreai", model, [a, tensor([-1, 3, 2, -31]).int()], Rejected([a, tensor([1, 0, 1, 1]).int()]))
     loaded = lower("coreai", export(torch.remainder, [a, a + 0])).load()
     assert_same(loaded(torch.full([4], LOWEST).int(), -torch.ones(4).int()), torch.zeros(4).int())
 
@@ -108,7 +108,7 @@ def test_only_the_branch_that_runs_can_have_a_bad_index():
         return torch.cond(x.sum() > 0, lambda x, i: x[i] * 2, lambda x, i: x[:2] - 1, (x, i))
 
     x, good, bad = torch.ones(4), tensor([3, -1]), tensor([4, 0])
-    check("coreai", model, [x, good], [-x, bad], [x, bad])
+    check("coreai", model, [x, good], [-x, bad], Rejected([x, bad]))
 
 
 def test_a_loop_carries_an_int64_counter_and_stops_at_a_bad_index():
@@ -146,7 +146,8 @@ def test_a_number_read_from_a_tensor_places_a_slice():
         m.cache.narrow(0, start, 2).copy_(x)
         return m.cache * 2
 
-    check("coreai", Function(write, cache=torch.zeros(6)), *([randn(2), tensor(at)] for at in (1, 5, 4, -9, 0)))
+    calls = [(tuple if 0 <= at <= 4 else Rejected)([randn(2), tensor(at)]) for at in (1, 5, 4, -9, 0)]
+    check("coreai", Function(write, cache=torch.zeros(6)), *calls)
 
 
 def test_masks_select_and_assign():

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from coreai_samples import manifests, program_text
-from harness import Function, assert_same, check, export, lower
+from harness import Function, Rejected, assert_same, check, export, lower
 from torch import nn, randn
 from torch.export import Dim
 
@@ -75,7 +75,15 @@ def test_a_size_that_eager_rejects_is_an_error():
     def model(x):
         return x.max() + x[1] + torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
 
-    check("coreai", model, *([randn(n)] for n in (4, 0, 1, 2)), dynamic=[{0: Dim("n", max=8)}])
+    check(
+        "coreai",
+        model,
+        [randn(4)],
+        Rejected([randn(0)]),
+        Rejected([randn(1)]),
+        [randn(2)],
+        dynamic=[{0: Dim("n", max=8)}],
+    )
 
 
 def test_an_empty_tensor_that_no_function_covers_is_an_error_and_not_an_abort():

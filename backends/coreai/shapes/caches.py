@@ -1,0 +1,80 @@
+"""The functions that a partition with a KV cache gets, for calls that write it in one piece or fill only a part."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch.fx import Graph, Node
+
+from pomona.backends.coreai.int64.bounds import name_of
+from pomona.backends.coreai.shapes.extents import find_extents
+from pomona.backends.coreai.shapes.variants import Boundary, Shapes
+from pomona.backends.fx.nodes import arguments, is_tensor, keeps_order, operand, val
+from pomona.backends.fx.sizes import to_sympy
+from pomona.compile_specs.coreai_manifest import Extent
+from pomona.compile_specs.options import Compute
+
+# The lengths of cache that static functions attend over. Each one costs a function, so they are far apart.
+_SHORTEST, _GROWTH = 256, 4
+
+
+@dataclass(frozen=True)
+class CacheUse:
+    """What one function assumes of its calls. The host checks that."""
+
+    suffix: str = ""  # For its name.
+    extents: Mapping[Node, Extent] = field(default_factory=dict)  # By attention: an argument gives what it reads.
+    limits: Mapping[Node, Extent] = field(default_factory=dict)  # By attention: it reads `most` slots.
+    slices: frozenset[Node] = frozenset()  # The writes whose positions follow one another.
+    runs: tuple[int, ...] = ()  # The inputs that have to hold such positions.
+
+
+def distinct(extents: Mapping[Node, Extent]) -> list[Extent]:
+    return list({repr(extent): extent for extent in extents.values()}.values())
+
+
+def cache_uses(
+    graph: Graph, sources: Mapping[Node, int | str], boundary: Boundary, shapes: Shapes, compute: Compute
+) -> list[CacheUse]:
+    """In the order that the engine tries. `sources` has the place of each input, and the name of each state."""
+    reads, writes = find_extents(graph, sources, boundary.on_host), _writes(graph, sources)
+    is_static = all(size.free_symbols <= shapes.fixed.keys() for *_, size in boundary.dynamic)
+    single = {node for node, given in writes.items() if _count(given, shapes) == 1}
+    general = CacheUse(extents={} if is_static else reads, slices=frozenset(single))
+    if not shapes.is_required:
+        return [general]
+    usual = general
+    if writes.keys() - single and compute != Compute.CPU:
+        runs = sorted({int(sources[given]) for node, given in writes.items() if node not in single})
+        usual = replace(general, suffix="_consecutive", slices=frozenset(writes), runs=tuple(runs))
+    found, length = [], _SHORTEST
+    while is_static and (limits := {node: replace(x, most=length) for node, x in reads.items() if length < x.most}):
+        found.append(replace(usual, suffix=f"{usual.suffix}_upto{length}", limits=limits))
+        length *= _GROWTH
+    # The Neural Engine has no scatter, and a model with listed sizes already takes only some calls.
+    takes_any = usual is not general and not (compute == Compute.NEURAL_ENGINE and shapes.fixed)
+    return [*found, usual, general] if takes_any else [*found, usual]
+
+
+def _count(node: Node, shapes: Shapes) -> object:
+    count = to_sympy(val(node).numel())
+    return count if isinstance(count, int) else count.subs(shapes.fixed)
+
+
+def _writes(graph: Graph, sources: Mapping[Node, int | str]) -> dict[Node, Node]:
+    """The writes to state along one axis, each with the input that holds its positions."""
+    found = {}
+    for node in graph.nodes:
+        if name_of(node) not in ("index_copy", "index_put") or (given := arguments(node)).get("accumulate"):
+            continue
+        index, *others = filter(None, given.get("indices") or [given["index"]])
+        base = node
+        while base.op == "call_function" and base.args and is_tensor(base.args[0]):
+            base = operand(base)
+        if others or val(index).ndim > 1 or not isinstance(sources.get(base), str):
+            continue
+        while index.op == "call_function" and keeps_order(index):
+            index = operand(index)
+        if isinstance(sources.get(index), int) and val(index).dtype in (torch.int32, torch.int64):
+            found[node] = index
+    return found

@@ -1,0 +1,48 @@
+"""Make a CPU sum float16 matrix products in float32, as the GPU does.
+
+Core AI's CPU runtime sums them in float16, which loses 0.6% over 1,536 terms, and takes 70 times as long. An asset
+cannot ask for a wider sum, except by casts that would keep the product off the Neural Engine and slow the GPU. Only
+the compiler's private bindings can edit one.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from coreai.authoring import AIModelAsset, Context
+
+# isort: split
+from coreai._compiler import ir
+from coreai._compiler.dialects import coreai as ops
+
+from pomona.compile_specs.files import require_room
+
+
+def widened(source: Path, target: Path) -> Path:
+    """The asset to load: a copy at `target`, or `source` if that has no such product."""
+    with Context(), ir.Location.unknown():
+        program, products = AIModelAsset.load(source).program, []
+
+        def note(operation: Any) -> Any:
+            if operation.name.endswith("batch_matmul") and operation.result.type.element_type == ir.F16Type.get():
+                products.append(operation)
+            return ir.WalkResult.ADVANCE
+
+        program._module._mlir_module.operation.walk(note)
+        if not products:
+            return source
+        for product in products:
+            _widen(product)
+    require_room(target.parent, 2 * sum(each.stat().st_size for each in source.iterdir()))  # Or the writer aborts.
+    program.save_asset(target)
+    return target
+
+
+def _widen(product: Any) -> None:
+    def wide(value: Any) -> Any:
+        return ir.RankedTensorType.get(value.type.shape, ir.F32Type.get())
+
+    with ir.InsertionPoint(product):
+        operands = [ops.CastOp(wide(each), each).result for each in product.operands]
+        result = ir.Operation.create(product.name, [wide(product.result)], operands).result
+        product.result.replace_all_uses_with(ops.CastOp(product.result.type, result).result)
+    product.erase()

@@ -1,0 +1,82 @@
+"""What each `compute` makes of a small Llama, read from the asset itself."""
+
+import copy
+import re
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+from coreai_samples import functions, manifests
+from harness import assert_same, export, lower
+from torch.export import Dim
+
+from pomona import PomonaError
+from pomona.frontends.hub.language import CachedLanguageModel
+
+LAYERS, HEADS, CONTEXT = 2, 4, 300
+
+
+def tokens(*positions):
+    return torch.tensor([positions]) % 50, torch.tensor(positions)
+
+
+def llama(compute, **options):
+    """The lowered model, and the operators of each of its functions. It is checked against eager in float32."""
+    torch.manual_seed(0)
+    heads = {"num_attention_heads": HEADS, "num_key_value_heads": 2, "num_hidden_layers": LAYERS}
+    config = transformers.LlamaConfig(vocab_size=50, hidden_size=64, intermediate_size=96, **heads)
+    model = CachedLanguageModel(transformers.LlamaForCausalLM(config).half().eval().requires_grad_(False), CONTEXT)
+    length, eager = Dim("n", min=1, max=CONTEXT), copy.deepcopy(model).float()
+    exported = export(model, tokens(0, 1, 2), [{1: length}, {0: length}])
+    lowered = lower("coreai", exported, compute=compute, **options)
+    assert lowered.calls == (1, 0)
+    loaded = lowered.load()
+    for inputs in (tokens(0, 1, 2, 3), tokens(4), tokens(253, 254, 255, 256), tokens(299), tokens(2)):
+        assert_same(loaded(*inputs), eager(*inputs).half())
+    return lowered, loaded, eager
+
+
+def operators(text):
+    return Counter(re.findall(r"= coreai\.(?:decomposable\.broadcasting_)?(\w+)", text))
+
+
+def products(text):
+    return [line for line in text.splitlines() if "batch_matmul" in line]
+
+
+def test_the_gpu_gets_joined_half_products_composites_and_a_slice_for_the_cache():
+    lowered, loaded, eager = llama("gpu")
+    found = functions(lowered)
+    usual = operators(found["main_consecutive"])
+    assert (usual["batch_matmul"], usual["conv2d"]) == (4 * LAYERS + 1, 0)
+    assert not any("f32" in line for line in products(found["main_consecutive"]))
+    assert (usual["slice_update"], usual["scatter_along_axis"]) == (2 * LAYERS, 0)
+    called = Counter(re.findall(r"invoke @([a-z_]+)_\d", found["main_consecutive"]))
+    assert called == {"rms_norm": 2 * LAYERS + 1, "rope": 2 * LAYERS, "scaled_dot_product_attention": LAYERS}
+    # Other positions go to the general function.
+    assert operators(found["main"])["scatter_along_axis"] == 2 * LAYERS
+    assert_same(loaded(*tokens(7, 5, 6)), eager(*tokens(7, 5, 6)).half())
+
+
+def test_the_cpu_gets_one_function_with_wide_products():
+    lowered, *_ = llama("cpu")
+    assert [variant.function for variant in manifests(lowered)[0].variants] == ["main"]
+    assert all("f16" not in line for line in products(functions(lowered)["main"]))
+
+
+def test_the_neural_engine_gets_static_channels_first_convolutions_and_finite_masks():
+    lowered, loaded, _ = llama("neural-engine", input_enumerations=[{1: [1, 4]}, None])
+    found = functions(lowered)
+    assert set(found) == {"main_1_1_upto256", "main_1_1", "main_4_4_consecutive_upto256", "main_4_4_consecutive"}
+    for text in found.values():
+        assert "?" not in text and not re.search(r"tensor<(\d+x){6}", text)
+        assert "-4.000000e+04" in text and "0xFC00" not in text
+        counted = operators(text)
+        assert (counted["conv2d"], counted["softmax"]) == (7 * LAYERS + 1, HEADS * LAYERS)
+        assert (counted["slice_update"], counted["scatter_along_axis"], counted["invoke"]) == (2 * LAYERS, 0, 0)
+        assert "f32" not in text[text.index("conv2d") :].partition("softmax")[2]
+    # A layer turns only its new keys and values, to store them, and the stored values. Some more serve all layers.
+    assert operators(found["main_4_4_consecutive"])["transpose"] <= 3 * LAYERS + 5
+    with pytest.raises(PomonaError, match="count up in ones"):
+        loaded(*tokens(7, 5, 6, 8))

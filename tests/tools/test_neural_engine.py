@@ -1,0 +1,31 @@
+"""A language model for the Neural Engine, from `export` to `generate`, `bench` and `inspect`."""
+
+import json
+from pathlib import Path
+
+import tokenizers
+import torch
+
+import pomona
+from pomona.tasks.generation import generate_tokens
+
+from . import tiny_models
+
+
+def test_export_picks_the_sizes_and_a_prompt_of_any_length_is_cut_to_them(cli):
+    model = tiny_models.language_model("model", num_hidden_layers=1, max_position_embeddings=80)
+    tokenizer = tiny_models.byte_tokenizer("model")
+    done = cli("export", "model", "--compute", "neural-engine", "-o", "m.pte", status=0)
+    assert "input_ids[1] in [1, 8, 64]" in done.out and "has no float32" in done.err
+    loaded = pomona.load("m.pte")
+    for length in (1, 7, 9, 75):
+        prompt = torch.randint(2, 288, (1, length))
+        expected = model.generate(prompt, max_new_tokens=3, do_sample=False, eos_token_id=None)[0, length:]
+        assert list(generate_tokens(loaded, prompt[0].tolist(), 3)) == expected.tolist()
+
+    cli("inspect", "m.pte", "--extract", "app", status=0)
+    assert json.loads(Path("app/manifest.json").read_text())["forward"][0]["compute"] == "neural-engine"
+    assert tokenizers.Tokenizer.from_file("app/tokenizer.json").encode("the fox").ids == tokenizer.encode("the fox")
+    cli("inspect", "m.pte", "--extract", "model").assert_refused("exists, with other contents")
+    cli("export", "model", "-b", "mlx", "--compute", "gpu", "-o", "x.pte").assert_refused("--compute does not apply")
+    cli("export", "model", "-o", "x.pte").assert_refused("--backend")
