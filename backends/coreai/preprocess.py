@@ -12,13 +12,12 @@ from torch.fx import Node
 from pomona.backends import passes
 from pomona.backends.coreai.assets import aot, storage
 from pomona.backends.coreai.assets.portable import Partition, build_asset, identifier
-from pomona.backends.coreai.defaults import get_default_passes
 from pomona.backends.coreai.int64.narrowing import NarrowToCoreAIDtypesPass
 from pomona.backends.coreai.ir.bindings import narrowed
 from pomona.backends.coreai.shapes.variants import Boundary
 from pomona.backends.fx import programs
 from pomona.backends.fx.operators import to_functional
-from pomona.backends.partition.backend import DelegateBackend, Part
+from pomona.backends.partition.backend import DelegateBackend, Part, get_default_passes
 from pomona.backends.partition.buffers import drop_idle_writes
 from pomona.backends.private.of_executorch import NamedDataStore
 from pomona.compile_specs import coreai_assets

@@ -49,7 +49,8 @@ def separate_written_value(rewriter: Rewriter, node: Node) -> Node | None:
     source = node.args[1]
     if not isinstance(source, Node):
         return None
-    if not written(source) and sum(op_of(user) is aten.copy_.default for user in source.users) < 2:
+    may_be_state = written(source) or (source.op == "placeholder" and len(source.users) > 1)
+    if not may_be_state and sum(op_of(user) is aten.copy_.default for user in source.users) < 2:
         return None
     node.update_arg(1, rewriter.emit(aten.clone.default, source, like=source))
     return node

@@ -13,13 +13,12 @@ from torch.fx import Node
 from pomona.backends.fx import programs
 from pomona.backends.fx.operators import to_functional
 from pomona.backends.fx.sizes import to_sympy
-from pomona.backends.mlx.defaults import get_default_passes
 from pomona.backends.mlx.ir.graph import Graph
 from pomona.backends.mlx.ir.schedule import schedule
 from pomona.backends.mlx.ir.values import Body, Value
 from pomona.backends.mlx.payload import Encoder, WeightStore
 from pomona.backends.mlx.translate import translate
-from pomona.backends.partition.backend import DelegateBackend, Part
+from pomona.backends.partition.backend import DelegateBackend, Part, get_default_passes
 from pomona.backends.partition.buffers import drop_idle_writes
 from pomona.backends.partition.signatures import partition_signature
 from pomona.backends.passes import FoldConstantsPass, fuse

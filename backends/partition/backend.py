@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import sympy
+from executorch.exir import EdgeCompileConfig
 from executorch.exir.backend.backend_details import PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from pomona.backends import passes
 from pomona.backends.fx import programs
 from pomona.backends.partition.state import FileState
 from pomona.backends.private.of_executorch import Lowering, NamedDataStore
@@ -17,6 +19,16 @@ from pomona.compile_specs.signature import OWN_MEMORY_KEY, Guard
 from pomona.errors import PomonaError
 
 Guards = dict[sympy.Basic, Guard]
+
+
+def get_default_passes() -> list[passes.RulePass]:
+    """The passes that preprocess runs on each partition. They also fit `transform_passes=`."""
+    return [kind() for kind in passes.DEFAULT_PASSES]
+
+
+def get_default_compile_config() -> EdgeCompileConfig:
+    """Skips ExecuTorch's check of the edge graph, which saves time. The result is that of the bare call."""
+    return EdgeCompileConfig(_check_ir_validity=False)
 
 
 @contextmanager

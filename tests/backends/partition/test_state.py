@@ -52,10 +52,12 @@ def test_buffers_that_are_returned_only_written_or_assigned_from_an_input_live_i
         m.twin.copy_(x)
         m.unread.copy_(x * 2)
         m.steps += 1
+        m.part[1:].mul_(2)
+        m.whole.copy_(m.part)
         m.echo.copy_(m.other.add_(x))
         return m.total.add_(x), previous, m.steps.float()
 
-    buffers = {name: randn(3) for name in ("last", "twin", "unread", "total", "echo", "other")}
+    buffers = {name: randn(3) for name in ("last", "twin", "unread", "total", "echo", "other", "part", "whole")}
     check(backend, Function(step, steps=tensor(4, dtype=torch.int32), **buffers), *[[randn(3)] for _ in range(3)])
 
 
