@@ -20,12 +20,13 @@ from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.shapes.caches import CacheUse, distinct
 from pomona.backends.coreai.table import TABLE
-from pomona.backends.fx.operators import operator_name
+from pomona.backends.fx.operators import operator_name, walk
 from pomona.backends.fx.programs import constants, placeholders, tensor_named, user_inputs, user_outputs, writers
+from pomona.backends.fx.shapes import may_be_equal
 from pomona.backends.fx.sizes import SYMBOLIC
 from pomona.backends.partition.plan import is_scalar
 from pomona.backends.private.of_torch import OpOverload
-from pomona.backends.table import Unsupported
+from pomona.backends.table import Args, Kwargs, Unsupported
 from pomona.compile_specs.coreai_manifest import FAILED, RangeCheck, extent_name, input_name, output_name
 from pomona.compile_specs.options import Compute
 
@@ -75,7 +76,7 @@ def emit_function(g: Graph, name: str, program: ExportedProgram, state: Mapping[
     return bool(function.outputs)
 
 
-def _argument_attributes(name: str, is_written: bool) -> Any:
+def _argument_attributes(name: str, is_written: bool) -> object:
     """The second attribute makes an argument state, which the result of the same name overwrites in place."""
     keys = ["coreai.name", "MutableBuffers.buffer_mutation"] if is_written else ["coreai.name"]
     return ir.DictAttr.get(dict.fromkeys(keys, ir.StringAttr.get(name)))
@@ -92,7 +93,7 @@ def _input(g: Graph, node: Node, argument: Any, shape: list[Any], source: int | 
     return value
 
 
-def _static(shape: Sequence[Any]) -> list[int | None]:
+def _static(shape: Sequence[object]) -> list[int | None]:
     return [size if isinstance(size, int) else None for size in shape]
 
 
@@ -112,22 +113,19 @@ def _describe(g: Graph, value: Value, node: Node, fake: Any = None) -> Value:
 
 def run(g: Graph, module: GraphModule, env: dict[Node, Any]) -> None:
     """Lower the calls of `module`, given a Value for each placeholder, and add their results to `env`."""
-    for node in module.graph.nodes:
-        if node.op == "get_attr":
-            held = getattr(module, node.target)
-            env[node] = _describe(g, g.constant(held), node) if isinstance(held, torch.Tensor) else held
-        elif node.op == "call_function" and (not is_scalar(node) or node.target in TABLE.scalar_effects):
-            env[node] = _lower(g, node, env)
+    walk(module, env, lambda node, tensor: _describe(g, g.constant(tensor), node), lambda node: _lower(g, node, env))
 
 
-def argument(g: Graph, node: Any, env: Mapping[Node, Any]) -> Any:
+def argument(g: Graph, node: object, env: Mapping[Node, Any]) -> Any:
     """What a lowering gets for `node`. A number is computed from its expression, and only where it is used."""
     if not isinstance(node, Node):
         return node
     return g.scalars.value(node.meta["val"]) if is_scalar(node) else env[node]
 
 
-def _lower(g: Graph, node: Node, env: dict[Node, Any]) -> Any:
+def _lower(g: Graph, node: Node, env: dict[Node, Any]) -> object:
+    if is_scalar(node) and node.target not in TABLE.scalar_effects:
+        return None
     fake = node.meta.get("val")
     fakes = list(fake) if isinstance(fake, list | tuple) else [fake]
     shapes = [g.scalars.shape(each) if isinstance(each, torch.Tensor) else None for each in fakes]
@@ -149,7 +147,7 @@ def _lower(g: Graph, node: Node, env: dict[Node, Any]) -> Any:
     return values[0]
 
 
-def _call(g: Graph, node: Node, args: Any, kwargs: Any) -> Any:
+def _call(g: Graph, node: Node, args: Args, kwargs: Kwargs) -> Any:
     operands = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Value)]
     if any(each.is_empty for each in operands) and node.target is not operator.getitem:
         if isinstance(node.target, OpOverload) and all(x.is_empty and None not in x.shape for x in operands):
@@ -166,14 +164,13 @@ def _call(g: Graph, node: Node, args: Any, kwargs: Any) -> Any:
     return TABLE.lowerings[node.target].emit(g, *args, **kwargs)
 
 
-def _fit(g: Graph, node: Node, result: Any, fake: Any, shape: Any) -> Any:
+def _fit(g: Graph, node: Node, result: object, fake: Any, shape: Sequence[object] | None) -> Any:
     """Hold a lowering's result to the dtype and shape that eager gives."""
     if isinstance(fake, SYMBOLIC) or shape is None:
         return result
     if 0 in shape:
         return _describe(g, Value(g, None, narrowed(fake.dtype), _static(shape)), node, fake)
-    sizes = zip(result.shape, _static(shape), strict=False) if isinstance(result, Value) else ()
-    if getattr(result, "ndim", None) != len(shape) or any(a and b and a != b for a, b in sizes):
+    if not isinstance(result, Value) or not may_be_equal(result.shape, shape):
         found = getattr(result, "shape", result)
         raise Unsupported(f"the lowering of {operator_name(node.target)} gave {found!r} for the shape {shape}")
     value = _describe(g, g.retype(result.to(fake.dtype), shape), node, fake)

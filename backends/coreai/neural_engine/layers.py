@@ -13,8 +13,8 @@ from pomona.backends.coreai.ir.sums import Axes, is_long_product
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.neural_engine.layouts import along, permute, reshape, swapped
 from pomona.backends.coreai.ops.attention import causal_mask, filled_part, rotation, without_dead_rows
-from pomona.backends.coreai.ops.pooling import each_axis
 from pomona.backends.coreai.table import aten, for_neural_engine
+from pomona.backends.decompositions.registry import each_axis
 from pomona.backends.fx.fused_ops import CACHED_ATTENTION, ROPE_AT
 
 Form: TypeAlias = Value | NotImplementedType

@@ -8,10 +8,11 @@ from torch import Tensor
 from pomona.backends.coreai.ir.bindings import ops, tensor_type, unsigned
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.sums import is_long_product, long_product
-from pomona.backends.coreai.ir.values import Value
+from pomona.backends.coreai.ir.values import Operand, Value
 from pomona.backends.coreai.ops.reductions import reduce
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, floats_only, is_static, lowering
+from pomona.backends.decompositions.registry import each_axis
 from pomona.backends.reasons import Kind, Reason
 from pomona.compile_specs.options import Compute
 
@@ -44,8 +45,8 @@ def linear(g: Graph, x: Value, weight: Value, bias: Value | None = None) -> Valu
 
 
 @lowering(aten.addmm.default, empty=True)
-def addmm(g: Graph, bias: Value, a: Value, b: Value, beta: Value | float = 1, alpha: Value | float = 1) -> Value:
-    def scaled(x: Value, factor: Value | float) -> Value:
+def addmm(g: Graph, bias: Value, a: Value, b: Value, beta: Operand = 1, alpha: Operand = 1) -> Value:
+    def scaled(x: Value, factor: Operand) -> Value:
         return x if not isinstance(factor, Value) and factor == 1 else x * factor
 
     product = scaled(matmul(g, a, b), alpha)
@@ -73,7 +74,7 @@ def convolution(
     groups: int,
 ) -> Value:
     rank = x.ndim - 2
-    options = [list(each) * (rank // len(each)) for each in (stride, padding, dilation, output_padding)]
+    options = [each_axis(each, rank) for each in (stride, padding, dilation, output_padding)]
     if not transposed:
         return resolve(g, aten.convolution.default, x, weight, bias, *options[:3], False, [0] * rank, groups)
     shape = list(g.result_shape)

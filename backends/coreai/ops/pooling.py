@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,15 +11,9 @@ from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Size, Value, larger
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, floats_only, is_static, lowering
+from pomona.backends.decompositions.registry import PerAxis, each_axis
 from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import Condition
-
-PerAxis: TypeAlias = Sequence[int] | int
-
-
-def each_axis(option: PerAxis, rank: int) -> list[int]:
-    option = [option] if isinstance(option, int) else list(option)
-    return option * (rank // len(option))
 
 
 def _batched(rank: int) -> Condition:

@@ -32,7 +32,7 @@ def attention(
         raise Unsupported("its dropout is random", Kind.RANDOM)
     rank = max(query.ndim, key.ndim, value.ndim)
     q, k, v = (g.with_rank(x, 4) for x in (query, key, value))
-    mask = attn_mask and g.with_rank(attn_mask, 4)
+    mask = None if attn_mask is None else g.with_rank(attn_mask, 4)
     batch = broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
     heads = broadcast_shapes(*(x.shape[-3:-2] for x in (q, k, v)))[0]
     key_heads = broadcast_shapes(k.shape[-3:-2], v.shape[-3:-2])[0]
@@ -45,7 +45,7 @@ def attention(
     if mask is not None:
         mask = _batched(g, mask, batch if numel(mask.shape[:-3]) != 1 else mask.shape[:-3], mask.shape[-3])
         mask = mask if mask.dtype == torch.bool else g.cast(mask, q.dtype)
-        if attn_mask and attn_mask.dtype not in (torch.bool, q.dtype):  # A narrower mask could overflow.
+        if attn_mask is not None and attn_mask.dtype not in (torch.bool, q.dtype):  # A narrower one could overflow.
             q, k, v, mask = (g.cast(x, torch.float32) for x in (q, k, v, g.reshape(attn_mask, mask.shape)))
         mask = scalable(g, mask)
     scale = q.shape[-1] ** -0.5 if scale is None else scale

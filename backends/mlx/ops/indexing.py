@@ -42,7 +42,8 @@ def within(g: Graph, x: Value, low: Size, end: Size, what: str, noun: str, limit
 @lowering(aten.embedding.default)
 def embedding(g: Graph, weight: Value, indices: Value, *for_training: object) -> Value:
     indices = checked(g, indices, weight.shape[0], "embedding")
-    return quantized_rows(g, weight, indices) or g.take(weight, indices, 0)
+    rows = quantized_rows(g, weight, indices)
+    return g.take(weight, indices, 0) if rows is None else rows
 
 
 @lowering(aten.index_select.default)
