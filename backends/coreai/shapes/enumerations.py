@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import SupportsIndex
 
 import torch
 from torch.export import ExportedProgram
@@ -17,7 +17,7 @@ MOST_COMBINATIONS = 128
 Enumerations = list[dict[int, list[int]]]
 
 
-def checked(given: Any) -> Enumerations | None:
+def checked(given: object) -> Enumerations | None:
     """One entry for each input, with each list of sizes sorted."""
     if given is None:
         return None
@@ -32,13 +32,13 @@ def checked(given: Any) -> Enumerations | None:
         ) from None
 
 
-def _integer(given: Any) -> int:
+def _integer(given: SupportsIndex) -> int:
     if isinstance(given, bool):
         raise TypeError
     return operator.index(given)
 
 
-def _sizes(given: Iterable[Any]) -> list[int]:
+def _sizes(given: Iterable[SupportsIndex]) -> list[int]:
     sizes = sorted(set(map(_integer, given)))
     if not sizes or sizes[0] < 1:
         raise PomonaError(f"input_enumerations needs one or more sizes of at least 1 for a dimension, not {sizes}.")

@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeAlias
 
 import sympy
 import torch
@@ -10,18 +10,22 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 from pomona.backends.coreai.ir.bindings import INT32_MAX
+from pomona.backends.fx.nodes import val
 from pomona.backends.fx.programs import user_inputs
 from pomona.backends.fx.sizes import to_expression, to_sympy
 from pomona.backends.partition.prepare import every_call
 from pomona.backends.partition.signatures import partition_signature
+from pomona.compile_specs.expressions import Expression
 from pomona.compile_specs.signature import Signature, Symbol
+
+Fixed: TypeAlias = dict[sympy.Symbol, int]
 
 _SMALL_SIZES = 3  # How many of a symbol's least values are tried for making a tensor empty.
 
 
 @dataclass(frozen=True)
 class Shapes:
-    fixed: dict[Any, int]  # The values of the symbols that are static in this variant.
+    fixed: Fixed  # The values of the symbols that are static in this variant.
     dims: list[list[int]]  # The input dimensions that they decide, as [input, axis, size].
     is_required: bool  # Or else the variant is left out if it cannot be lowered, and such a call is an error.
 
@@ -31,7 +35,7 @@ class Boundary:
 
     def __init__(self, program: ExportedProgram) -> None:
         self._program, plain = program, partition_signature(program)
-        fakes: list[Any] = [node.meta.get("val") for node in user_inputs(program)]
+        fakes = [val(node) for node in user_inputs(program)]
         every = (
             (index, axis, to_sympy(size))
             for index, fake in enumerate(fakes)
@@ -41,28 +45,30 @@ class Boundary:
         self.dynamic = [place for place in every if isinstance(place[2], sympy.Basic)]
         self._symbols = {symbol.name: symbol for symbol in plain.symbols}
         # Behind a fallback, a dimension such as `length // 2` may be all there is. It gets a symbol of its own.
-        self._aliases: dict[Any, Any] = {}
+        self._aliases: dict[sympy.Expr, sympy.Symbol] = {}
         for index, axis, size in self.dynamic:
             if self.on_host(size) is None:
                 name = f"size_{index}_{axis}"
                 self._aliases[size] = sympy.Symbol(name, integer=True)
                 self._symbols[name] = Symbol(name, index, axis, 1, 0, 0, INT32_MAX)
         inputs = [
-            replace(slot, shape=[self.on_host(size) for size in fake.shape])
+            replace(slot, shape=[to_expression(self._aliased(size)) for size in fake.shape])
             if slot.dtype
             else replace(slot, value=self.on_host(fake))
             for slot, fake in zip(plain.inputs, fakes, strict=True)
         ]
         self.signature = Signature(inputs, list(self._symbols.values()), plain.outputs)
 
-    def on_host(self, size: Any) -> Any:
-        """`size` as an expression of the signature's symbols, or None if the engine cannot know it."""
-        size = to_sympy(size)
-        if isinstance(size, sympy.Basic):
-            size = size.subs(self._aliases) if self._aliases else size
-            if not all(str(symbol) in self._symbols for symbol in size.free_symbols):
-                return None
+    def on_host(self, given: object) -> Expression | None:
+        """A size as an expression of the signature's symbols, or None if the engine cannot know it."""
+        size = self._aliased(given)
+        if isinstance(size, sympy.Basic) and not all(str(symbol) in self._symbols for symbol in size.free_symbols):
+            return None
         return None if size is None else to_expression(size)
+
+    def _aliased(self, given: object) -> sympy.Expr | int:
+        size = to_sympy(given)
+        return size.subs(self._aliases) if isinstance(size, sympy.Basic) and self._aliases else size
 
     def variants(self, enumerations: dict[str, list[int]]) -> list[Shapes]:
         """In the order in which the engine tries them."""
@@ -75,11 +81,11 @@ class Boundary:
                 found.setdefault(repr(shapes.dims), shapes)
         return list(found.values())
 
-    def _dims(self, fixed: dict[Any, int]) -> list[list[int]]:
+    def _dims(self, fixed: Fixed) -> list[list[int]]:
         known = [(index, axis, size) for index, axis, size in self.dynamic if size.free_symbols <= fixed.keys()]
         return [[index, axis, int(size.subs(fixed))] for index, axis, size in known]
 
-    def _emptying(self, fixed: dict[Any, int]) -> list[Shapes]:
+    def _emptying(self, fixed: Fixed) -> list[Shapes]:
         fakes = tree_leaves(
             [node.meta.get("val") for node in [*user_inputs(self._program), *every_call(self._program)]]
         )
@@ -95,7 +101,7 @@ class Boundary:
         return found
 
 
-def _least(sizes: set[Any], symbol: Any, value: int) -> int | None:
+def _least(sizes: set[sympy.Expr], symbol: sympy.Symbol, value: int) -> int | None:
     try:
         results = [size.subs(symbol, value) for size in sizes if symbol in size.free_symbols]
     except (ZeroDivisionError, AssertionError):  # Torch's sympy functions reject what eager rejects.

@@ -1,7 +1,5 @@
 """Fuses written-out RMS norm and layer norm: first the statistics, then the casts, weight and bias around them."""
 
-from typing import Any
-
 import torch
 from torch.fx import Node
 
@@ -11,6 +9,7 @@ from pomona.backends.passes.cleanup.casts import is_lossless, is_widening
 from pomona.backends.passes.engine import Rule, RulePass
 from pomona.backends.passes.patterns import Call, Match, Number, Pattern, Tensor, fusion
 from pomona.backends.passes.rewriter import Rewriter
+from pomona.backends.table import Operator
 
 RMS_NORM, LAYER_NORM = aten.rms_norm.default, aten.layer_norm.default
 # Not float16: there the written-out square overflows above 256, and the fused operator's does not.
@@ -41,7 +40,7 @@ def _normalized(value: Pattern, variance: Pattern) -> Pattern:
     return value * inverse | value / root
 
 
-def _emit_norm(rewriter: Rewriter, op: Any, x: Node, eps: float, *affine: Node | None) -> Node | None:
+def _emit_norm(rewriter: Rewriter, op: Operator, x: Node, eps: float, *affine: Node | None) -> Node | None:
     width = val(x).shape[-1]
     if not isinstance(width, int) or not val(x).dtype.is_floating_point:
         return None
@@ -101,7 +100,7 @@ def _with_affine(rewriter: Rewriter, norm: Node, role: str, parameter: Node) -> 
     return _emit_norm(rewriter, op_of(norm), given["input"], given["eps"], given["weight"], given.get("bias"))
 
 
-def _absorb_weight(op: Any, **unset: None) -> Rule:
+def _absorb_weight(op: Operator, **unset: None) -> Rule:
     @fusion(Call({op}, weight=None, name="norm", where=_over_last_axis, **unset) * Tensor("weight"))
     def absorb(rewriter: Rewriter, match: Match) -> Node | None:
         return _with_affine(rewriter, match["norm"], "weight", match["weight"])
@@ -114,7 +113,7 @@ def absorb_bias(rewriter: Rewriter, match: Match) -> Node | None:
     return _with_affine(rewriter, match["norm"], "bias", match["bias"])
 
 
-def _absorb_casts(op: Any) -> Rule:
+def _absorb_casts(op: Operator) -> Rule:
     @fusion(Call(CASTS, Call({op}, eps=Number("eps"), name="norm", where=_over_last_axis), name="cast"))
     def absorb(rewriter: Rewriter, match: Match) -> Node | None:
         # The fused operator computes half precision in float32 by itself.
