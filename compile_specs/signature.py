@@ -8,8 +8,8 @@ from pomona.compile_specs.envelope import SIGNATURE
 from pomona.compile_specs.expressions import Expression, evaluate
 from pomona.errors import PomonaError
 
-# The compile spec, on each delegate, that describes the whole method. A method with no delegate has a constant method
-# in its place, named "pomona.signature.<method>".
+# The compile spec, on each delegate, that describes the whole method. A method with no delegate has it in the
+# file's named data, as "pomona.signature.<method>".
 SIGNATURE_KEY = "pomona.signature"
 # The compile spec whose value is the same on all delegates of the methods that share state.
 SHARED_STATE_KEY = "pomona.shared_state"

@@ -85,6 +85,9 @@ class DelegatePartitioner(Partitioner):
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[OpOverload], None]:
         kept = [op for op in standard_decompositions() if op in self.table.lowerings]
         if ep.dialect == "EDGE":  # Asked after lowering, for what must be gone by now. Sizes may remain.
+            if lowering := Lowering.current():
+                for key, signature in _loose_signatures(lowering).items():
+                    lowering.add_named_data(key, signature)
             return [op for op in kept if not op._opname.startswith("sym_")], None
         # Every partitioner's hook has run, and nothing has yet failed in a way that would hide the cause.
         unrunnable.require_none(ep)
@@ -155,10 +158,15 @@ def flag(name: str, value: object) -> bool:
     return value
 
 
+def _loose_signatures(lowering: Lowering) -> dict[str, bytes]:
+    """Those that have no delegate to travel with, by their key in the file's named data."""
+    return lowering.note(SIGNATURE_KEY, dict)
+
+
 def _sign(lowering: Lowering, program: ExportedProgram, has_delegate: bool) -> bytes:
     method, exported = lowering.method, lowering.programs[lowering.method]
     guards = lowering.note((Guard, method), lambda: signatures.guards(exported, program))
     signature = signatures.method_signature(exported, program, list(guards.values())).to_bytes()
     if not has_delegate:
-        lowering.add_constant_method(f"{SIGNATURE_KEY}.{method}", signature)
+        _loose_signatures(lowering)[f"{SIGNATURE_KEY}.{method}"] = signature
     return signature

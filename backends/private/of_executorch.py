@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, MutableMapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
 from executorch.exir._serialize._named_data_store import NamedDataStore  # `preprocess` returns its weights in one.
 from executorch.exir._serialize._program import PTEFile, serialize_pte_binary  # To swap the assets of a saved file.
 from executorch.exir.dialects.edge._ops import EdgeOpOverload  # The only way to tell an edge operator.
@@ -66,7 +65,6 @@ class Lowering:
         """Put the real tensors into the program that `partition` was given, as ExecuTorch does right after it."""
         program._state_dict = self._locals["edge_manager"].exported_program(self.method).state_dict
 
-    def add_constant_method(self, name: str, data: bytes) -> None:
-        manager = self._locals["edge_manager"]
-        value = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        manager._config_methods = {**(manager._config_methods or {}), name: value}
+    def add_named_data(self, key: str, data: bytes) -> None:
+        """Store data of no delegate's. It lasts only once the last partitioner has run."""
+        self._locals["edge_manager"]._named_data_store.add_named_data(key, data)

@@ -122,3 +122,10 @@ def test_a_lazy_conjugate_or_negation_is_resolved():
     assert_same(loaded(z.conj(), z.conj().imag), -3 * z.imag)
     with refused("cannot be pickled"):
         pickle.dumps(loaded)
+
+
+def test_a_signature_with_no_delegate_adds_no_method_to_the_file():
+    lowered = lower("coreai", export(torch.sin, [torch.ones(2).double()]))
+    assert (lowered.calls[0], lowered.program.methods | lowered.program.config_methods) == (0, {"forward"})
+    with pytest.raises(pomona.PomonaError, match="float64"):
+        lowered.load()(torch.ones(2))

@@ -21,7 +21,7 @@ using executorch::extension::FileDataLoader;
 using executorch::extension::MallocMemoryAllocator;
 using executorch::extension::merged_data_map::MergedDataMap;
 
-// A method with no delegate of ours has its signature in a constant method, whose name is this and then its own.
+// A method with no delegate of ours has its signature in the named data, under this and then its own name.
 const std::string kSignaturePrefix = std::string(kSignatureKey) + ".";
 constexpr uint32_t kSignatureVersion = 2;
 
@@ -127,21 +127,16 @@ Model::Model(const std::filesystem::path& path, const std::vector<std::filesyste
   for (const auto& each : data) stores.push_back(file_->data.emplace_back(each).store());
   if (!stores.empty()) file_->constants.emplace(checked(MergedDataMap::load({stores.data(), stores.size()})));
 
-  std::vector<std::string> names;
+  auto named = file_->program->get_named_data_map();
   for (size_t i = 0; i < file_->program->num_methods(); ++i) {
-    std::string name = checked(file_->program->get_method_name(i));
-    if (!name.starts_with(kSignaturePrefix)) {
-      names.push_back(name);
-      continue;
+    std::string name = checked(file_->program->get_method_name(i)), key = kSignaturePrefix + name;
+    for (uint32_t place = 0; named.ok() && place < checked((*named)->get_num_keys()); ++place) {
+      if (key != checked((*named)->get_key(place))) continue;
+      auto data = checked((*named)->get_data(key));
+      session_.signatures[name].assign(static_cast<const char*>(data.data()), data.size());
     }
-    auto constant = load(name);
-    if (constant->loaded->outputs_size() != 1 || !constant->loaded->get_output(0).isTensor()) {
-      fail("The method signature is damaged: ", name, " is no tensor.");
-    }
-    const auto& bytes = constant->loaded->get_output(0).toTensor();
-    session_.signatures[name.substr(kSignaturePrefix.size())].assign(bytes.const_data_ptr<char>(), bytes.nbytes());
+    methods_[name] = load(name);
   }
-  for (const auto& name : names) methods_[name] = load(name);
 }
 
 std::shared_ptr<Model::Method> Model::load(const std::string& name) {
