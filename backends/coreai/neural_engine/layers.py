@@ -13,6 +13,7 @@ from pomona.backends.coreai.ir.sums import Axes, is_long_product
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.neural_engine.layouts import along, permute, reshape, swapped
 from pomona.backends.coreai.ops.attention import causal_mask, filled_part, rotation, without_dead_rows
+from pomona.backends.coreai.ops.compression import lut_to_dense
 from pomona.backends.coreai.table import aten, for_neural_engine
 from pomona.backends.decompositions.registry import each_axis
 from pomona.backends.fx.fused_ops import CACHED_ATTENTION, ROPE_AT
@@ -35,6 +36,15 @@ def linear(g: Graph, x: Value, weight: Value, bias: Value | None = None) -> Form
     result = image.map(ops.conv2d, g.unsqueeze(weight, 2, 3), [1, 1], [1, 1], 1)
     result = result if bias is None else result + g.unsqueeze(bias, 1, 2)
     return reshape(g, swapped(g.reshape(result, [*batch, weight.shape[0], length])), g.result_shape)
+
+
+@for_neural_engine(torch.ops.coreai.lut_to_dense.default)
+def palette(g: Graph, indices: Value, lut: Value, axis: int) -> Form:
+    """A matrix is looked up in the shape of a kernel, so that its convolution reads the palette directly."""
+    if indices.ndim != 2 or indices.stored is None or lut.stored is None:
+        return NotImplemented
+    kernel, tables = g.constant(indices.stored[:, :, None, None]), g.constant(lut.stored[:, :, None, None])
+    return g.reshape(lut_to_dense(g, kernel, tables, axis), g.result_shape)
 
 
 def _normalized(x: Value, weight: Value | None, bias: Value | None, eps: float, *, centers: bool) -> Value:

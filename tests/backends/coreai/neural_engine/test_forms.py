@@ -7,12 +7,13 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from coreai_samples import program_text
+from coreai_samples import manifests, program_text
 from harness import Function, check, export
 from torch import nn, randn
 from torch.export import Dim
 
 import pomona
+from pomona.backends.coreai import palettize
 
 NEURAL = {"compute": "neural-engine"}
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -74,6 +75,19 @@ def test_attention_takes_every_kind_of_mask(dtype):
     shown[0, 0, 1] = False
     inputs = [randn(shape).to(dtype) for shape in ((2, 4, 3, 8), (2, 2, 5, 8), (2, 2, 5, 6))]
     check("coreai", model, [*inputs, shown], **NEURAL)
+
+
+@pytest.mark.parametrize("bits", [4, 16])
+def test_a_tied_weight_is_stored_once_and_a_convolution_reads_its_palette_directly(bits):
+    model = nn.Sequential(nn.Embedding(512, 256), nn.Linear(256, 512, bias=False)).half()
+    model[1].weight = model[0].weight
+    if bits == 4:
+        palettize(model, group_size=None)
+    options = {"dynamic": [{0: Dim("n", min=1, max=8)}], "input_enumerations": [{0: [1, 3]}]}
+    lowered = check("coreai", model, [torch.tensor([1, 2, 3])], [torch.tensor([9])], **NEURAL, **options)
+    assert manifests(lowered)[0].assets[0].size < 1.25 * 512 * 256 * bits / 8
+    if bits == 4:
+        assert re.search(r"(%\w+) = coreai.lut_to_dense(.*\n)+?.*conv2d %\w+, \1,", program_text(lowered))
 
 
 def test_explain_says_what_keeps_a_model_off_the_neural_engine():
