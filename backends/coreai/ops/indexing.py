@@ -65,9 +65,13 @@ def _put(g: Graph, x: Value, dim: int, index: Value, values: Value, mode: str) -
     """The inverse of `take`. `values` broadcasts to the shape that `take` would give."""
     sizes = g.sizes(x)
     taken = [*sizes[:dim], *g.sizes(index), *sizes[dim + 1 :]]
+    start = None
+    if g.node in g.slices:  # If a position is out of range, the call fails, but the slice has to fit all the same.
+        count = g.product(g.sizes(index)) if index.ndim else 1
+        start = g.reshape(g.slice(g.with_rank(index, 1), 0, 0, 1), []).minimum(sizes[dim] - count)
+        index = g.reshape(g.arange(count) + start, g.sizes(index))
     places = _spread(g, index, sizes, dim)
     values = g.broadcast(g.squeeze(values, *range(values.ndim - len(taken))), taken)
-    start = g.reshape(g.slice(g.with_rank(index, 1), 0, 0, 1), []) if g.node in g.slices else None
     return _scatter(g, x, dim, places, values if index.ndim == 1 else g.reshape(values, g.sizes(places)), mode, start)
 
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pomona.backends.coreai.int64.bounds import name_of
 from pomona.backends.coreai.shapes.extents import find_extents
 from pomona.backends.coreai.shapes.variants import Boundary, Shapes
 from pomona.backends.fx.nodes import arguments, is_tensor, keeps_order, operand, val
+from pomona.backends.fx.shapes import is_one, same_size
 from pomona.backends.fx.sizes import to_sympy
 from pomona.compile_specs.coreai_manifest import Extent
 from pomona.compile_specs.options import Compute
@@ -39,14 +41,15 @@ def cache_uses(
     """In the order that the engine tries. `sources` has the place of each input, and the name of each state."""
     reads, writes = find_extents(graph, sources, boundary.on_host), _writes(graph, sources)
     is_static = all(size.free_symbols <= shapes.fixed.keys() for *_, size in boundary.dynamic)
-    single = {node for node, given in writes.items() if _count(given, shapes) == 1}
-    general = CacheUse(extents={} if is_static else reads, slices=frozenset(single))
+    certain = {node for node, index in writes.items() if _count(index, shapes) == 1 or _counts_up(node, index)}
+    general = CacheUse(extents={} if is_static else reads, slices=frozenset(certain))
     if not shapes.is_required:
         return [general]
     usual = general
-    if writes.keys() - single and compute != Compute.CPU:
-        runs = sorted({int(sources[given]) for node, given in writes.items() if node not in single})
-        usual = replace(general, suffix="_consecutive", slices=frozenset(writes), runs=tuple(runs))
+    given = {node: run for node in writes.keys() - certain if isinstance(run := sources.get(writes[node]), int)}
+    if given and compute != Compute.CPU:
+        runs = tuple(sorted(set(given.values())))
+        usual = replace(general, suffix="_consecutive", slices=frozenset(certain | given.keys()), runs=runs)
     found, length = [], _SHORTEST
     while is_static and (limits := {node: replace(x, most=length) for node, x in reads.items() if length < x.most}):
         found.append(replace(usual, suffix=f"{usual.suffix}_upto{length}", limits=limits))
@@ -61,20 +64,33 @@ def _count(node: Node, shapes: Shapes) -> object:
     return count if isinstance(count, int) else count.subs(shapes.fixed)
 
 
+def _counts_up(write: Node, index: Node) -> bool:
+    """For `start + arange(n)`. Only in `index_copy`, because in `index_put` a negative position counts from the end."""
+    if name_of(write) != "index_copy" or name_of(index) != "add" or arguments(index)["alpha"] != 1:
+        return False
+    ramps = [x for x in index.all_input_nodes if name_of(x) == "arange" and arguments(x).get("step", 1) == 1]
+    others = [x for x in index.args[:2] if x not in ramps and is_tensor(x)]
+    is_whole = len(ramps) == 1 and same_size(val(ramps[0]).numel(), val(index).numel())
+    return is_whole and index.args[0] is not index.args[1] and all(is_one(val(x).numel()) for x in others)
+
+
 def _writes(graph: Graph, sources: Mapping[Node, int | str]) -> dict[Node, Node]:
-    """The writes to state along one axis, each with the input that holds its positions."""
+    """The writes to state along one axis, of no more positions than it has, each with the node of those positions."""
     found = {}
     for node in graph.nodes:
         if name_of(node) not in ("index_copy", "index_put") or (given := arguments(node)).get("accumulate"):
             continue
-        index, *others = filter(None, given.get("indices") or [given["index"]])
+        indices = enumerate(given["indices"]) if "indices" in given else [(given["dim"], given["index"])]
+        (dim, index), *others = ((dim, index) for dim, index in indices if index is not None)
         base = node
         while base.op == "call_function" and base.args and is_tensor(base.args[0]):
             base = operand(base)
-        if others or val(index).ndim > 1 or not isinstance(sources.get(base), str):
+        if others or val(index).ndim > 1 or not val(node).ndim or not isinstance(sources.get(base), str):
             continue
         while index.op == "call_function" and keeps_order(index):
             index = operand(index)
-        if isinstance(sources.get(index), int) and val(index).dtype in (torch.int32, torch.int64):
+        if val(index).dtype in (torch.int32, torch.int64) and statically_known_true(
+            val(index).numel() <= val(node).shape[dim]
+        ):
             found[node] = index
     return found
