@@ -54,13 +54,28 @@ def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _cached_attention(
-    q: Tensor, k: Tensor, v: Tensor, last: Tensor, first: Tensor | None, mask: Tensor | None, scale: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    last: Tensor,
+    first: Tensor | None,
+    mask: Tensor | None,
+    scale: float | None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     slots = torch.arange(k.shape[-2])[None]
     shown = slots <= last if first is None else (slots <= last) & (slots >= first)
     shown = shown if mask is None else shown & mask
-    grouped = q.shape[-3] != k.shape[-3]
-    return torch.nn.functional.scaled_dot_product_attention(q, k, v, shown, scale=scale, enable_gqa=grouped)
+    if softcap is None and sinks is None:
+        grouped = q.shape[-3] != k.shape[-3]
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, shown, scale=scale, enable_gqa=grouped)
+    k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = q.float() @ k.float().mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = torch.where(shown, scores if softcap is None else (scores / softcap).tanh() * softcap, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+    return scores.softmax(-1)[..., : k.shape[-2]].to(v.dtype) @ v
 
 
 def _attended(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> Tensor:
@@ -75,8 +90,10 @@ ROPE_AT = _define("rope_at(Tensor x, Tensor positions, Tensor inv_freq, float sc
 SWIGLU = _define("swiglu(Tensor gate, Tensor up) -> Tensor", _swiglu)
 # k and v are a cache [..., heads, slots, width]. A query sees the slots from `first` to `last` that `mask` shows.
 # Those three broadcast to the scores, and the two integers have a last axis of 1. No slot beyond them is read.
+# `softcap` bounds the scores through tanh. `sinks` is one more score for each head, whose weight goes to no value.
 CACHED_ATTENTION = _define(
-    "cached_attention(Tensor q, Tensor k, Tensor v, Tensor last, Tensor? first, Tensor? mask, float? scale) -> Tensor",
+    "cached_attention(Tensor q, Tensor k, Tensor v, Tensor last, Tensor? first, Tensor? mask, float? scale, "
+    "float? softcap=None, Tensor? sinks=None) -> Tensor",
     _cached_attention,
     _attended,
 )

@@ -144,9 +144,18 @@ def attention(
 
 @for_neural_engine(CACHED_ATTENTION)
 def cached_attention(
-    g: Graph, q: Value, k: Value, v: Value, last: Value, first: Value | None, mask: Value | None, scale: float | None
+    g: Graph,
+    q: Value,
+    k: Value,
+    v: Value,
+    last: Value,
+    first: Value | None,
+    mask: Value | None,
+    scale: float | None,
+    softcap: float | None = None,
+    sinks: Value | None = None,
 ) -> Form:
-    if isinstance(g.filled.get(g.node), Value):
+    if isinstance(g.filled.get(g.node), Value) or softcap is not None or sinks is not None:
         return NotImplemented
     return _head_by_head(g, q, *filled_part(g, k, v, last, first, mask), scale)
 

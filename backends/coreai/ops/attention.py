@@ -72,31 +72,53 @@ def attention(
 
 
 def _over_cache(
-    q: Tensor, k: Tensor, v: Tensor, last: Tensor, first: object, mask: object, scale: float | None
+    q: Tensor, k: Tensor, v: Tensor, last: Tensor, first: object, mask: object, scale: float | None, *more: object
 ) -> str | None:
     return _fits_composite(q, k, v, scale=scale)
 
 
 @lowering(CACHED_ATTENTION, when=_over_cache)
 def cached_attention(
-    g: Graph, q: Value, k: Value, v: Value, last: Value, first: Value | None, mask: Value | None, scale: float | None
+    g: Graph,
+    q: Value,
+    k: Value,
+    v: Value,
+    last: Value,
+    first: Value | None,
+    mask: Value | None,
+    scale: float | None,
+    softcap: float | None = None,
+    sinks: Value | None = None,
 ) -> Value:
-    return _attend(g, q, *filled_part(g, k, v, last, first, mask), scale)
+    k, v, shown = filled_part(g, k, v, last, first, mask)
+    if softcap is None and sinks is None:
+        return _attend(g, q, k, v, shown, scale)
+    # The composite has neither.
+    queries = q.to(torch.float32) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = _grouped_product(g, queries, g.transpose(k.to(torch.float32)))
+    scores = g.where(shown, scores if softcap is None else (scores / softcap).map(ops.tanh) * softcap, -math.inf)
+    if sinks is not None:
+        column = g.broadcast(g.unsqueeze(sinks.to(torch.float32), 1, 2), [*g.sizes(q)[:3], 1])
+        scores = g.concat([scores, column], 3)
+    weights = g.slice(scores.map(ops.softmax, 3), 3, 0, g.size(k, 2))
+    return _grouped_product(g, weights, v.to(torch.float32)).to(q.dtype)
 
 
 def filled_part(
     g: Graph, k: Value, v: Value, last: Value, first: Value | None, mask: Value | None
 ) -> tuple[Value, Value, Value]:
     """The keys and values that a query may see, and the mask over those."""
-    filled = g.filled.get(g.node, k.shape[-2])
-    key = "shown", getattr(filled, "raw", filled), *(x and x.ir for x in (last, first, mask))
+    filled = g.filled.get(g.node)
+
+    def cut(x: Value, axis: int) -> Value:
+        return x if filled is None or x.shape[axis:][:1] != [k.shape[-2]] else g.slice(x, axis, 0, filled)
+
+    key = "shown", getattr(filled, "raw", filled), k.sizes[-2] or k.ir, *(x and x.ir for x in (last, first, mask))
     if key not in g.memo:  # Every layer has the same one.
-        slots = g.arange(filled)
+        slots = g.arange(g.size(k, -2) if filled is None else filled)
         shown = slots <= last if first is None else (slots <= last) & (slots >= first)
-        if mask is not None:
-            shown = shown & (g.slice(mask, -1, 0, filled) if mask.shape[-1:] == [k.shape[-2]] else mask)
-        g.memo[key] = shown
-    return g.slice(k, -2, 0, filled), g.slice(v, -2, 0, filled), g.memo[key]
+        g.memo[key] = shown if mask is None else shown & cut(mask, -1)
+    return cut(k, -2), cut(v, -2), g.memo[key]
 
 
 def _attend(

@@ -27,8 +27,14 @@ def find_extents(
     for node in graph.find_nodes(op="call_function", target=CACHED_ATTENTION):
         given = arguments(node)
         source, beyond = _largest(given["last"]) or (None, 0)
-        if source is not None and source in sources and (offset := on_host(beyond + 1)) is not None:
-            found[node] = Extent(sources[source], offset, val(given["k"]).shape[-2])
+        slots = val(given["k"]).shape[-2]
+        if (
+            isinstance(slots, int)
+            and source is not None
+            and source in sources
+            and (offset := on_host(beyond + 1)) is not None
+        ):
+            found[node] = Extent(sources[source], offset, slots)
     return found
 
 

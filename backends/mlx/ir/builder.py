@@ -15,7 +15,7 @@ from pomona.backends.table import Unsupported
 # MLX computes these in 32 bits even for float64, or has no float64 kernel for them.
 _NOT_IN_FLOAT64 = {
     *("exp", "sin", "cos", "erf", "erfinv", "sigmoid", "softmax", "logsumexp", "logcumsumexp", "convolution"),
-    *("layer_norm", "rms_norm", "rope", "attention", "quantized_matmul", "dequantize"),
+    *("layer_norm", "rms_norm", "rope", "attention", "attention_with_sinks", "quantized_matmul", "dequantize"),
 }
 
 

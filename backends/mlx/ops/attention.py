@@ -26,6 +26,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     ends_align: bool = False,
+    sinks: Value | None = None,
 ) -> Value:
     """With `ends_align`, a causal mask ends at the lower right, as MLX's does. Eager's starts at the upper left."""
     if dropout_p:
@@ -51,7 +52,8 @@ def attention(
     scale = q.shape[-1] ** -0.5 if scale is None else scale
 
     def attend(k: Value, v: Value, mask: Value | None, causal: bool = False) -> Value:
-        return g.emit("attention", q, k, v, scale, causal, mask, dtype=q.dtype, shape=(*q.shape[:-1], v.shape[-1]))
+        name, more = ("attention", ()) if sinks is None else ("attention_with_sinks", (sinks,))
+        return g.emit(name, q, k, v, scale, causal, mask, *more, dtype=q.dtype, shape=(*q.shape[:-1], v.shape[-1]))
 
     def attend_masked(k: Value, v: Value, mask: Value) -> Value:
         """Eager gives zeros for a row that the mask hides whole."""
@@ -91,7 +93,16 @@ def _hides_no_row(mask: Value | None) -> bool:
 
 @lowering(CACHED_ATTENTION)
 def cached_attention(
-    g: Graph, q: Value, k: Value, v: Value, last: Value, first: Value | None, mask: Value | None, scale: float | None
+    g: Graph,
+    q: Value,
+    k: Value,
+    v: Value,
+    last: Value,
+    first: Value | None,
+    mask: Value | None,
+    scale: float | None,
+    softcap: float | None = None,
+    sinks: Value | None = None,
 ) -> Value:
     """The host reads which slots any query sees. Where those are all that a causal mask shows, none is needed."""
     count, slots = q.shape[-2], k.shape[-2]
@@ -101,19 +112,56 @@ def cached_attention(
     if first is not None:
         start = g.item(g.minimum(g.maximum(g.reduce("min", first, range(first.ndim), keep=False), 0), final))
         is_causal = is_causal & (first <= start)
-    k, v = (g.slice(x, x.ndim - 2, start, stop) for x in (k, v))
-    numbers = g.arange(stop - start) + start
-    shown = last >= numbers if first is None else (last >= numbers) & (first <= numbers)
+    k, v = (_slots(g, x, start, stop) for x in (k, v))
+
+    def shown() -> Value:
+        numbers = g.arange(stop - start) + start
+        bounded = last >= numbers if first is None else (last >= numbers) & (first <= numbers)
+        if mask is None:
+            return bounded
+        return bounded & (g.slice(mask, mask.ndim - 1, start, stop) if mask.shape[-1:] == (slots,) else mask)
+
+    if softcap is not None or (sinks is not None and sinks.dtype != q.dtype):
+        return _written_out(g, q, k, v, shown(), scale, softcap, sinks)
     if mask is not None:
-        shown = shown & (g.slice(mask, mask.ndim - 1, start, stop) if mask.shape[-1:] == (slots,) else mask)
-        return attention(g, q, k, v, shown, scale=scale)
+        return attention(g, q, k, v, shown(), scale=scale, sinks=sinks)
     is_causal = is_causal & (last >= start)
     (result,) = g.cond(
         g.item(g.reduce("all", is_causal, range(is_causal.ndim), keep=False)),
-        lambda: [attention(g, q, k, v, is_causal=True, scale=scale, ends_align=True)],
-        lambda: [attention(g, q, k, v, shown, scale=scale)],
+        lambda: [attention(g, q, k, v, is_causal=True, scale=scale, ends_align=True, sinks=sinks)],
+        lambda: [attention(g, q, k, v, shown(), scale=scale, sinks=sinks)],
     )
     return result
+
+
+def _slots(g: Graph, x: Value, start: Size, stop: Size) -> Value:
+    """MLX is lazy. So where only a cache is read, and not what is joined to it, the two are never copied together."""
+    axis, joined = x.ndim - 2, x.made_by("concatenate")
+    if not joined or joined[1] != axis:
+        return g.slice(x, axis, start, stop)
+    cache = joined[0][0]
+    cuts = (lambda each=each: [g.slice(each, axis, start, stop)] for each in (cache, x))
+    return g.cond(stop <= cache.shape[axis], *cuts)[0]
+
+
+def _written_out(
+    g: Graph, q: Value, k: Value, v: Value, shown: Value, scale: float | None, cap: float | None, sinks: Value | None
+) -> Value:
+    """No kernel caps the scores. The heads that share keys are stacked, so that those are not repeated."""
+    count, slots = q.shape[-2], k.shape[-2]
+    stacked = (*k.shape[:-2], floor_div(q.shape[-3], k.shape[-3]) * count)
+    queries, keys = g.reshape(q.to(torch.float32), (*stacked, q.shape[-1])), g.move_axis(k.to(torch.float32), -1, -2)
+    scores = g.reshape(g.matmul(queries, keys), (*q.shape[:-1], slots)) * (
+        q.shape[-1] ** -0.5 if scale is None else scale
+    )
+    scores = g.where(shown, scores if cap is None else g.tanh(scores / cap) * cap, -math.inf)
+    if sinks is not None:
+        column = g.broadcast(g.reshape(sinks.to(torch.float32), (*sinks.shape, 1, 1)), (*q.shape[:-1], 1))
+        scores = g.concatenate([scores, column], q.ndim - 1)
+    weights = g.slice(
+        g.emit("softmax", scores, q.ndim - 1, dtype=scores.dtype, shape=scores.shape), q.ndim - 1, 0, slots
+    )
+    return g.reshape(g.matmul(g.reshape(weights.to(v.dtype), (*stacked, slots)), v), (*q.shape[:-1], v.shape[-1]))
 
 
 @lowering(ROPE)

@@ -28,8 +28,8 @@ from pomona.backends.passes.engine import RulePass
 from pomona.backends.passes.patterns import Call, Match, Number, Tensor, fusion
 from pomona.backends.passes.rewriter import Rewriter
 
-_PRODUCTS = overloads("matmul", "bmm")
-_WHERE = overloads("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
+PRODUCTS = overloads("matmul", "bmm")
+WHERE = overloads("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
 _MASKED_FILL = overloads("masked_fill.Scalar", "masked_fill.Tensor")
 _REARRANGING = EXPANDS | PERMUTES | RESHAPES | SLICES | TRANSPOSES
 # A score this low gets a weight of exactly zero beside any realistic one. -1e4, also in use, does not.
@@ -39,13 +39,13 @@ _ABSORBING_BIAS = -1e30
 # Adding up to this costs a half-precision score no more than ordinary rounding.
 _HARMLESS_BIAS = 16.0
 
-_PRODUCT = Call(_PRODUCTS, Tensor("query"), Tensor("keys"), name="product")
+_PRODUCT = Call(PRODUCTS, Tensor("query"), Tensor("keys"), name="product")
 _SCALED = _PRODUCT * Number("scale") | _PRODUCT / Number("divisor") | _PRODUCT
 _MASKED = (
     _SCALED + Tensor("bias")
     | Call(_MASKED_FILL, _SCALED, Tensor("hidden"), Number("fill"))
-    | Call(_WHERE, Tensor("hidden"), Number("fill"), _SCALED)
-    | Call(_WHERE, Tensor("shown"), _SCALED, Number("fill"))
+    | Call(WHERE, Tensor("hidden"), Number("fill"), _SCALED)
+    | Call(WHERE, Tensor("shown"), _SCALED, Number("fill"))
     | _SCALED
 )
 _SOFTMAX = Call(
@@ -62,7 +62,7 @@ def _possible_values(rewriter: Rewriter, value: Node | float) -> torch.Tensor | 
     node = rewriter.origin(value, lambda each: op_of(each) in _REARRANGING or is_widening(each) or is_identity(each))
     if rewriter.constants.is_known(node):
         return rewriter.constants.value(node).flatten().double()
-    if rewriter.producer(node, _WHERE):
+    if rewriter.producer(node, WHERE):
         first, second = (_possible_values(rewriter, branch) for branch in node.args[1:])
         if first is not None and second is not None:
             return torch.cat([first, second]).to(val(node).dtype).double()
@@ -82,7 +82,7 @@ def _rounds_alike(maxima: torch.Tensor | None, dtype: torch.dtype) -> bool:
     return maxima is not None and bool(((maxima.abs() <= _HARMLESS_BIAS) | (maxima <= _ABSORBING_BIAS)).all())
 
 
-def _transposed(rewriter: Rewriter, keys: Node) -> Node:
+def transposed(rewriter: Rewriter, keys: Node) -> Node:
     rank = val(keys).ndim
     order = [*range(rank - 2), rank - 1, rank - 2]
     if rewriter.producer(keys, PERMUTES | TRANSPOSES) and permutation(keys) == order:
@@ -93,7 +93,7 @@ def _transposed(rewriter: Rewriter, keys: Node) -> Node:
 def _attend(rewriter: Rewriter, match: Match, scale: float, mask: Node | None = None) -> Node:
     while mask is not None and val(mask).ndim < 2:
         mask = rewriter.emit(aten.unsqueeze.default, mask, 0)
-    return rewriter.emit(SDPA, match["query"], _transposed(rewriter, match["keys"]), match["values"], mask, scale=scale)
+    return rewriter.emit(SDPA, match["query"], transposed(rewriter, match["keys"]), match["values"], mask, scale=scale)
 
 
 def _attend_with_bias(rewriter: Rewriter, match: Match, scale: float) -> Node | None:
@@ -126,7 +126,7 @@ def _attend_with_fill(rewriter: Rewriter, match: Match, scale: float) -> Node | 
     return rewriter.emit(aten.where.self, dead, rewriter.emit(aten.mean.dim, match["values"], [-2], True), result)
 
 
-@fusion(Call(_PRODUCTS, _SOFTMAX | Call(CASTS, _SOFTMAX), Tensor("values"), name="result"))
+@fusion(Call(PRODUCTS, _SOFTMAX | Call(CASTS, _SOFTMAX), Tensor("values"), name="result"))
 def fuse_attention(rewriter: Rewriter, match: Match) -> Node | None:
     query, keys, values, scores = (val(match[name]) for name in ("query", "keys", "values", "product"))
     if query.ndim < 3 or not all(same_shape(query.shape[:-2], other.shape[:-2]) for other in (keys, values)):

@@ -1,5 +1,6 @@
 """Finds attention over a KV cache, and replaces its mask by the first and last slot that each query sees."""
 
+import math
 from dataclasses import dataclass, fields
 from functools import reduce
 
@@ -8,6 +9,7 @@ from torch.fx import Node
 
 from pomona.backends.fx.fused_ops import CACHED_ATTENTION
 from pomona.backends.fx.nodes import (
+    CASTS,
     EXPANDS,
     SDPA,
     arguments,
@@ -20,7 +22,11 @@ from pomona.backends.fx.nodes import (
     val,
 )
 from pomona.backends.fx.shapes import is_last_axis, is_one, is_static, same_shape, same_size
+from pomona.backends.passes.cleanup.casts import is_widening
 from pomona.backends.passes.engine import RulePass, rule
+from pomona.backends.passes.fusions.attention import PRODUCTS, WHERE, transposed
+from pomona.backends.passes.fusions.grouped_heads import unrepeated
+from pomona.backends.passes.patterns import Call, Match, Number, Tensor, fusion
 from pomona.backends.passes.rewriter import Rewriter
 
 _AND = overloads("logical_and", "bitwise_and.Tensor", "__and__.Tensor", "mul.Tensor")
@@ -28,6 +34,7 @@ _OR = overloads("logical_or", "bitwise_or.Tensor", "__or__.Tensor")
 _NOT = overloads("logical_not", "bitwise_not")
 # Each comparison as `a + gap <= b`: the place of `a` among its operands, and the gap.
 _COMPARISONS = {aten.le.Tensor: (0, 0), aten.lt.Tensor: (0, 1), aten.ge.Tensor: (1, 0), aten.gt.Tensor: (1, 1)}
+_CAT, _SOFTMAX = overloads("cat"), overloads("softmax.int", "_softmax")
 _POSITIONS = (torch.int32, torch.int64)
 
 
@@ -56,7 +63,7 @@ def _keeps_rows(node: Node) -> bool:
     return same_shape([*before, _width(operand(node))], [*after, _width(node)])
 
 
-def _taken_apart(rewriter: Rewriter, mask: Node, slots: int, negated: bool = False) -> _Shown:
+def _taken_apart(rewriter: Rewriter, mask: Node, slots: int | torch.SymInt, negated: bool = False) -> _Shown:
     node, found = rewriter.origin(mask), None
     op, sources = op_of(node), node.all_input_nodes
     if op and rewriter.is_free(node) and same_size(_width(node), slots):
@@ -105,7 +112,11 @@ def _compared(rewriter: Rewriter, node: Node, negated: bool) -> _Shown | None:
 
 def _counts_slots(rewriter: Rewriter, node: Node) -> bool:
     node = rewriter.origin(node, lambda each: op_of(each) in EXPANDS or _keeps_rows(each))
-    if not rewriter.constants.is_known(node) or val(node).dtype not in _POSITIONS or val(node).numel() < 2:
+    if val(node).dtype not in _POSITIONS:
+        return False
+    if not rewriter.constants.is_known(node):
+        return op_of(node) is aten.arange.default
+    if val(node).numel() < 2:
         return False
     return bool((rewriter.constants.value(node) == torch.arange(_width(node))).all())
 
@@ -125,13 +136,17 @@ def _looked_up(rewriter: Rewriter, node: Node) -> _Shown | None:
     return _Shown(last=(last,), others=() if torch.equal(table, torch.ones_like(table).tril()) else (node,))
 
 
-def _is_cache(rewriter: Rewriter, keys: Node, slots: int) -> bool:
-    """Whether `keys` come from a buffer, through views, writes and the like."""
+def _is_cache(rewriter: Rewriter, keys: Node) -> bool:
+    """Whether `keys` come from a buffer, through views, writes and the like. Other keys may follow those."""
+    if joined := rewriter.producer(rewriter.origin(keys), _CAT):
+        parts, axis = (arguments(joined)[name] for name in ("tensors", "dim"))
+        return axis in (-2, val(keys).ndim - 2) and _is_cache(rewriter, parts[0])
+    slots = val(keys).shape[-2]
     while keys.op == "call_function" and keys.args and is_tensor(keys.args[0]):
         keys = operand(keys)
     program = rewriter.constants.program
     is_buffer = program is not None and keys.name in program.graph_signature.inputs_to_buffers
-    return is_buffer and 1 < slots <= val(keys).numel()
+    return is_buffer and is_static([slots]) and 1 < slots <= val(keys).numel()
 
 
 def _joined(rewriter: Rewriter, shown: _Shown) -> list[Node | None]:
@@ -142,21 +157,61 @@ def _joined(rewriter: Rewriter, shown: _Shown) -> list[Node | None]:
     ]
 
 
-@rule({SDPA}, exact=False)
-def attend_over_cache(rewriter: Rewriter, node: Node) -> Node | None:
-    given = arguments(node)
-    q, k, v, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
-    if mask is None or val(mask).dtype != torch.bool or given["dropout_p"] or given["is_causal"]:
-        return None
+def _attended(rewriter: Rewriter, q: Node, k: Node, v: Node, mask: Node, *options: object) -> Node | None:
     if not val(q).ndim == val(k).ndim == val(v).ndim >= 3 or not same_shape(val(k).shape[:-1], val(v).shape[:-1]):
         return None
     heads, (key_heads, slots) = val(q).shape[-3], val(k).shape[-3:-1]
-    if not is_static([heads, key_heads, slots]) or not key_heads or heads % key_heads:
+    if not is_static([heads, key_heads]) or not key_heads or heads % key_heads or val(mask).dtype != torch.bool:
         return None
-    if not same_shape(val(q).shape[:-3], val(k).shape[:-3]) or not _is_cache(rewriter, k, slots):
+    if not same_shape(val(q).shape[:-3], val(k).shape[:-3]) or not _is_cache(rewriter, k):
         return None
     shown = _taken_apart(rewriter, mask, slots)
-    return rewriter.emit(CACHED_ATTENTION, q, k, v, *_joined(rewriter, shown), given["scale"]) if shown.last else None
+    return rewriter.emit(CACHED_ATTENTION, q, k, v, *_joined(rewriter, shown), *options) if shown.last else None
+
+
+@rule({SDPA}, exact=False)
+def attend_over_cache(rewriter: Rewriter, node: Node) -> Node | None:
+    given = arguments(node)
+    if given["attn_mask"] is None or given["dropout_p"] or given["is_causal"]:
+        return None
+    return _attended(rewriter, *(given[name] for name in ("query", "key", "value", "attn_mask", "scale")))
+
+
+def _on_last_axis(node: Node) -> bool:
+    return is_last_axis(arguments(node)["dim"], val(node))
+
+
+def _drops_last(node: Node) -> bool:
+    return _on_last_axis(node) and [arguments(node)[name] or 0 for name in ("start", "end", "step")] == [0, -1, 1]
+
+
+_PRODUCT = Call(PRODUCTS, Tensor("query"), Tensor("keys"), name="product")
+_WIDE = Call(CASTS, _PRODUCT) | _PRODUCT
+_SCALED = _WIDE * Number("scale") | _WIDE
+_CAPPED = Call(overloads("tanh"), _SCALED / Number("cap")) * Number("cap") | _SCALED
+_MASKED = Call(WHERE, Tensor("shown"), _CAPPED, -math.inf, name="scores")
+_WITH_SINKS = Call(_CAT, [_MASKED, Call(EXPANDS, Tensor("sinks")) | Tensor("sinks")], where=_on_last_axis)
+_WEIGHTS = Call(_SOFTMAX, _MASKED, where=_on_last_axis) | Call(
+    {aten.slice.Tensor}, Call(_SOFTMAX, _WITH_SINKS, where=_on_last_axis), where=_drops_last
+)
+
+
+@fusion(Call(PRODUCTS, _WEIGHTS | Call(CASTS, _WEIGHTS), Tensor("values")))
+def attend_with_cap_or_sinks(rewriter: Rewriter, match: Match) -> Node | None:
+    """PyTorch's attention has neither, so a model writes these out."""
+    q, cap, sinks, scores = match["query"], match.get("cap"), match.get("sinks"), val(match["scores"])
+    if (cap is None and sinks is None) or cap == 0 or val(q).ndim != 4 or scores.dtype != torch.float32:
+        return None
+    if not same_shape(scores.shape, val(match["product"]).shape) or val(match["values"]).dtype != val(q).dtype:
+        return None
+    if sinks is not None:
+        sinks, heads = rewriter.origin(sinks, is_widening), val(q).shape[1]
+        if not any(same_shape(val(sinks).shape, shape) for shape in ((heads, 1, 1), (1, heads, 1, 1))):
+            return None
+        sinks = rewriter.emit(aten.view.default, sinks, [-1])
+    k, v = transposed(rewriter, match["keys"]), match["values"]
+    k, v = (unrepeated(rewriter, each) or each for each in (k, v))
+    return _attended(rewriter, q, k, v, match["shown"], match.get("scale", 1.0), cap, sinks)
 
 
 @rule({aten.any.dim}, exact=False)
@@ -176,4 +231,4 @@ def find_live_rows(rewriter: Rewriter, node: Node) -> Node | None:
 class FuseCachedAttentionPass(RulePass):
     """Turns attention over a buffer into `pomona::cached_attention`, which reads only the slots that a query sees."""
 
-    rules = (attend_over_cache, find_live_rows)
+    rules = (attend_over_cache, attend_with_cap_or_sinks, find_live_rows)

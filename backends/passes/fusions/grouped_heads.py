@@ -8,7 +8,7 @@ from pomona.backends.passes.engine import RulePass, rule
 from pomona.backends.passes.rewriter import Rewriter
 
 
-def _unrepeated(rewriter: Rewriter, repeated: Node) -> Node | None:
+def unrepeated(rewriter: Rewriter, repeated: Node) -> Node | None:
     """The tensor whose heads, each repeated in place, make up `repeated`."""
     *batch, _, length, width = val(repeated).shape
     if node := rewriter.producer(rewriter.origin(repeated), {aten.repeat_interleave.self_int}):
@@ -42,7 +42,7 @@ def share_heads(rewriter: Rewriter, node: Node) -> Node | None:
     heads = [val(each).shape[-3] for each in (query, key, value)]
     if not is_static(heads) or heads[1] != heads[2] or not (given["enable_gqa"] or heads[0] == heads[1]):
         return None
-    key, value = _unrepeated(rewriter, key), _unrepeated(rewriter, value)
+    key, value = unrepeated(rewriter, key), unrepeated(rewriter, value)
     if key is None or value is None or not same_size(val(key).shape[-3], val(value).shape[-3]):
         return None
     return rewriter.emit(SDPA, query, key, value, *rest, scale=given["scale"], enable_gqa=True)

@@ -94,11 +94,15 @@ A rope(S s, A x, int dims, A offsets, A periods) {
 
 A attention(S s, A q, A k, A v, float scale, bool causal, MaybeArray mask) {
   if (MaybeArray result = cpu::attention(s, q, k, v, scale, causal, mask)) return *result;
+  return attention_with_sinks(s, q, k, v, scale, causal, mask, std::nullopt);
+}
+
+A attention_with_sinks(S s, A q, A k, A v, float scale, bool causal, MaybeArray mask, MaybeArray sinks) {
   static const std::string kCausal = "causal", kNone;
   static constexpr const char* kKernel = "ScaledDotProductAttention";
   auto attend = [&](const A& queries) {
-    return mx::fast::scaled_dot_product_attention(queries, k, v, scale, -1, causal ? kCausal : kNone, mask, {}, false,
-                                                  s);
+    return mx::fast::scaled_dot_product_attention(queries, k, v, scale, -1, causal ? kCausal : kNone, mask, sinks,
+                                                  false, s);
   };
   // The kernel sums in float32. Where MLX has none for these shapes, it would keep the scores in half precision, and
   // they overflow. Its rule changes with the chip and the release, so look at what it has built.
@@ -106,7 +110,7 @@ A attention(S s, A q, A k, A v, float scale, bool causal, MaybeArray mask) {
   if (q.dtype() != mx::float32 && result.primitive().name() != std::string_view(kKernel)) {
     result = mx::astype(attend(widened(q, s)), q.dtype(), s);
   }
-  return is_cpu(s) ? as_one_kernel(kKernel, result, present({q, k, v, mask})) : result;
+  return is_cpu(s) ? as_one_kernel(kKernel, result, present({q, k, v, mask, sinks})) : result;
 }
 
 A quantized_matmul(S s, A x, A packed, A scales, A biases, int group, int bits) {

@@ -19,6 +19,9 @@ mx::array layer_norm(mx::Stream stream, mx::array x, MaybeArray weight, MaybeArr
 mx::array rope(mx::Stream stream, mx::array x, int dims, mx::array offsets, mx::array periods);
 mx::array attention(mx::Stream stream, mx::array q, mx::array k, mx::array v, float scale, bool causal,
                     MaybeArray mask);
+// `sinks` has one more score for each head, whose weight goes to no value.
+mx::array attention_with_sinks(mx::Stream stream, mx::array q, mx::array k, mx::array v, float scale, bool causal,
+                               MaybeArray mask, MaybeArray sinks);
 mx::array quantized_matmul(mx::Stream stream, mx::array x, mx::array packed, mx::array scales, mx::array biases,
                            int group, int bits);
 

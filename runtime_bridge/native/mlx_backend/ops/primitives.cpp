@@ -76,6 +76,7 @@ Builders primitives() {
       {"convolution", builder(cpu::convolution)},
       OWN(reshape), OWN(transpose), OWN(sum), OWN(mean), OWN(logsumexp), OWN(cumsum), OWN(logcumsumexp),
       OWN(exp), OWN(erf), OWN(sigmoid), OWN(softmax), OWN(rms_norm), OWN(layer_norm), OWN(rope), OWN(attention),
+      OWN(attention_with_sinks),
       OWN(quantized_matmul),
       PRIMITIVE(cumprod, mx::cumprod(x, axis, false, true, x.dtype(), s), A x, int axis),
       PRIMITIVE(where, mx::where(test, x, y, s), A test, A x, A y),

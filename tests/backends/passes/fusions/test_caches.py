@@ -83,6 +83,45 @@ def test_no_mask_of_the_whole_cache_is_left():
         assert not any(shape[-2:] == (3, SLOTS) for shape in shapes)
 
 
+def capped_or_sunk(m, x, at):
+    m.cache.index_copy_(2, at, x[:, ::2])
+    shown, keys = arange(SLOTS) <= at[:, None], m.cache.repeat_interleave(2, 1)
+
+    def attend(cap, sinks, scale):
+        scores = x @ keys.transpose(-1, -2) * scale
+        scores = torch.where(shown, (scores / cap).tanh() * cap if cap else scores, -torch.inf)
+        if sinks is None:
+            return scores.softmax(-1) @ keys
+        return torch.cat([scores, sinks.expand(1, 4, x.shape[2], 1)], -1).softmax(-1)[..., :-1] @ keys
+
+    return attend(2.0, None, 0.3), attend(None, m.sinks, 0.4), attend(2.0, m.sinks, 0.5)
+
+
+def followed_by_more(m, x, at):
+    keys, numbers = torch.cat([m.cache.index_copy_(2, at, x[:, ::2]), x[:, 1::2]], 2), arange(SLOTS + at.shape[0])
+    shown = (numbers <= at[:, None] + 1) & (numbers % 3 != 1)
+    return F.scaled_dot_product_attention(x, keys, keys, shown, enable_gqa=True)
+
+
+@on_both
+def test_a_soft_cap_and_sinks_read_only_the_filled_part(backend):
+    clean = Function(capped_or_sunk, cache=randn(1, 2, SLOTS, 8), sinks=randn(4, 1, 1))
+    model = copy.deepcopy(clean)
+    model.cache[:, :, 64:] = torch.nan
+    loaded = lower(backend, export(model, *calls([0, 1, 2]), DYNAMIC)).load()
+    for inputs in calls([0, 1], [2], [60, 7, 8]):
+        assert_same(loaded(*inputs), clean(*inputs))
+
+
+@on_both
+def test_other_keys_may_follow_the_cache(backend):
+    model = Function(followed_by_more, cache=randn(1, 2, SLOTS, 8))
+    program = export(model, *calls([0, 1, 2]), DYNAMIC).run_decompositions({})
+    passes.fuse(program, [passes.FuseCachedAttentionPass()])
+    assert program.graph.find_nodes(op="call_function", target=CACHED_ATTENTION)
+    check(backend, model, *calls([0, 1, 2], [198], [199], [198, 199]), dynamic=DYNAMIC)
+
+
 def test_keys_that_are_no_buffer_are_left_alone():
     def attend(x, at, keys):
         return F.scaled_dot_product_attention(x, keys, keys, arange(SLOTS) <= at[:, None])
