@@ -23,7 +23,7 @@ from pomona.tasks.generation import generate_tokens
 
 
 def ours(**options: Any) -> Path:
-    return measuring.lowered(export_pretrained(LANGUAGE_MODEL, **options))
+    return measuring.lowered(export_pretrained(LANGUAGE_MODEL, dtype=torch.float32, **options))
 
 
 def peer(bits: int | None = None) -> tuple[Any, Any]:
@@ -87,6 +87,7 @@ def in_float32(model: pomona.Model, short: pomona.Model, prompt: list[int], text
     report(f"Decode near the start, context of 4096, time against 128, {way}", mine / other_time, detail, at_most=1.15)
 
     tokens, place = generate_tokens(model, prompt, 999), iter(range(len(prompt), 999))
+    step(short, prompt, 0)
     one, nowhere = torch.tensor([text[:1]]), torch.zeros(1, dtype=torch.int64)
     mine, bare = interleaved(lambda: next(tokens), lambda: short(one, nowhere + next(place)), rounds=100)
     report(

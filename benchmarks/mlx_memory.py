@@ -23,7 +23,7 @@ def growth(path: str) -> int:
 def main() -> None:
     from pomona.frontends.hub import export_pretrained
 
-    exported = export_pretrained(measuring.LANGUAGE_MODEL)
+    exported = export_pretrained(measuring.LANGUAGE_MODEL, dtype=torch.float32)
     for name, sidecar in (("inline", False), ("sidecar", True)):
         path = measuring.lowered(exported, uses_sidecar=sidecar)
         weights = sum(file.stat().st_size for file in Path(path).parent.iterdir())

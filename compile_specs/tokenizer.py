@@ -4,9 +4,10 @@ import functools
 import json
 import re
 import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeAlias
 
 import jinja2.sandbox
 import tokenizers
@@ -15,6 +16,8 @@ import torch
 from pomona.errors import PomonaError
 
 METHOD = "tokenizer"  # A constant method: compressed JSON, as a tensor of bytes.
+
+Message: TypeAlias = Mapping[str, object]  # With a "role" and a "content".
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,12 @@ class Tokenizer:
     stop_ids: list[int]
 
     @classmethod
-    def of(cls, tokenizer: Any, generation_config: Any) -> "Tokenizer":
-        stop = tokenizer.eos_token_id if generation_config.eos_token_id is None else generation_config.eos_token_id
+    def of(cls, tokenizer: Any, stop_ids: list[int]) -> "Tokenizer":
         return cls(
             tokenizer.backend_tokenizer.to_str(),
             tokenizer.get_chat_template() if tokenizer.chat_template else None,
             {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
-            [stop] if isinstance(stop, int) else list(stop or ()),
+            stop_ids,
         )
 
     def to_tensor(self) -> torch.Tensor:
@@ -56,22 +58,26 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text).ids
 
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The conversation, up to where the assistant's answer starts."""
+        given = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
+        try:
+            text = self._template.render({**self.special_tokens, **given})
+        except (jinja2.TemplateError, TypeError) as error:
+            raise PomonaError(f"The model's chat template failed: {error}") from error
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    @functools.cached_property
+    def _template(self) -> jinja2.Template:
         # The template comes with the model, so it gets a sandbox.
         jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        jinja.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
+        jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
         # transformers has a block of its own, which marks text for training and renders as it is.
-        template = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", self.chat_template or "")
-        given = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
-        try:
-            text = jinja.from_string(template).render({**self.special_tokens, **given})
-        except jinja2.TemplateError as error:
-            raise PomonaError(f"The model's chat template failed: {error}") from error
-        return self.backend.encode(text, add_special_tokens=False).ids
+        source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", self.chat_template or "")
+        return jinja.from_string(source)
 
 
 def _refuse(message: str) -> None:

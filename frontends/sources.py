@@ -35,14 +35,19 @@ class Request:
     task: str | None = None
 
 
+def is_pretrained(name: str) -> bool:
+    """Whether it names a Hugging Face model, and not a file."""
+    path, has_slashes = Path(name), name.startswith(("/", ".", "~")) or name.count("/") > 1
+    return path.is_dir() or not (path.exists() or path.suffix.lower() in _FILE_SUFFIXES or has_slashes)
+
+
 def open_model(name: str, request: Request) -> Imported:
     path, suffix = Path(name), Path(name).suffix.lower()
     if not name.strip():
         raise PomonaError("The model's name is empty.")
     if request.rank is not None and suffix not in hlo.SUFFIXES:
         raise PomonaError(f"--rank is for an HLO or StableHLO file, and {name} is none.")
-    is_path = path.exists() or suffix in _FILE_SUFFIXES or name.startswith(("/", ".", "~")) or name.count("/") > 1
-    if path.is_dir() or not is_path:
+    if is_pretrained(name):
         given = {key: value for key, value in vars(request).items() if value is not None}
         return import_pretrained(name, **given)
     require_file(path)

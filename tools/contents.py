@@ -16,6 +16,8 @@ from pomona.compile_specs.coreai_pte import SavedProgram
 from pomona.compile_specs.envelope import MLX_PAYLOAD
 from pomona.compile_specs.files import replacing
 from pomona.compile_specs.signature import SIGNATURE_KEY, Signature, Slot
+from pomona.compile_specs.task import METHOD as TASK_METHOD
+from pomona.compile_specs.task import Task
 from pomona.compile_specs.tokenizer import METHOD, Tokenizer
 from pomona.errors import PomonaError
 from pomona.frontends.failures import require_file
@@ -75,6 +77,7 @@ class Contents(Report):
     methods: list[MethodInfo]
     assets: list[AssetInfo]
     sidecars: list[Sidecar]
+    task: Task | None
     extracted: list[Path] = field(default_factory=list)
 
     def __rich__(self) -> RenderableType:
@@ -82,6 +85,8 @@ class Contents(Report):
         parts: list[RenderableType] = [
             text(f"{self.file}: {in_bytes(self.size)}{data * bool(self.delegate_data_size)}")
         ]
+        if self.task:
+            parts.append(facts({"Task": self.task, "Left out": ", ".join(self.task.left_out)}))
         for method in self.methods:
             parts += [text(""), text(method.name, "bold"), Padding(_method_facts(method), (0, 0, 0, 2), expand=False)]
         if self.assets:
@@ -125,8 +130,13 @@ def inspect_file(path: Path, sidecar_dir: Path | None = None) -> Contents:
     names = {MLX_PAYLOAD.open(_payload(program, each)).get("sidecar") for each in on_mlx} - {None}
     names |= {asset.name for asset in assets if asset.in_sidecar}
     sidecars = [Sidecar(name, (saved.sidecar_dir / name).exists()) for name in sorted(names)]
-    methods = [_method(program, plan) for plan in program.execution_plan if not plan.name.startswith(SIGNATURE_KEY)]
-    return Contents(path, path.stat().st_size, sum(map(len, named.buffers)) if named else 0, methods, assets, sidecars)
+    task = Task.from_bytes(described) if (described := _constant(program, TASK_METHOD)) else None
+    hidden = task.constant_methods() if task else {}  # They only say what the task does.
+    plans = [
+        plan for plan in program.execution_plan if not (plan.name.startswith(SIGNATURE_KEY) or plan.name in hidden)
+    ]
+    methods, data_size = [_method(program, plan) for plan in plans], sum(map(len, named.buffers)) if named else 0
+    return Contents(path, path.stat().st_size, data_size, methods, assets, sidecars, task)
 
 
 def extract_file(path: Path, folder: Path, sidecar_dir: Path | None = None) -> list[Path]:
@@ -138,7 +148,10 @@ def extract_file(path: Path, folder: Path, sidecar_dir: Path | None = None) -> l
     for each in saved.delegates:
         manifests.setdefault(each.method, []).append(asdict(each.manifest))
     texts = {"manifest.json": json.dumps(manifests, indent=2)}
-    if tokenizer := _tokenizer(saved.file.program):
+    if described := _constant(saved.file.program, TASK_METHOD):
+        texts["task.json"] = json.dumps(asdict(Task.from_bytes(described)), indent=2)
+    if stored := _constant(saved.file.program, METHOD):
+        tokenizer = Tokenizer.from_tensor(torch.frombuffer(bytearray(stored), dtype=torch.uint8))
         settings = {
             **tokenizer.special_tokens,
             "chat_template": tokenizer.chat_template,
@@ -155,11 +168,12 @@ def extract_file(path: Path, folder: Path, sidecar_dir: Path | None = None) -> l
     return assets + [folder / name for name in texts]
 
 
-def _tokenizer(program: schema.Program) -> Tokenizer | None:
+def _constant(program: schema.Program, method: str) -> bytes | None:
+    """The bytes that a constant method returns, if the file has it."""
     for plan in program.execution_plan:
-        if plan.name == METHOD:
-            data = program.constant_buffer[plan.values[plan.outputs[0]].val.data_buffer_idx].storage
-            return Tokenizer.from_tensor(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+        if plan.name == method and not plan.inputs:
+            tensor = plan.values[plan.outputs[0]].val
+            return bytes(program.constant_buffer[tensor.data_buffer_idx].storage[: tensor.sizes[0]])
     return None
 
 

@@ -11,6 +11,7 @@ from rich.console import Group, RenderableType
 
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.files import copy_access, destination, names_of, replacing, scratch_folder
+from pomona.compile_specs.task import Task
 from pomona.frontends.hub import Imported
 from pomona.frontends.quantization.loss import Loss
 from pomona.runtime_bridge.model import load
@@ -35,6 +36,7 @@ class Export(Report):
     check: Verification | None
     not_checked: str | None  # Why there is no check.
     sizes: list[str]  # The only ones that the file takes, for each dimension that has such a list.
+    task: Task | None
 
     def __rich__(self) -> RenderableType:
         if self.check is not None and not self.ok:
@@ -46,9 +48,12 @@ class Export(Report):
             f"{counted(self.operators_outside, 'operator')} outside" if self.operators_outside else "nothing outside"
         )
         made = [each.call for each in self.check.checks if each.error is not None] if self.check else []
+        left_out = ", ".join(self.task.left_out) if self.task else ""
         return facts(
             {
                 "Wrote": f"{self.file} ({in_bytes(self.size)}{', with its tokenizer' * self.has_tokenizer})",
+                "Task": self.task,
+                "Left out": left_out and f"{left_out}. Only the checkpoint's text half is exported.",
                 "Beside it": ", ".join(self.sidecars),
                 "Delegated": f"{counted(self.partitions, 'partition')} on {self.backend}, {outside}",
                 "Sizes": "; ".join(self.sizes),
@@ -91,7 +96,18 @@ def export(
     listed = zip(forward.inputs, getattr(partitioner, "input_enumerations", None) or (), strict=False)
     sizes = [f"{slot.name}[{axis}] in {values}" for slot, dims in listed for axis, values in dims.items()]
     return Export(
-        ok, path, name, contents.size, sidecars, *counts, has_tokenizer, model.loss, result, not_checked, sizes
+        ok,
+        path,
+        name,
+        contents.size,
+        sidecars,
+        *counts,
+        has_tokenizer,
+        model.loss,
+        result,
+        not_checked,
+        sizes,
+        model.task,
     )
 
 

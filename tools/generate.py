@@ -1,38 +1,70 @@
-"""The `generate` command: text as it comes, and then how fast it came."""
+"""The `generate` and `chat` commands: text as it comes, and then how fast it came."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from pomona.compile_specs.tokenizer import METHOD
+from pomona.compile_specs import task, tokenizer
+from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import Model
-from pomona.tasks import generation
+from pomona.tasks.chat import Chat
+from pomona.tasks.generation import Generation, Options, stream
+from pomona.tasks.language import Language, Prompt
 from pomona.tools.calling import signature_of
-from pomona.tools.reports import Report
+from pomona.tools.reports import Report, counted
 
 
 @dataclass(frozen=True)
-class Answer(generation.Generation, Report):
+class Answer(Report, Generation):
     def __rich__(self) -> str:
+        reused = f" ({self.reused_tokens} reused)" if self.reused_tokens else ""
         decode = f" at {self.decode_tokens_per_second:.1f} tokens/s" if self.decode_tokens_per_second else ""
         return (
-            f"{self.prompt_tokens} prompt tokens at {self.prefill_tokens_per_second:.1f} tokens/s, "
+            f"{self.prompt_tokens} prompt tokens{reused} at {self.prefill_tokens_per_second:.1f} tokens/s, "
             f"{len(self.tokens)} new{decode}. Stopped by: {self.stopped_by}."
         )
 
 
+@dataclass(frozen=True)
+class Conversation(Report):
+    messages: list[dict[str, str]]
+    answers: list[Answer]
+
+    def __rich__(self) -> str:
+        return counted(len(self.answers), "answer")
+
+
+def _language(model: Model) -> Language:
+    if model.signature() is None and tokenizer.METHOD in model.methods and task.METHOD not in model.methods:
+        length = int(signature_of(model).inputs[1].shape[0])  # type: ignore[arg-type]
+        return Language.of(model, task.Decoding(length, length))  # A Core ML file of 0.2 has only its sizes.
+    return Language.of(model)
+
+
 def answer(
-    model: Model,
-    prompt: str,
-    max_tokens: int,
-    sampling: generation.Sampling,
-    system: str | None,
-    chat: bool,
-    write: Callable[[str], object],
+    model: Model, text: str, system: str | None, chat: bool, options: Options, write: Callable[[str], object]
 ) -> Answer:
-    context = None
-    if model.signature() is None and METHOD in model.methods:  # Core ML's files name no inputs.
-        context = int(signature_of(model).inputs[1].shape[0])  # type: ignore[arg-type]
-    done = generation.generate(
-        model, prompt, max_tokens, sampling, system=system, chat=chat, write=write, context=context
-    )
-    return Answer(**vars(done))
+    """Through the chat template if there is one and `chat` allows, and else as a plain continuation."""
+    prompt: Prompt = text
+    if _language(model).require_tokenizer().chat_template and chat:
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        prompt = [*opening, {"role": "user", "content": text}]
+    elif system is not None:
+        raise PomonaError("A system message needs the chat template, and this model has none or it is turned off.")
+    return Answer(**vars(stream(model, prompt, **options).finish(write)))
+
+
+def converse(
+    model: Model,
+    lines: Iterable[str],
+    system: str | None,
+    options: Options,
+    write: Callable[[str], object],
+    answered: Callable[[Answer], object],
+) -> Conversation:
+    """Each line that is not blank is a message."""
+    _language(model)
+    chat, answers = Chat(model, system), []
+    for line in filter(str.strip, lines):
+        answers.append(Answer(**vars(chat.stream(line, **options).finish(write))))
+        answered(answers[-1])
+    return Conversation(chat.messages, answers)

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 from pomona.compile_specs.signature import OPTIONAL_KEY
+from pomona.compile_specs.task import Constant, Task
 from pomona.compile_specs.tokenizer import METHOD, Tokenizer
 from pomona.frontends.failures import reported_as, require_extra
 from pomona.frontends.quantization import affine
@@ -26,11 +27,13 @@ class Imported:
     loss: Loss | None = None  # Of compressed weights.
     # The inputs on which the program was found to equal the source model, in order, by what they are.
     trials: dict[str, list[Tensor]] = field(default_factory=dict)
+    task: Task | None = None
 
     @property
-    def constant_methods(self) -> dict[str, Any] | None:
+    def constant_methods(self) -> dict[str, Constant] | None:
         """For `to_edge_transform_and_lower`. With them, the .pte is all that `generate` needs."""
-        return {METHOD: self.tokenizer.to_tensor()} if self.tokenizer else None
+        words = {METHOD: self.tokenizer.to_tensor()} if self.tokenizer else {}
+        return {**words, **(self.task.constant_methods() if self.task else {})} or None
 
 
 def export_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> ExportedProgram:
@@ -42,7 +45,7 @@ def import_pretrained(
     name_or_folder: str | os.PathLike[str],
     *,
     task: str | None = None,
-    dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype | None = None,
     max_context: int | None = None,
     max_batch: int = 8,
     quantize: str | None = None,
@@ -52,23 +55,24 @@ def import_pretrained(
     """Export a model with its natural dynamic dimensions. Its remote code is never run.
 
     The program is compared with the model in transformers, and one that differs is refused. `task` names another
-    head than the model's own. `max_context` is the most tokens, by default 1024 or the model's limit if that is
-    less. `quantize` is "int4" or "int8". `compress` changes the module in place before export, as
-    `pomona.backends.coreai.palettize` does.
+    head than the model's own. `dtype` is by default the checkpoint's. `max_context` is the most tokens, by default
+    1024, or more for a language model whose cache stays small. `quantize` is "int4" or "int8". `compress` changes
+    the module in place before export, as `pomona.backends.coreai.palettize` does.
     """
     require_extra("hub", "transformers", f"Loading {name_or_folder} as a Hugging Face model")
-    from pomona.frontends.hub import language, pretrained, traceable
+    from pomona.frontends.hub import pretrained, traceable
+    from pomona.frontends.hub.language import cached
 
     name = os.fspath(name_or_folder)
     if quantize:
         affine.check_options(quantize, group_size)
-    loaded = pretrained.load(name, task, dtype, traceable.Limits(max_context, max_batch))
+    loaded, described = pretrained.load(name, task, dtype, traceable.Limits(max_context, max_batch))
     module, example = loaded.module, loaded.example
     scored: nn.Module = module
     ids = None
-    if isinstance(module, language.CachedLanguageModel):
-        ids = torch.tensor([loaded.tokenizer.encode(SAMPLE)[: module.max_context]]) if loaded.tokenizer else None
-        scored, example = language.EveryPosition(module), (example[0] if ids is None else ids,)
+    if isinstance(module, cached.CachedLanguageModel):
+        ids = torch.tensor([loaded.tokenizer.encode(SAMPLE)[: module.state.context]]) if loaded.tokenizer else None
+        scored, example = cached.EveryPosition(module), (example[0] if ids is None else ids,)
 
     def outputs(weights: dict[str, Tensor]) -> list[Tensor]:
         with torch.no_grad():
@@ -87,4 +91,5 @@ def import_pretrained(
         traceable.require_faithful(name, program.module(), loaded.trials)
     packed = affine.quantize_weights(program, quantize, group_size) if quantize else {}
     loss = before and Loss.between(before, outputs({name: each.unpack() for name, each in packed.items()}), ids)
-    return Imported(program, loaded.tokenizer, loss or None, {each.label: [*each.inputs] for each in loaded.trials})
+    trials = {each.label: [*each.inputs] for each in loaded.trials}
+    return Imported(program, loaded.tokenizer, loss or None, trials, described)

@@ -28,10 +28,12 @@ def read_config(name: str) -> Config:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def read_weights(kind: type[Pretrained], name: str, dtype: torch.dtype) -> tuple[Pretrained, list[str]]:
+def read_weights(kind: type[Pretrained], name: str, dtype: torch.dtype | None) -> tuple[Pretrained, list[str]]:
     """The model, and the names of the weights that it lacks, which transformers fills with random numbers."""
     with reported_as(f"The weights of {name} cannot be loaded"):
-        model, found = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False, output_loading_info=True)
+        model, found = kind.from_pretrained(
+            name, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
+        )
     return model.eval(), sorted(found["missing_keys"])
 
 

@@ -16,6 +16,12 @@ def thresholds(model: Pretrained) -> set[int]:
     return {each[_ORIGINAL] for each in (settings, *settings.values()) if isinstance(each, dict) and _ORIGINAL in each}
 
 
+def doubles_from(model: Pretrained) -> int | None:
+    """The length past which a context needs `rotate_both_ways`, if there is one."""
+    is_long = any(getattr(each, "rope_type", None) == "longrope" for each in model.modules())
+    return min(thresholds(model)) if is_long else None
+
+
 def fix_frequencies(model: Pretrained, context: int) -> None:
     """Where no text within `context` changes them, so that they are constants and not state.
 
@@ -51,10 +57,8 @@ def rotate_both_ways(model: Pretrained) -> int | None:
     Once a text passes that length, all of it is rotated anew, which changes the keys and values of every later
     layer. So no cache of the short form can be carried over, and the long form has to be kept from the start.
     """
-    found = {name: each for name, each in model.named_modules() if getattr(each, "rope_type", None) == "longrope"}
-    if not found:
-        return None
-    threshold = min(thresholds(model))
-    for name, module in found.items():
-        model.set_submodule(name, _ShortAndLong(module, threshold))
+    threshold = doubles_from(model)
+    for name, module in list(model.named_modules()):
+        if threshold and getattr(module, "rope_type", None) == "longrope":
+            model.set_submodule(name, _ShortAndLong(module, threshold))
     return threshold

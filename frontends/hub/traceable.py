@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 from torch.utils._pytree import tree_flatten
 
+from pomona.compile_specs.task import Decoding
 from pomona.compile_specs.tokenizer import Tokenizer
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
@@ -56,6 +57,7 @@ class Traceable:
     trials: list[Trial]
     tokenizer: Tokenizer | None = None
     optional: tuple[str, ...] = ()  # The inputs for which the model takes zeros if they are left out.
+    decoding: Decoding | None = None
 
 
 def results(output: Mapping[str, Any]) -> Results:

@@ -9,18 +9,22 @@ __version__ = "0.3.0"
 
 _HOMES = {
     "AOTCompileConfig": "compile_specs.options",
+    "Chat": "tasks.chat",
     "CoreAIPartitioner": "backends.coreai",
     "DO_NOT_DELEGATE_TAG": "backends.fx.tags",
+    "Generation": "tasks.generation",
     "MLXPartitioner": "backends.mlx",
     "Model": "runtime_bridge.model",
     "coreai_sidecar_dir": "backends.coreai",
     "do_not_delegate": "backends.fx.tags",
     "explain": "tools.explain.explanation",
+    "generate": "tasks.generation",
     "import_hlo": "frontends.hlo",
     "import_jax": "frontends.hlo",
     "load": "runtime_bridge.model",
     "register_backends": "runtime_bridge.registry",
     "save": "runtime_bridge.saving",
+    "stream": "tasks.generation",
     "verify": "tools.verify.check",
 }
 

@@ -1,7 +1,6 @@
+import io
 import shutil
-from collections import Counter
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -9,7 +8,6 @@ from harness import assert_same, on_both
 
 import pomona
 from pomona.frontends.hub import export_pretrained
-from pomona.tasks.generation import Sampling, generate_tokens
 from pomona.tools.cli.app import main
 from pomona.tools.flags import Backend, LoweringFlags
 from pomona.tools.flags.partitioners import make_partitioner
@@ -53,10 +51,26 @@ def test_it_stops_at_the_end_of_the_context(cli, exported):
     cli("generate", exported[0], "-p", "z" * 48).assert_refused("--max-context")
 
 
-def test_it_stops_at_a_stop_token(exported):
-    model = pomona.load(exported[0])
-    tokens = list(generate_tokens(model, [5, 6, 7], 8))
-    assert list(generate_tokens(model, [5, 6, 7], 8, stop_ids=[tokens[3]])) == tokens[: tokens.index(tokens[3]) + 1]
+def test_it_stops_before_a_stop_string(cli, exported):
+    line = "generate", exported[0], "-p", "the", "--max-tokens", 20, "--json"
+    text = cli(*line, status=0).data["text"]
+    stop = next(text[at : at + 2] for at in range(2, len(text)) if text[at : at + 2].isalpha())
+    data = cli(*line, "--stop", "never", "--stop", stop, status=0).data
+    assert (data["text"], data["stopped_by"]) == (text[: text.index(stop)], "stop string")
+
+
+def test_chat_answers_each_line_however_it_was_saved(cli, exported, monkeypatch):
+    def talk(data, *flags):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+        return cli("chat", exported[0], "--max-tokens", 2, *flags)
+
+    chat = pomona.Chat(pomona.load(exported[0]))
+    answers = [chat.send(text, max_tokens=2).text for text in ("a", "b")]
+    for data in (b"a\nb", b"\xef\xbb\xbfa\r\n\r\nb\r\n", b"a\rb\r"):
+        assert talk(data, "--json").data["messages"] == chat.messages
+    shown = talk(b"a\nb\n")
+    assert shown.out == "".join(printable(each) + "\n" for each in answers) and "reused" in shown.err
+    talk(b"\xff\n").assert_refused("not UTF-8")
 
 
 def test_a_seed_repeats_the_draws(cli, exported):
@@ -68,17 +82,7 @@ def test_a_seed_repeats_the_draws(cli, exported):
 def test_inspect_shows_the_cache(cli, exported):
     shown = cli("inspect", exported[0], status=0).out
     assert "input_ids: int64[1, 1..48]" in shown and "key_cache: float32[1, 2, 48, 8]" in shown
-
-
-@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (3, 1.0), (0, 0.6), (4, 0.8), (0, 1e-9)])
-def test_draws_follow_transformers_distribution(top_k, top_p):
-    logits = torch.tensor([[1.0, 2.5, -1.0, 2.0, 0.5, 1.5, -50.0]])
-    scores = transformers.TopKLogitsWarper(top_k or 7)(None, logits / 1.5)
-    expected = transformers.TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0]
-    sampling, random = Sampling(1.5, top_k, top_p), np.random.default_rng(0)
-    counts = Counter(sampling.choose(logits[0].numpy(), [], random) for _ in range(4000))
-    assert set(counts) == {token for token in range(7) if expected[token] > 1e-6}
-    assert [counts[token] / 4000 for token in range(7)] == pytest.approx(expected.tolist(), abs=0.03)
+    assert "text-generation, llama, a context of 48 tokens" in shown
 
 
 @pytest.mark.slow
@@ -119,6 +123,6 @@ def test_smollm2_gives_transformers_greedy_text(cli, backend):
     name, prompt = "HuggingFaceTB/SmolLM2-135M-Instruct", "Why is the sky blue?"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    cli("export", name, "--backend", backend, "-o", "m.pte", status=0)
+    cli("export", name, "--backend", backend, "--dtype", "float32", "-o", "m.pte", status=0)
     out = cli("generate", "m.pte", "--prompt", prompt, "--temperature", 0, "--max-tokens", 32, status=0).out
     assert out == tokenizer.decode(greedy(model, tokenizer, prompt, 32), skip_special_tokens=True) + "\n"

@@ -17,10 +17,11 @@ from pomona.backends.fx.programs import private_copy
 from pomona.backends.partition.signatures import partition_signature
 from pomona.compile_specs.files import scratch_folder
 from pomona.compile_specs.signature import Signature
+from pomona.compile_specs.task import Decoding
 from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
 from pomona.runtime_bridge.model import Model
-from pomona.tasks.generation import call_sizes, context_length, pieces
+from pomona.tasks.decoder import call_sizes, pieces
 from pomona.tools import arrays
 from pomona.tools.bench import footprint
 from pomona.tools.calling import call_flat, open_file, signature_of
@@ -123,9 +124,9 @@ def bench_file(path: Path, options: Options, sidecar_dir: Path | None = None) ->
     sizes = {s.name: min(max(s.min, _MADE_UP_SIZE if s.axis else 1), s.max) for s in signature.symbols}
     for name in sizes.keys() & model.listed_sizes.keys():
         sizes[name] = min(model.listed_sizes[name], key=lambda size: abs(size - sizes[name]))
-    if (context := context_length(signature)) and model.listed_sizes:
-        most = min(options.prefill_tokens, context - _DECODE_STEPS)
-        options = replace(options, prefill_tokens=len(next(pieces(0, max(most, 1), call_sizes(model)))))
+    if (decoding := Decoding.implied_by(signature)) and model.listed_sizes:
+        most = min(options.prefill_tokens, decoding.context - _DECODE_STEPS)
+        options = replace(options, prefill_tokens=len(next(pieces(0, max(most, 1), call_sizes(model, decoding)))))
     workload = _workload(signature, probes.made_up(signature, sizes), options)
     contender = _Contender(path.name, functools.partial(call_flat, model), {})
     _once(contender.run, workload)
@@ -185,8 +186,9 @@ def _workload(signature: Signature, example: list[Any], options: Options) -> _Wo
         inputs = arrays.read_inputs(options.inputs, signature)
         signature.bind(inputs)
         return _Workload([inputs])
-    if (context := context_length(signature)) is None:
+    if (decoding := Decoding.implied_by(signature)) is None:
         return _Workload([example])
+    context = decoding.context
     steps = min(_DECODE_STEPS, context - 1)
     count = min(options.prefill_tokens, context - steps)
     ids, positions = example[0].repeat(1, count + steps), torch.arange(count + steps)

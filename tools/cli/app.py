@@ -12,7 +12,13 @@ import pomona
 from pomona.errors import PomonaError
 from pomona.frontends.failures import require_file
 from pomona.tools.cli.commands import command
-from pomona.tools.cli.streams import model_sources, read_standard_input, require_writable, sidecars_near
+from pomona.tools.cli.streams import (
+    model_sources,
+    read_standard_input,
+    require_writable,
+    sidecars_near,
+    standard_input_lines,
+)
 from pomona.tools.flags import (
     Backend,
     BackendFlag,
@@ -21,7 +27,9 @@ from pomona.tools.flags import (
     ModelFlags,
     ModelName,
     PteFile,
+    SamplingFlags,
     SidecarDir,
+    System,
     Tolerance,
     option,
 )
@@ -191,28 +199,35 @@ def _generate(
     terminal: "Terminal",
     file: PteFile,
     prompt: Annotated[str, option("The user's message, or - to read it from standard input.", "--prompt", "-p")],
-    system: Annotated[str | None, option("The system message.")] = None,
+    sampling: SamplingFlags,
+    system: System = None,
     chat: Annotated[bool, option("Use the model's chat template, if it has one.")] = True,
-    max_tokens: Annotated[int, option("The most new tokens.", min=1)] = 256,
-    temperature: Annotated[float, option("0 always takes the likeliest token.", min=0)] = 0.7,
-    top_k: Annotated[int, option("Draw from this many tokens. 0 is all.", min=0)] = 0,
-    top_p: Annotated[float, option("Draw from the likeliest tokens that have this much probability.")] = 0.95,
-    repetition_penalty: Annotated[float, option("Above 1, tokens that have occurred get less likely.")] = 1.0,
-    seed: Annotated[int | None, option("Makes the draws repeatable.", min=0)] = None,
     sidecar_dir: SidecarDir = None,
 ) -> "Report | None":
     """Stream text from an exported language model."""
-    from pomona.tasks.generation import Sampling
     from pomona.tools.calling import open_file
     from pomona.tools.generate import answer
 
-    sampling = Sampling(temperature, top_k, top_p, repetition_penalty, seed)
     model, prompt = open_file(file, sidecar_dir), read_standard_input() if prompt == "-" else prompt
-    report = answer(model, prompt, max_tokens, sampling, system, chat, len if terminal.as_json else terminal.stream)
+    report = answer(model, prompt, system, chat, sampling.options(), len if terminal.as_json else terminal.stream)
     if terminal.as_json:
         return report
-    terminal.stream("\n")
-    terminal.note(report, "dim")
+    terminal.end_text(report)
+    return None
+
+
+@command(app, "chat")
+def _chat(
+    terminal: "Terminal", file: PteFile, sampling: SamplingFlags, system: System = None, sidecar_dir: SidecarDir = None
+) -> "Report | None":
+    """Talk with an exported language model. Each line is a message, and Ctrl-D ends."""
+    from pomona.tools.calling import open_file
+    from pomona.tools.generate import converse
+
+    model, lines = open_file(file, sidecar_dir), standard_input_lines(terminal.prompt)
+    if terminal.as_json:
+        return converse(model, lines, system, sampling.options(), len, bool)
+    converse(model, lines, system, sampling.options(), terminal.stream, terminal.end_text)
     return None
 
 

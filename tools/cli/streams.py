@@ -1,7 +1,7 @@
 """What a command reads and writes, checked before its work starts."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pomona.compile_specs.files import destination
@@ -40,7 +40,20 @@ def sidecars_near(file: Path, sidecar_dir: Path | None) -> list[Path]:
 
 def read_standard_input() -> str:
     """As it was typed, whatever mark and line ends an editor has added."""
-    data = sys.stdin.buffer.read() if sys.stdin else b""
+    return _decoded(sys.stdin.buffer.read() if sys.stdin else b"")
+
+
+def standard_input_lines(prompt: Callable[[], object]) -> Iterator[str]:
+    """Each one as it comes, without its end. `prompt` is called before a person types one."""
+    while sys.stdin:
+        if sys.stdin.isatty():
+            prompt()
+        if not (line := sys.stdin.buffer.readline()):
+            return
+        yield from _decoded(line).removesuffix("\n").split("\r")
+
+
+def _decoded(data: bytes) -> str:
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:

@@ -57,6 +57,14 @@ class Terminal(logging.Handler):
             self._out.write(printable(piece))
             self._out.flush()
 
+    def end_text(self, report: Report) -> None:
+        """After the pieces of `stream`."""
+        self.stream("\n")
+        self.note(report, "dim")
+
+    def prompt(self) -> None:
+        self._notes.print(text("> ", "bold"), end="")
+
     def show(self, report: Report) -> None:
         self.end_step()
         if self.as_json:

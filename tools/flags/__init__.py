@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
 from pomona.compile_specs.options import AOTCompileConfig, Compute
 from pomona.errors import PomonaError
+
+if TYPE_CHECKING:
+    from pomona.tasks.generation import Options
 
 
 class Backend(StrEnum):
@@ -40,6 +43,10 @@ def _lowering(text: str, *names: str, **settings: Any) -> Any:
     return option(text, *names, panel="Partitioner", **settings)
 
 
+def _sampling(text: str, **settings: Any) -> Any:
+    return option(text, panel="Sampling (by default the model's own)", **settings)
+
+
 def _aot(text: str, *names: str, **settings: Any) -> Any:
     return option(text, *names, panel="Compiling ahead of time", **settings)
 
@@ -58,14 +65,17 @@ BackendFlag = Annotated[
     ),
 ]
 SidecarDir = Annotated[Path | None, option("Where the sidecars are, if not beside the file.", metavar="DIR")]
+System = Annotated[str | None, option("The system message.")]
 Tolerance = Annotated[float | None, option("The error to allow. By default it follows eager's own rounding.", min=0)]
 
 
 @dataclass(frozen=True)
 class ModelFlags:
     task: Annotated[str | None, _model("Another head than the model's own, such as feature-extraction.")] = None
-    dtype: Annotated[DType | None, _model("Of a Hugging Face model. float32 by default.", case_sensitive=False)] = None
-    max_context: Annotated[int | None, _model("The most tokens. 1024 by default, if the model allows.", min=2)] = None
+    dtype: Annotated[DType | None, _model("By default the checkpoint's.", case_sensitive=False)] = None
+    max_context: Annotated[int | None, _model("The most tokens. By default 1024, or more if that is cheap.", min=2)] = (
+        None
+    )
     max_batch: Annotated[int | None, _model("Of a text encoder or an image classifier. 8 by default.", min=1)] = None
     quantize: Annotated[Quantization | None, _model("Linears and embeddings, in groups.", case_sensitive=False)] = None
     group_size: Annotated[int | None, _model("For --quantize: 32 (the default), 64 or 128.")] = None
@@ -99,6 +109,20 @@ class LoweringFlags:
         if given is None and self.compute is None:
             raise PomonaError(f"Missing option --backend: one of {', '.join(Backend)}.")
         return given or Backend.COREAI
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    max_tokens: Annotated[int | None, option("The most new tokens of an answer. 256 by default.", min=1)] = None
+    stop: Annotated[list[str] | None, option("End the answer before this text. Repeatable.", metavar="TEXT")] = None
+    temperature: Annotated[float | None, _sampling("0 always takes the likeliest token.", min=0)] = None
+    top_k: Annotated[int | None, _sampling("Draw from this many tokens. 0 is all.", min=0)] = None
+    top_p: Annotated[float | None, _sampling("Draw from the likeliest tokens that have this much probability.")] = None
+    repetition_penalty: Annotated[float | None, _sampling("Above 1, tokens that have occurred get less likely.")] = None
+    seed: Annotated[int | None, _sampling("Makes the draws repeatable.", min=0)] = None
+
+    def options(self) -> "Options":
+        return cast("Options", vars(self))
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,13 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any, enable_gqa
 class _Partitioner(CoreMLPartitioner):
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         rewrites = {aten.index_copy.default: _index_copy, aten.scaled_dot_product_attention.default: _attention}
-        return exported_program.run_decompositions(rewrites)
+        program = exported_program.run_decompositions(rewrites)
+        # Core ML cannot fail a call. It would drop an assertion, and leave parts of its condition outside.
+        for node in program.graph.find_nodes(op="call_function", target=aten._assert_async.msg):
+            program.graph.erase_node(node)
+        program.graph.eliminate_dead_code()
+        program.graph_module.recompile()
+        return program
 
 
 def coreml_partitioner(flags: LoweringFlags, program: ExportedProgram, shared: dict[str, Any]) -> Partitioner:

@@ -14,11 +14,11 @@ from pomona.backends import passes  # noqa: F401  Defines the fused operators th
 from pomona.backends.fx.programs import user_inputs
 from pomona.backends.partition.signatures import partition_signature
 from pomona.compile_specs.options import AOTCompileConfig, Compute
+from pomona.compile_specs.task import Decoding
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as, require_file
 from pomona.frontends.hub import Imported
-from pomona.frontends.sources import Request, open_model
-from pomona.tasks.generation import context_length
+from pomona.frontends.sources import Request, is_pretrained, open_model
 from pomona.tools.flags import Backend, DType, LoweringFlags, ModelFlags
 
 Enumerations: TypeAlias = list[dict[int, list[int]]]
@@ -47,6 +47,8 @@ def load_model(name: str, flags: ModelFlags, backend: Backend | None) -> Importe
         from pomona.backends.coreai import palettize
 
         dtype, compress = DType.FLOAT16, functools.partial(palettize, bits=flags.palettize)
+    if backend == Backend.COREML and is_pretrained(name):  # It has no bfloat16, which most checkpoints are in.
+        dtype = dtype or DType.FLOAT32
     quantize, group_size = flags.quantize and flags.quantize.value, 32 if flags.group_size is None else flags.group_size
     torch_dtype = getattr(torch, dtype) if dtype else None
     request = Request(
@@ -93,7 +95,8 @@ def _with_picked_sizes(program: ExportedProgram, given: Enumerations | None) -> 
     for symbol in signature.symbols:
         if symbol.name not in listed and symbol.axis is not None:
             ladder = [1, symbol.max] if symbol.axis == 0 else [32, 128, 512, 2048, symbol.max]
-            values = {min(max(n, symbol.min), symbol.max) for n in (_CHUNKS if context_length(signature) else ladder)}
+            wanted = _CHUNKS if Decoding.implied_by(signature) else ladder
+            values = {min(max(n, symbol.min), symbol.max) for n in wanted}
             found[symbol.input][symbol.axis] = sorted(symbol.scale * n + symbol.offset for n in values)
     return found if any(found) else None
 

@@ -43,7 +43,7 @@ def test_the_cache_gives_transformers_logits(tmp_path, family):
 
     model = tiny_models.language_model(tmp_path, family)
     with torch.no_grad():
-        assert_follows(pretrained.load(str(tmp_path), None, torch.float32, traceable.Limits(16, 1)).module, model)
+        assert_follows(pretrained.load(str(tmp_path), None, torch.float32, traceable.Limits(16, 1))[0].module, model)
 
 
 @pytest.mark.parametrize("backend", ["mlx", pytest.param("coreai", marks=pytest.mark.slow)])

@@ -1,0 +1,85 @@
+"""What a file is for, and all that a caller needs to know to use it so. It travels inside the .pte."""
+
+from dataclasses import asdict, dataclass, field
+from typing import TypeAlias
+
+import torch
+
+from pomona.compile_specs.envelope import Format
+from pomona.compile_specs.signature import Signature
+from pomona.errors import PomonaError
+
+METHOD = "task"  # A constant method, which returns the sealed descriptor as a tensor of bytes.
+TASK = Format("task descriptor", b"PTSK", 1)
+TEXT_GENERATION = "text-generation"
+
+Constant: TypeAlias = torch.Tensor | int | list[int]
+Setting: TypeAlias = "str | float | list[Setting] | dict[str, Setting] | None"
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """A method `(input_ids [1, n], cache_position [n]) -> the last position's logits`, with the text so far as state.
+
+    A call may start at 0, or where the last one ended. Where else it may start follows from the kinds of state.
+    """
+
+    context: int  # The most tokens of a text,
+    chunk: int  # and of one call.
+    method: str = "forward"
+    # The tokens that the smallest ring of a sliding layer holds. Once a text has outgrown it, a call can start at
+    # most `rollback` tokens before the furthest one that was read.
+    ring: int | None = None
+    rollback: int = 0
+    is_recurrent: bool = False  # If so, the one earlier place to start at is where the last call did.
+    stop_ids: list[int] = field(default_factory=list)
+    sampling: dict[str, float] = field(default_factory=dict)  # The model's own settings, by the names of `generate`.
+
+    @classmethod
+    def implied_by(cls, signature: Signature | None) -> "Decoding | None":
+        """What is safe to assume of a program alone, or of a file with no descriptor. None if it is no decoder."""
+        if not signature or [slot.name for slot in signature.inputs] != ["input_ids", "cache_position"]:
+            return None
+        if not signature.symbols:
+            return None
+        length = signature.symbols[0].max
+        if all(slot.name.endswith(("key_cache", "value_cache", "cursor.length")) for slot in signature.state):
+            return cls(length, length)
+        return cls(length, length, ring=0)  # Of any other state, only that it can carry on.
+
+    def runner_methods(self) -> dict[str, Constant]:
+        """The constant methods that ExecuTorch's own `TextLLMRunner` asks a file for."""
+        sizes = {"get_max_seq_len": self.chunk, "get_max_context_len": self.context}
+        stops = {"get_eos_ids": self.stop_ids} if self.stop_ids else {}
+        return {**sizes, **stops, "use_kv_cache": True, "enable_dynamic_shape": True}
+
+
+@dataclass(frozen=True)
+class Task:
+    """A field that is added later needs a default, which the older files then get."""
+
+    name: str  # As transformers' pipelines are named.
+    family: str | None = None  # transformers' model type.
+    decoding: Decoding | None = None
+    labels: list[str] = field(default_factory=list)  # Of a classifier, by the place of their logits.
+    preprocessing: dict[str, Setting] = field(default_factory=dict)  # The settings of the model's own processor.
+    left_out: list[str] = field(default_factory=list)  # The parts of a multimodal checkpoint, such as "vision".
+
+    def constant_methods(self) -> dict[str, Constant]:
+        sealed = torch.frombuffer(bytearray(TASK.seal(asdict(self))), dtype=torch.uint8)
+        if self.decoding and self.name == TEXT_GENERATION:
+            return {METHOD: sealed, **self.decoding.runner_methods()}
+        return {METHOD: sealed}
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Task":
+        body = TASK.open(data)
+        try:
+            return cls(**{**body, "decoding": body["decoding"] and Decoding(**body["decoding"])})
+        except (TypeError, KeyError) as error:
+            raise PomonaError(f"The {TASK.name} is damaged: {error}.") from error
+
+    def __str__(self) -> str:
+        details = [self.family, self.decoding and f"a context of {self.decoding.context} tokens"]
+        details.append(f"{len(self.labels)} labels" if self.labels else None)
+        return ", ".join([self.name, *(str(each) for each in details if each)])

@@ -1,0 +1,127 @@
+"""A causal language model: how to call it, how large a context it gets, and the texts that it is checked on."""
+
+import contextlib
+import inspect
+import itertools
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+from transformers.cache_utils import get_layer_types_and_kwargs
+from transformers.pytorch_utils import Conv1D
+
+from pomona.compile_specs.task import Decoding
+from pomona.compile_specs.tokenizer import Tokenizer
+from pomona.errors import PomonaError
+from pomona.frontends.hub import rotary
+from pomona.frontends.hub.checkpoint import Pretrained, Processor, read_tokenizer
+from pomona.frontends.hub.language.cached import CachedLanguageModel, Habits
+from pomona.frontends.hub.language.interfaces import NeedsOwnAttentionError
+from pomona.frontends.hub.language.state import ROLLBACK, State
+from pomona.frontends.hub.traceable import DEFAULT_CONTEXT, Limits, Traceable, Trial, random_ids
+from pomona.frontends.quantization.loss import SAMPLE
+
+_EXAMPLE_TOKENS = 8
+_CONTEXTS = (DEFAULT_CONTEXT, 2048, 4096, 8192, 16384, 32768)
+# A cache takes all its memory with the first token. So by default it gets a share of the weights', within these ends.
+_CACHE_SHARE, _LEAST_CACHE, _MOST_CACHE = 0.2, 2**25, 2**29
+_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # transformers' own, for a model that samples.
+
+
+def prepare(name: str, model: Pretrained, limits: Limits) -> Traceable:
+    limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    chunk = limits.context(limit)
+    habits, state = _habits(model, chunk)
+    if not state.layers:
+        raise PomonaError(f"{type(model).__name__} keeps no state in transformers' cache, so it cannot read on.")
+    context = limits.max_context or _default_context(model, state, habits, limit)
+    theirs = read_tokenizer(name)
+    ids = random_ids(model, 1, context)
+    if theirs:
+        ids = torch.tensor([list(itertools.islice(itertools.cycle(theirs(SAMPLE).input_ids), context))])
+    count, length = min(_EXAMPLE_TOKENS, context), Dim("tokens", min=1, max=chunk)
+    trials = _trials(model, ids, {count, *_windows(model), *rotary.thresholds(model)}, chunk)
+
+    rotary.fix_frequencies(model, context)
+    _use_linears(model)
+    model.set_experts_implementation("batched_mm")
+    module = CachedLanguageModel(model, context, habits, rotary.rotate_both_ways(model)).eval()
+    state, stop_ids = module.state, _stop_ids(model, theirs)
+    decoding = Decoding(
+        context,
+        chunk,
+        ring=state.ring,
+        rollback=ROLLBACK if state.ring else 0,
+        is_recurrent=state.is_recurrent,
+        stop_ids=stop_ids,
+        sampling=_sampling(model),
+    )
+    example, tokenizer = (ids[:, :count].clone(), torch.arange(count)), theirs and Tokenizer.of(theirs, stop_ids)
+    return Traceable(module, example, ({1: length}, {0: length}), trials, tokenizer, decoding=decoding)
+
+
+def _habits(model: Pretrained, context: int) -> tuple[Habits, State]:
+    """Try the model out, and leave it as it was. Also return the state that it made."""
+    ids, own = random_ids(model, 1, 2), model.config._attn_implementation
+    takes_positions = "position_ids" in inspect.signature(model.forward).parameters and torch.equal(
+        model(input_ids=ids, use_cache=False).logits,
+        model(input_ids=ids, use_cache=False, position_ids=torch.arange(2)[None]).logits,
+    )
+    try:
+        # Our stand-in for a mask is no tensor, so a model that computes with it fails in several ways.
+        with contextlib.suppress(NeedsOwnAttentionError, AttributeError, TypeError):
+            return (habits := Habits(takes_positions)), CachedLanguageModel(model, context, habits).state
+        return (habits := Habits(takes_positions, own)), CachedLanguageModel(model, context, habits).state
+    finally:
+        model.set_attn_implementation(own)
+
+
+def _default_context(model: Pretrained, state: State, habits: Habits, limit: int | None) -> int:
+    """The most tokens that cost little memory, and no time. `state` is for the least that the model would get."""
+    if habits.own_attention:  # It may compute with the whole cache, however little is filled.
+        return state.context
+    token = sum(size for span, size in state.token_bytes.items() if span.size is None)
+    rings = [(span.size + ROLLBACK, size) for span, size in state.token_bytes.items() if span.size]
+    budget = min(max(_CACHE_SHARE * sum(each.nbytes for each in model.parameters()), _LEAST_CACHE), _MOST_CACHE)
+    ends = [end for end in (limit, rotary.doubles_from(model)) if end]
+    fitting = [n for n in _CONTEXTS if token * n + sum(min(slots, n) * size for slots, size in rings) <= budget]
+    return max(state.context, min([max(fitting, default=0), *ends]))
+
+
+def _trials(model: Pretrained, ids: Tensor, lengths: set[int], chunk: int) -> list[Trial]:
+    """Read up to each of the lengths, and then one token past it. The model itself reads all anew, with no cache."""
+    ends = {stop for length in lengths for stop in (length, length + 1) if stop <= ids.shape[1]}
+    return [
+        Trial(
+            f"token {stop} of a text",
+            (ids[:, start:stop], torch.arange(start, stop)),
+            model(input_ids=ids[:, :stop], use_cache=False, logits_to_keep=1).logits[:, -1:],
+        )
+        for start, stop in itertools.pairwise(sorted({1, *ends, *range(0, max(ends), chunk)}))
+    ]
+
+
+def _windows(model: Pretrained) -> set[int]:
+    _, layers = get_layer_types_and_kwargs(model.config.get_text_config(decoder=True))
+    return {size for layer in layers if (size := layer.get("sliding_window"))}
+
+
+def _use_linears(model: nn.Module) -> None:
+    """GPT-2 keeps its weights transposed, where neither the quantizer nor the fusions would find them."""
+    for name, old in list(model.named_modules()):
+        if isinstance(old, Conv1D):
+            new = nn.Linear(old.nx, old.nf, device="meta")
+            new.weight, new.bias = nn.Parameter(old.weight.T.contiguous()), old.bias
+            model.set_submodule(name, new)
+
+
+def _stop_ids(model: Pretrained, tokenizer: Processor | None) -> list[int]:
+    stop = model.generation_config.eos_token_id
+    stop = tokenizer.eos_token_id if stop is None and tokenizer else stop
+    return [stop] if isinstance(stop, int) else list(stop or ())
+
+
+def _sampling(model: Pretrained) -> dict[str, float]:
+    own = model.generation_config
+    defaults = {"repetition_penalty": 1.0, **(_SAMPLING if own.do_sample else {})}
+    return {name: default if getattr(own, name) is None else getattr(own, name) for name, default in defaults.items()}

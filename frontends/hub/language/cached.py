@@ -1,0 +1,75 @@
+"""A transformers causal language model as `forward(input_ids, cache_position)`, with its state in buffers."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from pomona.frontends.hub.checkpoint import Pretrained
+from pomona.frontends.hub.language import interfaces, recurrences
+from pomona.frontends.hub.language.state import Call, State
+
+_PROBE_TOKENS = 2
+
+
+@dataclass(frozen=True)
+class Habits:
+    """How a model has to be called."""
+
+    takes_positions: bool  # If not, it counts them from the cache's length, in its own way.
+    own_attention: str | None = None  # The implementation to keep, for a model that cannot use ours.
+
+
+class CachedLanguageModel(nn.Module):
+    """Takes int64 [1, n] and [n], and returns the last position's logits as [1, 1, vocabulary].
+
+    It takes `model` over. From position `long_from` on, the logits are those of the second row of a batch of two.
+    """
+
+    def __init__(self, model: Pretrained, context: int, habits: Habits, long_from: int | None = None) -> None:
+        super().__init__()
+        self.model, self.state, self.habits, self.long_from = model, State(context), habits, long_from
+        model.set_attn_implementation(habits.own_attention or interfaces.ATTENTION)
+        # This makes the buffers, in the layers' shapes.
+        self(torch.ones(1, _PROBE_TOKENS, dtype=torch.int64), torch.arange(_PROBE_TOKENS))
+        self.state.reset()
+
+    def forward(self, input_ids: Tensor, cache_position: Tensor) -> Tensor:
+        return self.logits(input_ids, cache_position, keep=1)
+
+    def logits(self, input_ids: Tensor, positions: Tensor, keep: int) -> Tensor:
+        """The logits of the last `keep` positions, or of all for 0."""
+        if self.long_from is None:
+            return self._run(input_ids, positions, keep)
+        both = self._run(input_ids.expand(2, -1), positions, keep)
+        return torch.where(positions[-1:] < self.long_from, both[:1], both[1:])
+
+    def _run(self, input_ids: Tensor, positions: Tensor, keep: int) -> Tensor:
+        call = Call(self.state, positions)
+        cache = (interfaces.WholeCache if self.habits.own_attention else interfaces.Cache)(self.model.config, call)
+        given = {"position_ids": positions[None]} if self.habits.takes_positions else {}
+        outer = interfaces.current.set(cache)
+        try:
+            with recurrences.replaced_in(self.model):
+                logits = self.model(
+                    input_ids=input_ids, cache=cache, use_cache=True, logits_to_keep=keep, **given
+                ).logits
+        finally:
+            interfaces.current.reset(outer)
+        if cache.is_used and not cache.stored:
+            raise interfaces.NeedsOwnAttentionError
+        call.finish()
+        return logits[:, -keep:] if keep else logits  # Some models always give all.
+
+
+class EveryPosition(nn.Module):
+    """A language model's logits for a whole text. Its weights have the names that they have in the program."""
+
+    def __init__(self, cached: CachedLanguageModel) -> None:
+        super().__init__()
+        self.model, self.logits, self.reset = cached.model, cached.logits, cached.state.reset
+
+    def forward(self, ids: Tensor) -> Tensor:
+        result = self.logits(ids, torch.arange(ids.shape[1]), keep=0)
+        self.reset()
+        return result

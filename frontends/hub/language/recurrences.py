@@ -1,0 +1,120 @@
+"""The recurrences of linear attention and state space layers, for any number of tokens in one traced graph.
+
+transformers has them as functions that a kernel may replace. Its own forms loop in Python, which fixes the length.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pomona.frontends.hub.checkpoint import Pretrained
+from pomona.frontends.hub.language.interfaces import Cache
+
+Step = Callable[..., tuple[Tensor, Tensor]]  # From the state and one token's inputs to the next state and its output.
+
+
+def _scan(step: Step, state: Tensor, inputs: Sequence[Tensor], like: Tensor) -> tuple[Tensor, Tensor]:
+    """The last state, and all outputs, in the shape of `like`. Tokens are on the first axis."""
+
+    def goes_on(turn: Tensor, state: Tensor, outputs: Tensor, *inputs: Tensor) -> Tensor:
+        return turn < outputs.shape[0]
+
+    def take_turn(turn: Tensor, state: Tensor, outputs: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        state, output = step(state, *(each.index_select(0, turn[None])[0] for each in inputs))
+        return turn + 1, state, outputs.index_put((turn[None],), output[None])
+
+    carried = torch.zeros((), dtype=torch.int32), state, like.new_zeros(like.shape)
+    _, state, outputs = torch.ops.higher_order.while_loop(goes_on, take_turn, carried, tuple(inputs))
+    return state, outputs
+
+
+def _delta_step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    state = state * decay[..., None]
+    change = (v - (state * k[..., None]).sum(-2)) * beta[..., None]
+    state = state + k[..., None] * change[..., None, :]
+    return state, (state * q[..., None]).sum(-2)
+
+
+def _gated_delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    **unused: object,
+) -> tuple[Tensor, Tensor]:
+    """All are [batch, tokens, heads, ...]. `g` is the logarithm of a decay, for each head or each feature of a key."""
+    q, k, v, g, beta = (each.float() for each in (query, key, value, g, beta))
+    if use_qk_l2norm_in_kernel:
+        q, k = (each * torch.rsqrt((each * each).sum(-1, keepdim=True) + 1e-6) for each in (q, k))
+    if (repeats := v.shape[2] // k.shape[2]) > 1:
+        q, k = (each.repeat_interleave(repeats, 2) for each in (q, k))
+    state = v.new_zeros(v.shape[0], *k.shape[2:], v.shape[3]) if initial_state is None else initial_state
+    decay = g.exp() if g.ndim == k.ndim else g.exp()[..., None]
+    inputs = [each.transpose(0, 1) for each in (q * q.shape[-1] ** -0.5, k, v, decay, beta)]
+    state, outputs = _scan(_delta_step, state, inputs, like=inputs[2])
+    return outputs.transpose(0, 1).to(query.dtype), state
+
+
+def _selective_step(state: Tensor, decay: Tensor, x: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+    state = state * decay + x[..., None] * b[:, None]
+    return state, (state * c[:, None]).sum(-1)
+
+
+def _mamba(
+    mixer: Pretrained, x: Tensor, time_step: Tensor, b: Tensor, c: Tensor, gate: Tensor, cache: Cache, **unused: object
+) -> Tensor:
+    """`b` and `c` are [batch, tokens, states], and the others [batch, channels, tokens]."""
+    bias = mixer.dt_proj.bias
+    dt = functional.softplus(time_step if bias is None else time_step + bias[:, None]).float().permute(2, 0, 1)
+    decay, inputs = (-dt[..., None] * mixer.A_log.float().exp()).exp(), x.permute(2, 0, 1) * dt
+    state = cache.get_recurrent_state(mixer.layer_idx)
+    steps = [decay, inputs, b.float().transpose(0, 1), c.float().transpose(0, 1)]
+    state, y = _scan(_selective_step, decay.new_zeros(decay.shape[1:]) if state is None else state, steps, like=inputs)
+    cache.update_recurrent_state(state, mixer.layer_idx)
+    return (y.permute(1, 2, 0) + x * mixer.D.float()[:, None]) * functional.silu(gate)
+
+
+def _mamba2(mixer: Pretrained, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: Cache, **unused: object) -> Tensor:
+    """A head has one decay, so the recurrence is a product with a triangular matrix, and needs no loop."""
+    heads, groups = mixer.num_heads, mixer.n_groups
+    dt = functional.softplus(dt + mixer.dt_bias.to(dt.dtype)).clamp(*mixer.time_step_limit).float().transpose(1, 2)
+    x = x.float().unflatten(-1, (heads, -1)).transpose(1, 2)  # All are now [batch, heads, tokens, ...].
+    b, c = (each.float().unflatten(-1, (groups, -1)).transpose(1, 2) for each in (b, c))
+    b, c = (each.repeat_interleave(heads // groups, 1) for each in (b, c))
+    rates, inputs = (-dt * mixer.A_log.float().exp()[:, None])[..., None], x * dt[..., None]
+    tokens = torch.arange(x.shape[2])
+    # From token j to token i. A difference of two running sums would lose the digits that matter.
+    between = torch.where(tokens[:, None] > tokens, rates, 0).cumsum(2).exp()
+    since_start = rates.cumsum(2).exp()
+    y = torch.where(tokens[:, None] >= tokens, c @ b.mT * between, 0) @ inputs + x * mixer.D[:, None, None]
+    state = (inputs.mT * between[:, :, -1:]) @ b
+    if (earlier := cache.get_recurrent_state(mixer.layer_idx)) is not None:
+        y, state = y + c @ earlier.mT * since_start, state + earlier * since_start[:, :, -1:]
+    cache.update_recurrent_state(state, mixer.layer_idx)
+    return y.transpose(1, 2).flatten(2)
+
+
+# By the name that each has in the modules of all families that use it.
+_OURS = {
+    "torch_chunk_gated_delta_rule": _gated_delta_rule,
+    "chunk_kimi_delta_attention": _gated_delta_rule,
+    "mamba_scan_forward": _mamba,
+    "mamba2_scan_forward": _mamba2,
+}
+
+
+@contextmanager
+def replaced_in(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        for source in {sys.modules[type(each).__module__] for each in model.modules()}:
+            for name in _OURS.keys() & vars(source):
+                stack.enter_context(mock.patch.object(source, name, _OURS[name]))
+        yield

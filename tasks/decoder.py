@@ -1,0 +1,128 @@
+"""A language model's state, with the tokens that it holds, so that a text is read only from where it is new."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from pomona.compile_specs.task import Decoding
+from pomona.errors import PomonaError
+from pomona.runtime_bridge.model import Model
+
+_CHUNK = 512  # It bounds a call's activations, and is enough to keep a GPU busy.
+_FEW_SIZES = (1, 4, 16, 64, 256)
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """Of the prefix that both have."""
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:
+        return length
+    return next(place for place in range(length) if first[place] != second[place])
+
+
+@dataclass
+class _State:
+    model: Model
+    tokens: list[int] = field(default_factory=list)
+    last_start: int = 0
+    furthest: int = 0
+
+    def copy(self) -> "_State":
+        return replace(self, model=self.model.fork(), tokens=[*self.tokens])
+
+    def start_for(self, tokens: list[int], decoding: Decoding) -> int:
+        """The latest position from which it can read `tokens`. The last one is always read, for its logits."""
+        shared = min(shared_length(self.tokens, tokens), len(tokens) - 1)
+        places = (len(self.tokens), self.last_start) if decoding.is_recurrent else (shared,)
+        has_wrapped = decoding.ring is not None and self.furthest > decoding.ring
+        earliest = self.furthest - decoding.rollback if has_wrapped else 0
+        return max((place for place in places if earliest <= place <= shared), default=0)
+
+
+class Decoder:
+    """It works on a fork of the model, so nothing else can change its state. One thread uses it at a time."""
+
+    def __init__(self, model: Model, decoding: Decoding) -> None:
+        self.decoding, self.passes = decoding, 0
+        self._sizes = call_sizes(model, decoding)
+        self._state = _State(model.fork())
+        self._kept: _State | None = None
+
+    def reusable(self, tokens: list[int]) -> int:
+        """How many of `tokens` need not be read again."""
+        return max(state.start_for(tokens, self.decoding) for state in (self._state, self._kept) if state)
+
+    def read(self, tokens: list[int], keep: int = 0) -> np.ndarray:
+        """The logits that follow `tokens`, which are a whole text. What else the state holds is rolled back.
+
+        With `keep`, a later text can start from that many tokens, however far this one goes on. That takes a copy of
+        the state, which only sliding and recurrent layers need.
+        """
+        start = self._state.start_for(tokens, self.decoding)
+        if self._kept and (later := self._kept.start_for(tokens, self.decoding)) > start:
+            self._state, start = self._kept.copy(), later
+        # With the last kept token as a call of its own, the copy also serves a text that differs in that token.
+        stops = sorted({keep - self.decoding.is_recurrent, keep, len(tokens)})
+        try:
+            for stop in (each for each in stops if each > start):
+                for piece in pieces(start, stop, self._sizes):
+                    logits = self._call(tokens[piece.start : piece.stop], piece.start)
+                start = stop
+                if stop == keep:
+                    self._kept = self._state.copy()
+            if not np.isfinite(logits.max()):
+                raise PomonaError("The model's logits are not finite. Export it with a wider dtype.")
+        except BaseException:  # Who knows what the state holds now?
+            self._state, self._kept = _State(self._state.model), None
+            self._state.model.reset()
+            raise
+        return logits
+
+    def _call(self, ids: list[int], start: int) -> np.ndarray:
+        state, stop = self._state, start + len(ids)
+        inputs = np.array([ids], np.int64), np.arange(start, stop, dtype=np.int64)
+        logits = state.model.run(self.decoding.method, *map(torch.from_numpy, inputs))
+        state.tokens[start:] = ids
+        state.last_start, state.furthest = start, max(state.furthest, stop) if start else stop
+        self.passes += 1
+        return logits.float().numpy().reshape(-1, logits.shape[-1])[-1]
+
+
+class Lender:
+    """Keeps a decoder from one answer to the next. An answer that overlaps another gets a new one."""
+
+    def __init__(self, decoding: Decoding) -> None:
+        self._decoding = decoding
+        self._idle: list[Decoder] = []
+
+    @contextmanager
+    def lend(self, model: Model) -> Iterator[Decoder]:
+        try:
+            decoder = self._idle.pop()  # In one step, which no other thread can come between.
+        except IndexError:
+            decoder = Decoder(model, self._decoding)
+        try:
+            yield decoder
+        finally:
+            self._idle[:] = [decoder]
+
+
+def call_sizes(model: Model, decoding: Decoding) -> Sequence[int]:
+    """How many tokens a call should have, in rising order. Core AI specializes for each new shape."""
+    signature = model.signature(decoding.method)
+    if not model.placements or not signature or not signature.symbols:
+        return range(1, min(decoding.chunk, _CHUNK) + 1)
+    listed = model.listed_sizes.get(signature.symbols[0].name)
+    return sorted(listed or (size for size in _FEW_SIZES if size <= decoding.chunk))
+
+
+def pieces(start: int, stop: int, sizes: Sequence[int]) -> Iterator[range]:
+    """The positions from `start` to `stop`, cut into calls of those sizes, the largest first."""
+    while start < stop:
+        size = sizes[place - 1] if (place := bisect_right(sizes, stop - start)) else stop - start
+        yield range(start, start + size)
+        start += size
