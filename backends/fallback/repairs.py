@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pomona.backends.decompositions import semantics
 from pomona.backends.decompositions.arithmetic import is_integral
-from pomona.backends.decompositions.registry import Number, aten, promoted
+from pomona.backends.decompositions.registry import Number, aten, promoted, wide
 from pomona.backends.fallback.table import fault, repair
 from pomona.backends.fx.shapes import is_contiguous
 from pomona.backends.table import Expansion
@@ -92,6 +92,22 @@ for _op in (aten.gather.default, aten.scatter.src, aten.scatter.value, aten.scat
     repair(_op, when=lambda x, dim, index, *rest, **options: index.dtype != torch.int64)(
         lambda x, dim, index, *rest, op=_op, **options: op(x, dim, index.long(), *rest, **options)
     )
+
+
+def _narrows_a_scalar(x: Tensor, y: Tensor | Number, **options: Number) -> bool:
+    """A tensor of rank 0 does not widen the result, and the edge dialect lists no such mix of dtypes."""
+    both = isinstance(x, Tensor) and isinstance(y, Tensor)
+    return both and torch.result_type(x, y) != torch.promote_types(x.dtype, y.dtype)  # type: ignore[union-attr]
+
+
+def _in_one_dtype(op: Expansion, x: Tensor, y: Tensor, **options: Number) -> Tensor:
+    dtype = torch.result_type(x, y)
+    result = op(x.to(wide(dtype)), y.to(wide(dtype)), **options)
+    return result.to(dtype) if dtype.is_floating_point else result
+
+
+for _op in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
+    repair(_op, when=_narrows_a_scalar)(partial(_in_one_dtype, _op))
 
 
 @repair(aten.abs.default, when=Tensor.is_complex)

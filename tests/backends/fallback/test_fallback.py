@@ -252,3 +252,16 @@ def test_sums_outside_may_have_a_dynamic_length():
     parts = Function(lambda m, x: m.part(x), part=Function(model))
     length = [{1: torch.export.Dim("length", min=2, max=100_000)}]
     check("mlx", parts, [randn(2, 5)], [torch.rand(2, 3000)], dynamic=length, whole=False, exclude="part")
+
+
+def test_a_wider_tensor_of_rank_0_does_not_widen_the_result():
+    def model(x, y, n):
+        return x.sum() + y, y * x.sum(), y.half() / x.sum(), torch.sub(n.int(), n.sum(), alpha=2), n.int() / n.sum()
+
+    check(
+        "mlx",
+        Function(lambda m, *xs: m.inner(*xs), inner=Function(model)),
+        [randn(3).double(), randn(3), tensor([1, 5])],
+        whole=False,
+        exclude="inner",
+    )
