@@ -132,10 +132,8 @@ def inspect_file(path: Path, sidecar_dir: Path | None = None) -> Contents:
     sidecars = [Sidecar(name, (saved.sidecar_dir / name).exists()) for name in sorted(names)]
     task = Task.from_bytes(described) if (described := _constant(program, TASK_METHOD)) else None
     hidden = task.constant_methods() if task else {}  # They only say what the task does.
-    plans = [
-        plan for plan in program.execution_plan if not (plan.name.startswith(SIGNATURE_KEY) or plan.name in hidden)
-    ]
-    methods, data_size = [_method(program, plan) for plan in plans], sum(map(len, named.buffers)) if named else 0
+    plans = [plan for plan in program.execution_plan if plan.name not in hidden]
+    methods, data_size = [_method(saved, plan) for plan in plans], sum(map(len, named.buffers)) if named else 0
     return Contents(path, path.stat().st_size, data_size, methods, assets, sidecars, task)
 
 
@@ -181,9 +179,10 @@ def _payload(program: schema.Program, delegate: schema.BackendDelegate) -> bytes
     return program.backend_delegate_data[delegate.processed.index].data
 
 
-def _method(program: schema.Program, plan: schema.ExecutionPlan) -> MethodInfo:
-    specs = [spec for each in plan.delegates for spec in each.compile_specs if spec.key == SIGNATURE_KEY]
-    signature = Signature.from_bytes(specs[0].value) if specs else _plain_signature(plan)
+def _method(saved: SavedProgram, plan: schema.ExecutionPlan) -> MethodInfo:
+    program, loose = saved.file.program, saved.fetch(f"{SIGNATURE_KEY}.{plan.name}")
+    specs = [spec.value for each in plan.delegates for spec in each.compile_specs if spec.key == SIGNATURE_KEY]
+    signature = Signature.from_bytes(sealed) if (sealed := specs[0] if specs else loose) else _plain_signature(plan)
     steps = [step.instr_args for chain in plan.chains for step in chain.instructions]
     outside = Counter(plan.operators[step.op_index].name for step in steps if isinstance(step, schema.KernelCall))
     inputs, outputs, state = (
@@ -195,7 +194,7 @@ def _method(program: schema.Program, plan: schema.ExecutionPlan) -> MethodInfo:
 
 
 def _plain_signature(plan: schema.ExecutionPlan) -> Signature:
-    """With no delegate of ours, the file has no names, and only the largest size of each dimension."""
+    """Lowered by no partitioner of ours, the file has no names, and only the largest size of each dimension."""
 
     def slot(name: str, value: Any) -> Slot:
         if isinstance(value, schema.Tensor):

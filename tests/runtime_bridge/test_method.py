@@ -13,6 +13,7 @@ from torch import nn, randn
 from torch.export import Dim
 
 import pomona
+from pomona.tools.contents import inspect_file
 
 
 def refused(message):
@@ -124,8 +125,10 @@ def test_a_lazy_conjugate_or_negation_is_resolved():
         pickle.dumps(loaded)
 
 
-def test_a_signature_with_no_delegate_adds_no_method_to_the_file():
+def test_a_signature_with_no_delegate_adds_no_method_to_the_file(tmp_path):
     lowered = lower("coreai", export(torch.sin, [torch.ones(2).double()]))
     assert (lowered.calls[0], lowered.program.methods | lowered.program.config_methods) == (0, {"forward"})
     with pytest.raises(pomona.PomonaError, match="float64"):
         lowered.load()(torch.ones(2))
+    pomona.save(lowered.program, tmp_path / "model.pte")
+    assert [each.name for each in inspect_file(tmp_path / "model.pte").methods[0].inputs] == ["inputs_0"]
