@@ -1,5 +1,6 @@
-"""Turn recorded steps into what runs: dead ones dropped, and elementwise chains grouped into kernels."""
+"""Turn recorded steps into what runs: dead ones dropped, and the rest in as few kernels as can be."""
 
+from collections import Counter
 from collections.abc import Iterable
 from itertools import groupby
 
@@ -20,7 +21,20 @@ def schedule(body: Body) -> Body:
         step.arguments = tuple(schedule(part) if isinstance(part, Body) else part for part in step.arguments)
         needed.update(reads(step))
         kept.append(step)
-    return Body(_grouped(kept, set(body.yields))[::-1], body.yields)
+    return Body(_grouped(_with_sums_folded(kept, body.yields), set(body.yields))[::-1], body.yields)
+
+
+def _with_sums_folded(steps: list[Step], yields: list[Value]) -> list[Step]:
+    """A product's kernel can add a residual, if nothing else reads the product."""
+    readers, own, folded = Counter([*yields, *(x for step in steps for x in reads(step))]), set(steps), set()
+    for step in steps:
+        for product, other in (step.arguments, step.arguments[::-1]) if step.name == "add" else ():
+            is_free = product.step in own and readers[product] == 1 and product.shape == other.shape
+            if is_free and (factors := product.made_by("matmul")):
+                step.name, step.arguments = "addmm", (other, *factors)
+                folded.add(product.step)
+                break
+    return [step for step in steps if step not in folded]
 
 
 def _grouped(backwards: Iterable[Step], needed: set[Value]) -> list[Step]:

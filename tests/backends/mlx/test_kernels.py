@@ -53,7 +53,27 @@ def test_a_llama_layer_is_four_products_and_fused_kernels(like_metal):
             dynamic=[{1: torch.export.Dim("n", min=2, max=9)}],
         )
     )
-    assert [found[name] for name in ("matmul", "rms_norm", "attention", "rope", "softmax", "cos")] == [8, 5, 2, 4, 0, 0]
+    assert [found[name] for name in ("matmul", "addmm", "rms_norm", "attention", "rope", "softmax", "cos")] == [
+        4,
+        4,
+        5,
+        2,
+        4,
+        0,
+        0,
+    ]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_residual_is_added_in_its_product_unless_the_product_is_read_again(dtype, like_metal):
+    def model(m, x):
+        twice = m.second(x.flip(1))
+        return x + m.first(x), x @ x.mT + x[..., :1] @ x[..., 1:2].mT, (twice + x) * twice
+
+    layers = {name: nn.Linear(8, 8, bias=False).to(dtype) for name in ("first", "second")}
+    calls = [[randn(2, n, 8).to(dtype)] for n in (3, 0, 5)]
+    found = kernels(check("mlx", Function(model, **layers), *calls, dynamic=[{1: torch.export.Dim("n", min=0, max=5)}]))
+    assert (found["addmm"], found["matmul"], found["add"]) == (2, 2, 1)
 
 
 def test_activations_stay_channels_last_and_batch_norm_is_folded():

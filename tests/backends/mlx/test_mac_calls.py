@@ -77,8 +77,8 @@ def test_a_token_compiles_nothing_and_waits_once(llama):
     for position in range(1, 140):
         calls = metal.read(model, token, torch.tensor([position]))
         assert (calls.traces, calls.waits) == (0, 1)
-    assert [calls.kernels[name] for name in ("Matmul", "RMSNorm", "ScaledDotProductAttention")] == [13, 7, 3]
-    assert calls.kernels.total() <= 3 * 14 + 4
+    assert [calls.kernels[name] for name in ("Matmul", "AddMM", "RMSNorm", "ScaledDotProductAttention")] == [7, 6, 7, 3]
+    assert calls.kernels.total() <= 3 * 12 + 4
 
 
 def test_reading_a_value_that_the_device_computes_is_one_more_wait():

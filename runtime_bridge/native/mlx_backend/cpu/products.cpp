@@ -76,7 +76,10 @@ mx::array product(mx::Stream stream, const mx::array& x, const mx::array& y, con
   if (!has_product(stream, x) || y.dtype() != x.dtype()) return mlx_product(x);
   bool is_layer =
       y.ndim() == 2 && y.size() && y.shape(0) == x.shape(-1) && y.is_available() && y.flags().col_contiguous;
-  if (!is_layer || (bias && !is_vector(*bias, x.dtype(), y.shape(1)))) {
+  if (is_layer && bias && !is_vector(*bias, x.dtype(), y.shape(1))) {
+    return mx::add(product(stream, x, y, std::nullopt), *bias, stream);
+  }
+  if (!is_layer) {
     return mx::astype(mlx_product(mx::astype(x, mx::float32, stream)), x.dtype(), stream);  // It widens the rest.
   }
   Arrays inputs = {x, transpose(stream, y, {1, 0})};
