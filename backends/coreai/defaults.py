@@ -9,6 +9,7 @@ def fusions(may_rewrite_weights: bool, compute: Compute) -> list[passes.RulePass
     found: list[passes.RulePass | passes.ProgramPass] = [passes.RemoveNoOpsPass(), passes.CSEPass()]
     found += [passes.FuseRMSNormPass(), passes.FuseLayerNormPass(), passes.FuseAttentionPass()]
     found += [passes.FuseGroupedHeadsPass(), passes.FuseCachedAttentionPass(), passes.FuseRoPEPass()]
+    found += [passes.FuseExpertsPass(), passes.FuseDeltaRulePass()]
     if may_rewrite_weights:
         found.append(passes.FoldBatchNormPass())
     if may_rewrite_weights and compute == Compute.GPU:  # Fewer kernels. The CPU runtime gains nothing from it.

@@ -1,6 +1,6 @@
 """The table that holds the shared decompositions, and what they all need."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pomona.backends.fx.fused_ops import PLAIN_FORMS
 from pomona.backends.fx.nodes import aten as aten
-from pomona.backends.table import OperatorTable
+from pomona.backends.table import Expansion, Function, OperatorTable
 
 Number: TypeAlias = int | float  # While a graph is traced, it may be symbolic.
 Dims: TypeAlias = int | Sequence[int] | None  # None, or an empty list, means all of them.
@@ -17,6 +17,24 @@ PerAxis: TypeAlias = int | Sequence[int]  # A window's option: one value for all
 SHARED = OperatorTable("The shared table")
 SHARED.decompositions.update(PLAIN_FORMS.items())
 decomposition = SHARED.decomposition
+
+# The decompositions of other packages' operators, which exist only once the model has imported that package.
+OPTIONAL: dict[str, Expansion] = {}
+
+
+def optional(*names: str) -> Callable[[Function], Function]:
+    """Decorator that declares a decomposition by the operator's name, such as "torchvision.nms.default"."""
+
+    def register(expand: Function) -> Function:
+        OPTIONAL.update(dict.fromkeys(names, expand))
+        return expand
+
+    return register
+
+
+def fail_unless(holds: Tensor, message: str) -> None:
+    """Make a call raise `message`, unless all of `holds` is true."""
+    aten._assert_async.msg(holds.all(), message)
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

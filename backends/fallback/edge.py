@@ -21,8 +21,12 @@ def split(x: Tensor, sizes: Sequence[Size], dim: int = 0) -> list[Tensor]:
     """ExecuTorch's verifier takes the len() of a split's first part, which would freeze a dynamic size."""
     if all(isinstance(size, int) for size in (x.shape[0], *sizes)):
         return NotImplemented
-    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [aten.slice(x, dim, start, stop) for start, stop in ends]
+    starts = list(itertools.accumulate(sizes, initial=0))
+    if not has_free_unbacked_symbols(sizes):
+        return [aten.slice(x, dim, start, stop) for start, stop in itertools.pairwise(starts)]
+    for size in sizes:  # ExecuTorch can retrace no slice at such bounds, and plans memory by this limit.
+        torch._check(size <= x.shape[dim])
+    return [x.index_select(dim, torch.arange(size) + start) for start, size in zip(starts, sizes, strict=False)]
 
 
 @EDGE.decomposition(aten.slice.Tensor)

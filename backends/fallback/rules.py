@@ -4,10 +4,11 @@ import operator
 from collections.abc import Collection
 
 import torch
-from torch.fx import Node
+from torch.fx import Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
+from pomona.backends.decompositions.layers.recurrences import LOOPS, scan
 from pomona.backends.fx.effects import written
 from pomona.backends.fx.nodes import (
     MAYBE_IDENTITIES,
@@ -22,7 +23,7 @@ from pomona.backends.fx.nodes import (
     val,
     with_copies,
 )
-from pomona.backends.fx.operators import example_arguments
+from pomona.backends.fx.operators import bodies, example_arguments
 from pomona.backends.passes import Rewriter, Rule, rule
 from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import Operator
@@ -53,6 +54,21 @@ def separate_written_value(rewriter: Rewriter, node: Node) -> Node | None:
     if not may_be_state and sum(op_of(user) is aten.copy_.default for user in source.users) < 2:
         return None
     node.update_arg(1, rewriter.emit(aten.clone.default, source, like=source))
+    return node
+
+
+@rule({*LOOPS, torch.ops.higher_order.scan}, required=True)
+def make_loop(rewriter: Rewriter, node: Node) -> Node | None:
+    """Have the node call a Python function, which the next tracing goes through."""
+    operands = tree_leaves(example_arguments(node))
+    if node.target not in LOOPS and not any(isinstance(x, torch.Tensor) and x.is_complex() for x in operands):
+        return None
+    expand, steps = LOOPS.get(node.target, scan), [Interpreter(body).run for body in bodies(node)]
+
+    def loop(*args: object) -> object:
+        return expand(*steps, *args)
+
+    node.target, node.args = loop, node.args[len(steps) :]  # torch would take a body here for a weight.
     return node
 
 

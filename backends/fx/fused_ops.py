@@ -1,15 +1,19 @@
 """The fused operators in the `pomona` namespace, each with its twin in plain ATen operators."""
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from pomona.backends.fx.shapes import same_size
 from pomona.backends.private.of_torch import OpOverload
 
+Results: TypeAlias = Tensor | tuple[Tensor, ...]
+
 # What each operator computes. A backend that refuses one traces its plain form instead.
-PLAIN_FORMS: dict[OpOverload, Callable[..., Tensor]] = {}
+PLAIN_FORMS: dict[OpOverload, Callable[..., Results]] = {}
 
 _LIBRARY = torch.library.Library("pomona", "FRAGMENT")
 
@@ -18,11 +22,11 @@ def _like_first(first: Tensor, *rest: object) -> Tensor:
     return torch.empty_like(first)
 
 
-def _define(schema: str, plain: Callable[..., Tensor], fake: Callable[..., Tensor] = _like_first) -> OpOverload:
+def _define(schema: str, plain: Callable[..., Results], fake: Callable[..., Results] = _like_first) -> OpOverload:
     """`fake` gives the shape, dtype and memory order of the result."""
 
-    def eager(*operands: object) -> Tensor:
-        return fake(*operands).copy_(plain(*operands))
+    def eager(*operands: object) -> Results:
+        return tree_map(Tensor.copy_, fake(*operands), plain(*operands))
 
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, eager, "CompositeExplicitAutograd")
@@ -82,6 +86,20 @@ def _attended(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> Tensor:
     return torch.empty_like(q) if same_size(q.shape[-1], v.shape[-1]) else q.new_empty(*q.shape[:-1], v.shape[-1])
 
 
+def _delta_rule(*operands: Tensor) -> Results:
+    def step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> list[Tensor]:
+        state = state * decay[..., None]
+        state = state + k[..., None] * ((v - (state * k[..., None]).sum(-2)) * beta[..., None])[..., None, :]
+        return [state, (state * q[..., None]).sum(-2)]
+
+    return tuple(torch.ops.higher_order.scan(step, [operands[0]], list(operands[1:]), ()))
+
+
+def _fft(x: Tensor, bins: int) -> Tensor:
+    signal = torch.complex(x[..., 0], x[..., 1]) if x.shape[-1] == 2 else x[..., 0]
+    return torch.view_as_real(torch.fft.fft(signal)[..., :bins])
+
+
 # Rotate-half over the whole last axis of x. cos and sin have the dtype of x, and broadcast to its shape.
 ROPE = _define("rope(Tensor x, Tensor cos, Tensor sin) -> Tensor", _rope)
 # x is [B, H, L, D], positions are integers [1 or B, L], and inv_freq is float32 [R / 2]. Features past R pass through.
@@ -97,3 +115,18 @@ CACHED_ATTENTION = _define(
     _cached_attention,
     _attended,
 )
+# x[i] @ weights[indices[i]], for floats of rank 3. A negative index counts from the end.
+GATHER_MM = _define(
+    "gather_mm(Tensor x, Tensor weights, Tensor indices) -> Tensor",
+    lambda x, weights, chosen: x.bmm(weights[chosen]),
+    lambda x, weights, chosen: x.new_empty(*x.shape[:2], weights.shape[2]),
+)
+# All are float32. The state is [B, H, K, V], and the others [T, B, H, ...], where `decay` ends in 1 or K and is not
+# negative. It gives the last state and the outputs.
+GATED_DELTA = _define(
+    "gated_delta(Tensor state, Tensor q, Tensor k, Tensor v, Tensor decay, Tensor beta) -> (Tensor, Tensor)",
+    _delta_rule,
+    lambda state, q, k, v, *gates: (state.new_empty(state.shape), v.new_empty(v.shape)),
+)
+# The first `bins` terms of a Fourier transform, unscaled. x is [..., n, 2] for a complex signal, and else [..., n, 1].
+FFT = _define("fft(Tensor x, SymInt bins) -> Tensor", _fft, lambda x, bins: x.new_empty(*x.shape[:-2], bins, 2))

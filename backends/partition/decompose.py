@@ -8,6 +8,8 @@ from torch.export import ExportedProgram
 from torch.fx import traceback
 
 from pomona.backends import fallback
+from pomona.backends.decompositions import OPTIONAL
+from pomona.backends.fx.operators import graphs
 from pomona.backends.fx.tags import reason_in
 from pomona.backends.private.of_executorch import default_decompositions
 from pomona.backends.private.of_torch import OpOverload, untraced
@@ -25,6 +27,8 @@ def decompose(program: ExportedProgram, table: OperatorTable) -> ExportedProgram
     standard = standard_decompositions()
     special = {op for each in (fallback.EDGE, table, fallback.TABLE) for op in each.decompositions}
     special |= table.lowerings.keys() & standard.keys()
+    nodes = [node for part in graphs(program.graph_module) for node in part.graph.nodes]
+    special |= {node.target for node in nodes if str(node.target) in OPTIONAL}
     routes = {op: functools.partial(_expand, table, op) for op in special if isinstance(op, OpOverload)}
     return program.run_decompositions({**standard, **routes})
 
@@ -46,6 +50,7 @@ def _sources(table: OperatorTable, op: OpOverload, args: Args, kwargs: Kwargs) -
     cannot_run = fallback.TABLE.refusal(op, args, kwargs)
     if cannot_run or not stays_outside:
         yield table.decompositions
+        yield {op: OPTIONAL[str(op)]} if str(op) in OPTIONAL else {}
     yield standard_decompositions()
     if cannot_run:
         yield fallback.TABLE.decompositions

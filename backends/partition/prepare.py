@@ -31,6 +31,7 @@ def functionalized(program: ExportedProgram, exclusions: Exclusions) -> Exported
     """With no write in place, and a tag on each node that the user keeps outside."""
     mend(program, rules.drop_metadata_check, rules.separate_written_value)
     _tag(program, exclusions)
+    mend(program, rules.make_loop)
     program = program.run_decompositions({})
     mend(program, rules.drop_metadata_check, rules.root_strided_view)
     _tag(program, exclusions)

@@ -111,7 +111,7 @@ def _require_dynamic(exported: ExportedProgram, inputs: list[Slot]) -> None:
             if was_dynamic and isinstance(each.shape[axis], int):
                 raise PomonaError(
                     f"Dimension {axis} of input {each.name!r} is dynamic, but decomposing the model fixes it at "
-                    f"{each.shape[axis]}, as unrolling a recurrent layer does. Export that dimension as static."
+                    f"{each.shape[axis]}. Export that dimension as static."
                 )
 
 

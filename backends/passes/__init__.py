@@ -10,6 +10,8 @@ from pomona.backends.passes.cleanup.views import CollapseViewCopyPass, FuseViewC
 from pomona.backends.passes.engine import PassGroup, ProgramPass, Rule, RulePass, fuse, rule
 from pomona.backends.passes.fusions.attention import FuseAttentionPass
 from pomona.backends.passes.fusions.caches import FuseCachedAttentionPass
+from pomona.backends.passes.fusions.delta_rule import FuseDeltaRulePass
+from pomona.backends.passes.fusions.experts import FuseExpertsPass
 from pomona.backends.passes.fusions.grouped_heads import FuseGroupedHeadsPass
 from pomona.backends.passes.fusions.norms import FuseLayerNormPass, FuseRMSNormPass
 from pomona.backends.passes.fusions.rope import FuseRoPEPass
@@ -38,6 +40,8 @@ FUSIONS = (
     FuseCachedAttentionPass,
     FuseRoPEPass,
     FuseSwiGLUPass,
+    FuseExpertsPass,
+    FuseDeltaRulePass,
     FuseSiblingLinearsPass,
     FoldBatchNormPass,
     FoldConstantsPass,

@@ -108,7 +108,7 @@ def changed(payload, **fields):
         (lambda p: p[:7], "truncated"),
         (lambda p: p[:99] + bytes([p[99] ^ 4]) + p[100:], "checksum"),
         (lambda p: b"ABCD" + p[4:], "does not start with PMLX"),
-        (lambda p: p[:4] + struct.pack("<I", 2) + p[8:], "version 2, newer than 1. Upgrade"),
+        (lambda p: p[:4] + struct.pack("<I", 3) + p[8:], "version 3, newer than 2. Upgrade"),
         (lambda p: sealed(p, b"\x91" * 100_000), "nests too deeply"),
         (lambda p: sealed(p, b"\xdd\xff\xff\xff\xf0"), "longer than the payload"),
         (lambda p: changed(p, sidecar="../weights.ptd"), "leaves the folder"),

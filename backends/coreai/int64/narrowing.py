@@ -24,7 +24,7 @@ BOUNDS = "pomona.bounds"  # In `node.meta`: the Interval of the node's elements,
 
 # What an int64 input may be asked to stay within. The widest one that makes everything fit is taken.
 LIMITS = [2**31 - 1, 2**30, 2**27, 2**24, 2**20]
-LOOP_LIMIT = 2**24  # What a while_loop checks its int64 values against, on each turn.
+LOOP_LIMIT = 2**24  # What a loop checks its int64 values against, on each turn.
 _MOST_FLOATS = 4096  # A larger float weight is not worth reading for its bounds.
 
 
@@ -58,9 +58,11 @@ class Analysis:
         fakes = node.meta["val"]
         if node.target is torch.ops.higher_order.cond:
             starts = [self._of(operand) for operand in node.args[3]]  # type: ignore[union-attr]
-        elif node.target is torch.ops.higher_order.while_loop and narrowing:
-            carried = [symmetric(LOOP_LIMIT) if is_wide(fake) else bounds.of_type(fake) for fake in fakes]
-            starts = carried + [self._of(operand) for operand in node.args[3]]  # type: ignore[union-attr]
+        elif node.target in (torch.ops.higher_order.while_loop, torch.ops.higher_order.scan) and narrowing:
+            initial, *more = node.args[len(bodies(node)) :]
+            held = len(initial)  # type: ignore[arg-type]
+            carried = [symmetric(LOOP_LIMIT) if is_wide(fake) else bounds.of_type(fake) for fake in fakes[:held]]
+            starts = carried + [self._of(operand) for operand in tree_leaves(more)]
         else:
             return bounds.of_type(fakes)
         ends = []
@@ -74,7 +76,7 @@ class Analysis:
             ends.append([self._of(result) for result in tree_leaves(body.graph.output_node().args[0])])
         if node.target is torch.ops.higher_order.cond:
             return [hull(*parts) for parts in zip(*ends, strict=True)]
-        return starts[: len(fakes)]
+        return starts[:held] + ends[-1][held:]
 
     def _of(self, argument: Any) -> Any:
         return self.known[argument] if isinstance(argument, Node) else Interval(argument, argument)

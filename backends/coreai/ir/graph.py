@@ -234,11 +234,22 @@ class Graph:
         self, name: str, inputs: dict[str, Value], attributes: Mapping[str, object], body: Callable[..., Value]
     ) -> Value:
         """Call one of the operations that Core AI has a fused kernel for. `body` says what it computes."""
+        return self.composites(name, inputs, attributes, ["output"], lambda *values: [body(*values)])[0]
+
+    def composites(
+        self,
+        name: str,
+        inputs: dict[str, Value],
+        attributes: Mapping[str, object],
+        outputs: list[str],
+        body: Callable[..., Sequence[Value]],
+    ) -> list[Value]:
+        """The same, for one with several results."""
         types = [value.ir.type for value in inputs.values()]
         reach = [[self.scalars.most(size) for size in value.sizes] for value in inputs.values()]  # A body may use it.
         key = repr((name, list(inputs), attributes, [str(each) for each in types], reach))
         if key not in self._composites:
-            declaration = generate_composite_decl(ir.Context.current, name, list(inputs), ["output"], dict(attributes))
+            declaration = generate_composite_decl(ir.Context.current, name, list(inputs), outputs, dict(attributes))
             function = ops.GraphOp(
                 *(f"{name}_{len(self._composites)}", types, [], list(inputs)),
                 private=True,
@@ -249,8 +260,11 @@ class Graph:
             )
             with function.block:
                 arguments = zip(function.arguments, inputs.values(), strict=True)
-                result = body(*(Value(self, argument, value.dtype) for argument, value in arguments))
-                function.outputs_spec = [("", result.ir)]
-            self._composites[key] = function, result.dtype
-        function, dtype = self._composites[key]
-        return Value(self, function(*(value.ir for value in inputs.values()))[0], dtype)
+                outer, self.arguments = self.arguments, [Value(self, raw, value.dtype) for raw, value in arguments]
+                results = body(*self.arguments)
+                self.arguments = outer
+                function.outputs_spec = [("", result.ir) for result in results]
+            self._composites[key] = function, [result.dtype for result in results]
+        function, dtypes = self._composites[key]
+        called = function(*(value.ir for value in inputs.values()))
+        return [Value(self, raw, dtype) for raw, dtype in zip(called, dtypes, strict=True)]

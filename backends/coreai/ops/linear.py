@@ -13,6 +13,7 @@ from pomona.backends.coreai.ops.reductions import reduce
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, floats_only, is_static, lowering
 from pomona.backends.decompositions.registry import each_axis
+from pomona.backends.fx.fused_ops import GATHER_MM
 from pomona.backends.reasons import Kind, Reason
 from pomona.compile_specs.options import Compute
 
@@ -52,6 +53,16 @@ def addmm(g: Graph, bias: Value, a: Value, b: Value, beta: Operand = 1, alpha: O
     product = scaled(matmul(g, a, b), alpha)
     # With a beta of 0 even a NaN in the bias is ignored.
     return product if not isinstance(beta, Value) and beta == 0 else product + scaled(bias, beta)
+
+
+@lowering(GATHER_MM)
+def gather_mm(g: Graph, x: Value, weights: Value, chosen: Value) -> Value:
+    def body(rows: Value, every: Value, at: Value) -> Value:
+        rows.sizes = x.sizes
+        return matmul(g, rows, every.map(ops.gather_nd, g.unsqueeze(at, -1))).to(rows.dtype)
+
+    inputs = {"lhs": x, "rhs": weights, "rhs_indices": g.checks.index(chosen, weights, 0, wraps=True)}
+    return g.composite("gather_mm", inputs, {"num_batch_axes": 0}, body)
 
 
 def _static_kernel(x: Tensor, weight: Tensor, bias: Tensor | None, *options: object) -> str | None:

@@ -15,6 +15,7 @@ from pomona.backends.table import Unsupported
 # MLX computes these in 32 bits even for float64, or has no float64 kernel for them.
 _NOT_IN_FLOAT64 = {
     *("exp", "sin", "cos", "erf", "erfinv", "sigmoid", "softmax", "logsumexp", "logcumsumexp", "convolution"),
+    "gather_mm",
     *("layer_norm", "rms_norm", "rope", "attention", "attention_with_sinks", "quantized_matmul", "dequantize"),
 }
 
@@ -72,10 +73,14 @@ class Builder:
 
     def define(self, statement: str, *arguments: object, like: Number = None, integer: bool = True) -> sympy.Symbol:
         """A symbol whose value the statement `size`, `item` or `let` gives. It is `like`, if that is still free."""
+        symbol = self.symbol(like, integer)
+        self.statement(statement, str(symbol), *arguments)
+        return symbol
+
+    def symbol(self, like: Number = None, integer: bool = True) -> sympy.Symbol:
         if not isinstance(like, sympy.Symbol) or like in self.symbols:
             like = sympy.Symbol(f"n{len(self.symbols)}", integer=integer or None, real=True)
         self.symbols.add(like)
-        self.statement(statement, str(like), *arguments)
         return like
 
     def item(self, x: Value, like: Number = None) -> sympy.Symbol:

@@ -16,7 +16,7 @@ def schedule(body: Body) -> Body:
     needed = set(body.yields)
     kept: list[Step] = []
     for step in reversed(body.steps):
-        if step.results and step.name not in ("cond", "loop") and needed.isdisjoint(step.results):
+        if step.results and step.name not in ("cond", "loop", "scan") and needed.isdisjoint(step.results):
             continue
         step.arguments = tuple(schedule(part) if isinstance(part, Body) else part for part in step.arguments)
         needed.update(reads(step))

@@ -1,13 +1,14 @@
-"""torch.cond and torch.while_loop."""
+"""Branches and loops."""
 
 from collections.abc import Sequence
 
 import torch
 from torch.fx import GraphModule
 
+from pomona.backends.fx.fused_ops import GATED_DELTA
 from pomona.backends.mlx.ir.dtypes import common_type
 from pomona.backends.mlx.ir.graph import Graph
-from pomona.backends.mlx.ir.values import Operand, Value
+from pomona.backends.mlx.ir.values import Operand, Size, Value
 from pomona.backends.mlx.table import lowering
 from pomona.backends.mlx.translate import translate
 
@@ -47,3 +48,36 @@ def while_loop(
     ]
     g.statement("loop", first, *bodies).results.extend(carried)
     return _like(g, carried, initial)
+
+
+def _turns(g: Graph, x: Value) -> Size:
+    g.require(x.shape[0] > 0, "A scan needs at least one row.")
+    return x.shape[0]
+
+
+@lowering(torch.ops.higher_order.scan)
+def scan(
+    g: Graph, body: GraphModule, initial: Sequence[Value], inputs: Sequence[Value], more: Sequence[Operand]
+) -> list[Value]:
+    count, turn, carried = _turns(g, inputs[0]), g.symbol(), [g.value(x.dtype, x.shape) for x in initial]
+
+    def take_turn() -> list[Value]:
+        rows = [g.reshape(g.slice(x, 0, turn, turn + 1), x.shape[1:]) for x in inputs]
+        results = translate(g, body, [*carried, *rows, *more])
+        return results[: len(carried)] + [g.reshape(y, (1, *y.shape)) for y in results[len(carried) :]]
+
+    built = g.body(take_turn)
+    results = carried + [g.value(y.dtype, (count, *y.shape[1:])) for y in built.yields[len(carried) :]]
+    g.statement("scan", str(turn), count, list(initial), built).results.extend(results)
+    return results
+
+
+@lowering(GATED_DELTA)
+def gated_delta(g: Graph, state: Value, q: Value, k: Value, v: Value, decay: Value, beta: Value) -> list[Value]:
+    """MLX has the batch before the tokens, and a state's values before its keys."""
+    _turns(g, q)
+    q, k, v, decay, beta = (g.move_axis(x, 0, 1) for x in (q, k, v, decay, beta))
+    decay, state = g.reshape(decay, beta.shape) if decay.shape[-1] == 1 else decay, g.move_axis(state, -1, -2)
+    outputs, last = g.value(v.dtype, v.shape), g.value(state.dtype, state.shape)
+    g.statement("gated_delta", q, k, v, decay, beta, state).results.extend([outputs, last])
+    return [g.move_axis(last, -1, -2), g.move_axis(outputs, 0, 1)]

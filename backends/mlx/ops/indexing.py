@@ -1,5 +1,6 @@
 """Gathers and scatters. MLX does not check indices, so every one is checked here."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -23,9 +24,31 @@ def checked(g: Graph, index: Value, size: Size, what: str, *, from_end: bool = F
     return within(g, index, -size if from_end else 0, size, what, "index", "a dimension of size")
 
 
+def limits(x: Value) -> tuple[float, float]:
+    """The least and the most that integers can be, as the steps that made them show: a sort, say, or a clamp."""
+    if x.constant is not None and x.constant.numel():
+        return int(x.constant.min()), int(x.constant.max())
+    name, sources = (x.step.name, x.step.arguments) if x.step else ("", ())
+    if name in ("argsort", "argmax", "argmin") and isinstance(size := sources[0].shape[sources[1]], int):
+        return 0, size - 1
+    if name in ("maximum", "minimum"):
+        low, high = map(max if name == "maximum" else min, *map(limits, sources))
+        return low, high
+    is_widening = name == "astype" and x.dtype in (torch.int32, torch.int64) and not sources[0].dtype.is_floating_point
+    if is_widening or name in ("reshape", "transpose", "slice", "take", "take_along_axis", "broadcast_to"):
+        low, high = limits(sources[0])
+        if max(-low, high) < 2**31:
+            return low, high
+    if name == "subtract":
+        (low, high), (least, most) = map(limits, sources)
+        if low >= most and least >= 0:
+            return low - most, high - least
+    return -math.inf, math.inf
+
+
 def within(g: Graph, x: Value, low: Size, end: Size, what: str, noun: str, limit: str) -> Value:
     """`x`, with a check that low <= x < end. The words make the message."""
-    if x.constant is not None and isinstance(end, int) and ((x.constant >= low) & (x.constant < end)).all():
+    if isinstance(end, int) and low <= (span := limits(x))[0] and span[1] < end:
         return x
     if x.light:
         source, message = g.underlying(x), f"{what}: the {noun} {{}} is out of range for {limit} {{}}."
@@ -118,6 +141,8 @@ def _scatter(g: Graph, primitive: str, x: Value, at: list[Value], values: Value,
 @lowering(aten.index.Tensor)
 def index(g: Graph, x: Value, indices: Indices) -> Value:
     s = _Selection(g, x, indices, "index")
+    if s.axes == [0] and (rows := quantized_rows(g, x, s.arrays[0])):
+        return rows
     if len(s.axes) == 1:
         return g.take(x, s.arrays[0], s.axes[0])
     if 0 in s.shape:

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import torch
 
 from pomona.backends.decompositions.registry import each_axis
+from pomona.backends.fx.fused_ops import GATHER_MM
 from pomona.backends.mlx.ir.dtypes import widened
 from pomona.backends.mlx.ir.graph import Graph, floor_div
 from pomona.backends.mlx.ir.values import Number, Value
+from pomona.backends.mlx.ops.indexing import checked, limits
 from pomona.backends.mlx.ops.quantized import quantized_product
 from pomona.backends.mlx.table import lowering
 from pomona.backends.table import Unsupported
@@ -40,6 +42,19 @@ def addmm(g: Graph, bias: Value, x: Value, y: Value, *, beta: Number = 1, alpha:
         return matmul(g, x, y, bias)
     product = matmul(g, widened(g, x), widened(g, y)) * alpha
     return product if beta == 0 else product + widened(g, bias) * beta  # With beta 0, eager ignores even a NaN.
+
+
+@lowering(GATHER_MM)
+def gather_mm(g: Graph, x: Value, weights: Value, chosen: Value) -> Value:
+    count, shape = weights.shape[0], (*x.shape[:2], weights.shape[2])
+    if 0 in (*x.shape, *weights.shape):
+        return g.full(shape, 0, x.dtype)
+    chosen = checked(g, chosen, count, "index", from_end=True)
+    if limits(chosen)[0] < 0:
+        chosen = g.where(chosen < 0, chosen + count, chosen)
+    if packed := g.move_axis(weights, -1, -2).made_by("dequantize"):
+        return g.emit("gather_qmm", x, *packed, chosen, dtype=x.dtype, shape=shape)
+    return g.emit("gather_mm", x, weights, chosen, dtype=x.dtype, shape=shape)
 
 
 @lowering(torch.ops.aten.convolution.default)

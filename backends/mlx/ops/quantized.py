@@ -40,21 +40,21 @@ def dequantize_affine(
 def _packed(
     g: Graph, x: Value, block_size: Sequence[int], scale: Value, zero_point: Value | None, dtype: torch.dtype
 ) -> tuple[Value, Value, Value, int, int] | None:
-    """(words, scales, biases, group, bits) for a constant matrix in blocks along its rows, as MLX stores one."""
+    """(words, scales, biases, group, bits) for constant matrices in blocks along their rows, as MLX stores them."""
     zero = torch.zeros(()) if zero_point is None else zero_point.constant
-    if x.constant is None or scale.constant is None or zero is None or x.ndim != 2 or x.dtype.itemsize != 1:
+    if x.constant is None or scale.constant is None or zero is None or x.ndim < 2 or x.dtype.itemsize != 1:
         return None
-    group = next((size for size in _GROUPS if block_size[1] % size == 0), None)
-    if group is None or block_size[0] != 1 or x.dtype.is_floating_point or not x.constant.numel():
+    group = next((size for size in _GROUPS if block_size[-1] % size == 0), None)
+    if group is None or set(block_size[:-1]) != {1} or x.dtype.is_floating_point or not x.constant.numel():
         return None
     lowest, highest = (int(end) for end in x.constant.aminmax())
     bits = next(n for n in (2, 4, 8) if highest - lowest < 2**n)
     lowest = max(min(lowest, -(2 ** (bits - 1))), highest - 2**bits + 1) if lowest < 0 else lowest
-    codes = (x.constant.short() - lowest).to(torch.uint8).view(x.shape[0], -1, 8 // bits)
+    codes = (x.constant.short() - lowest).to(torch.uint8).view(*x.shape[:-1], -1, 8 // bits)
     words = sum(codes[..., place] << (place * bits) for place in range(8 // bits))
 
     def per_group(values: torch.Tensor) -> Value:
-        return g.constant(values.to(dtype).view(x.shape[0], -1).repeat_interleave(block_size[1] // group, 1))
+        return g.constant(values.to(dtype).view(*x.shape[:-1], -1).repeat_interleave(block_size[-1] // group, -1))
 
     scales = scale.constant.flatten().float()
     return (
@@ -78,7 +78,7 @@ def quantized_rows(g: Graph, weight: Value, indices: Value) -> Value | None:
     if (packed := weight.made_by("dequantize")) is None:
         return None
     rows = [g.take(part, g.with_rank(indices, 1), 0) for part in packed[:3]]
-    shape = (*indices.shape, weight.shape[1])
+    shape = (*indices.shape, *weight.shape[1:])
     return g.reshape(
         g.emit("dequantize", *rows, *packed[3:], dtype=weight.dtype, shape=(*rows[0].shape[:-1], shape[-1])), shape
     )

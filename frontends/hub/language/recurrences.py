@@ -18,18 +18,9 @@ from pomona.frontends.hub.language.interfaces import Cache
 Step = Callable[..., tuple[Tensor, Tensor]]  # From the state and one token's inputs to the next state and its output.
 
 
-def _scan(step: Step, state: Tensor, inputs: Sequence[Tensor], like: Tensor) -> tuple[Tensor, Tensor]:
-    """The last state, and all outputs, in the shape of `like`. Tokens are on the first axis."""
-
-    def goes_on(turn: Tensor, state: Tensor, outputs: Tensor, *inputs: Tensor) -> Tensor:
-        return turn < outputs.shape[0]
-
-    def take_turn(turn: Tensor, state: Tensor, outputs: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        state, output = step(state, *(each.index_select(0, turn[None])[0] for each in inputs))
-        return turn + 1, state, outputs.index_put((turn[None],), output[None])
-
-    carried = torch.zeros((), dtype=torch.int32), state, like.new_zeros(like.shape)
-    _, state, outputs = torch.ops.higher_order.while_loop(goes_on, take_turn, carried, tuple(inputs))
+def _scan(step: Step, state: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The last state, and all outputs. Tokens are on the first axis."""
+    state, outputs = torch.ops.higher_order.scan(step, [state], list(inputs), ())
     return state, outputs
 
 
@@ -59,7 +50,7 @@ def _gated_delta_rule(
     state = v.new_zeros(v.shape[0], *k.shape[2:], v.shape[3]) if initial_state is None else initial_state
     decay = g.exp() if g.ndim == k.ndim else g.exp()[..., None]
     inputs = [each.transpose(0, 1) for each in (q * q.shape[-1] ** -0.5, k, v, decay, beta)]
-    state, outputs = _scan(_delta_step, state, inputs, like=inputs[2])
+    state, outputs = _scan(_delta_step, state, inputs)
     return outputs.transpose(0, 1).to(query.dtype), state
 
 
@@ -77,7 +68,7 @@ def _mamba(
     decay, inputs = (-dt[..., None] * mixer.A_log.float().exp()).exp(), x.permute(2, 0, 1) * dt
     state = cache.get_recurrent_state(mixer.layer_idx)
     steps = [decay, inputs, b.float().transpose(0, 1), c.float().transpose(0, 1)]
-    state, y = _scan(_selective_step, decay.new_zeros(decay.shape[1:]) if state is None else state, steps, like=inputs)
+    state, y = _scan(_selective_step, decay.new_zeros(decay.shape[1:]) if state is None else state, steps)
     cache.update_recurrent_state(state, mixer.layer_idx)
     return (y.permute(1, 2, 0) + x * mixer.D.float()[:, None]) * functional.silu(gate)
 

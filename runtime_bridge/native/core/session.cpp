@@ -46,6 +46,11 @@ void Session::require_whole() const {
   }
 }
 
+uint64_t Session::draw_key() {
+  if (!keys_) seed(std::random_device()());
+  return (*keys_)();
+}
+
 void Session::reset() {
   buffers_.clear();
   is_half_written_ = false;
@@ -57,6 +62,7 @@ Session Session::fork() const {
   twin.sidecar_dir = sidecar_dir;
   twin.signatures = signatures;
   twin.assets = assets;
+  twin.is_random = is_random;
   for (const auto& [name, buffer] : buffers_) {
     if (buffer) twin.buffers_[name] = buffer->copy();
   }

@@ -4,10 +4,10 @@ namespace pomona::mlx {
 
 mx::Dtype dtype_named(const Json& name) {
   static const std::map<std::string, mx::Dtype> dtypes = {
-      {"bool", mx::bool_},      {"uint8", mx::uint8},       {"uint16", mx::uint16},   {"uint32", mx::uint32},
-      {"uint64", mx::uint64},   {"int8", mx::int8},         {"int16", mx::int16},     {"int32", mx::int32},
-      {"int64", mx::int64},     {"bfloat16", mx::bfloat16}, {"float16", mx::float16}, {"float32", mx::float32},
-      {"float64", mx::float64},
+      {"bool", mx::bool_},      {"uint8", mx::uint8},         {"uint16", mx::uint16},   {"uint32", mx::uint32},
+      {"uint64", mx::uint64},   {"int8", mx::int8},           {"int16", mx::int16},     {"int32", mx::int32},
+      {"int64", mx::int64},     {"bfloat16", mx::bfloat16},   {"float16", mx::float16}, {"float32", mx::float32},
+      {"float64", mx::float64}, {"complex64", mx::complex64},
   };
   auto found = dtypes.find(name.get<std::string>());
   if (found == dtypes.end()) fail("it has an unknown dtype");

@@ -22,6 +22,8 @@ class Decoder {
  public:
   explicit Decoder(size_t arrays) : arrays_(arrays) {}
 
+  bool is_random = false;  // Whether any step so far draws.
+
   size_t array_count() const { return arrays_; }
   size_t symbol_count() const { return symbols_.size(); }
   size_t symbol(const Json& name);
@@ -73,6 +75,6 @@ using Builder = std::function<Step(Decoder&, const Instruction&)>;
 using Builders = std::map<std::string, Builder>;
 
 Builders primitives();  // Arrays in, one array out.
-Builders statements();  // Scalars, checks and control flow.
+Builders statements();  // Scalars, checks, control flow and draws.
 
 }  // namespace pomona::mlx

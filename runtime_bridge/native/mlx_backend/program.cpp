@@ -7,7 +7,7 @@
 namespace pomona::mlx {
 namespace {
 
-constexpr uint32_t kNewestVersion = 1;
+constexpr uint32_t kNewestVersion = 2;
 constexpr size_t kDeepestNesting = 200, kHighestRank = 32;
 
 // The parser recurses, and reserves what a list claims to need, so both are bounded before it builds anything.
@@ -87,6 +87,7 @@ Program decode_body(Bytes body) {
     program.updates.push_back({state, decoder.array(update.at(1))});
   }
   program.symbols = decoder.symbol_count();
+  program.is_random = decoder.is_random;
   return program;
 }
 

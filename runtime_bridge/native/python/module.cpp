@@ -116,6 +116,8 @@ NB_MODULE(_native, module) {
       .def("require_own_process", &Model::require_own_process)
       .def("signature", signature)
       .def("dim_orders", &Model::dim_orders)
+      .def_prop_ro("is_random", [](const Model& self) { return self.session().is_random; })
+      .def("seed", &Model::seed)
       .def("run", run)
       .def("reset", &Model::reset, Unlocked())
       .def("fork", &Model::fork, Unlocked());

@@ -14,6 +14,7 @@ from pathlib import Path
 STORED = Path(__file__).with_suffix(".json")
 
 _DTYPE = r"(?P<dtype>bool|u?int(?:8|16|32|64)|b?float16|float32|complex64|float(?=_))"
+_SPELLINGS = {"float": "float32", "float2": "complex64", "rbits": "uint32"}
 _NAME = r"(?P<name>[A-Z]\w*?)"
 # A primitive, and what the names of its kernels start with. Those of elementwise kernels have the primitive in them.
 _KERNELS = [
@@ -31,10 +32,15 @@ _KERNELS = [
     ("ArgReduce", f"argmax_{_DTYPE}"),
     ("ArgSort", f"carg_block_sort_{_DTYPE}"),
     ("Convolution", f"implicit_gemm_conv_2d_{_DTYPE}"),
+    ("FFT", r"fft_mem_\d+_(?P<dtype>float2)_float2"),
+    ("GatedDeltaUpdate", f"seq_gated_delta_{_DTYPE}"),
+    ("GatherMM", f"gemv_gather_{_DTYPE}"),
+    ("GatherQMM", f"affine_gather_qmv_{_DTYPE}"),
     ("LayerNorm", f"layer_norm{_DTYPE}"),
     ("LogSumExp", f"block_logsumexp_{_DTYPE}"),
     ("Quantize", f"affine_dequantize_{_DTYPE}"),
     ("QuantizedMatmul", f"affine_qmv_{_DTYPE}"),
+    ("RandomBits", "(?P<dtype>rbits)c"),
     ("RMSNorm", f"rms{_DTYPE}"),
     ("RoPE", f"rope_freqs_{_DTYPE}"),
     ("ScaledDotProductAttention", f"sdpa_vector_{_DTYPE}"),
@@ -54,7 +60,7 @@ def read(wheels):
         matches = list(filter(None, map(re.compile(pattern).match, names)))
         assert matches, f"No kernel's name starts with {pattern}"
         for match in matches:
-            dtype = "float32" if match["dtype"] == "float" else match["dtype"]
+            dtype = _SPELLINGS.get(match["dtype"], match["dtype"])
             found.setdefault(primitive or match["name"], set()).add(dtype)
     return {primitive: " ".join(sorted(dtypes)) for primitive, dtypes in sorted(found.items())}
 

@@ -1,9 +1,11 @@
 // The array operations that a payload may use. Each is one line: its name, its parameters, and the call to MLX.
 
+#include <mlx/fft.h>
 #include <mlx/ops.h>
 
 #include "mlx_backend/cpu/kernels.h"
 #include "mlx_backend/decoder.h"
+#include "mlx_backend/ops/experts.h"
 #include "mlx_backend/ops/fast.h"
 #include "mlx_backend/ops/sums.h"
 #include "mlx_backend/ops/views.h"
@@ -93,6 +95,8 @@ Builders primitives() {
       PRIMITIVE(take, mx::take(x, at, axis, s), A x, A at, int axis),
       PRIMITIVE(take_along_axis, mx::take_along_axis(x, at, axis, s), A x, A at, int axis),
       PRIMITIVE(gather, mx::gather(x, together(at, s), axes, sizes, s), A x, Arrays at, Ints axes, Shape sizes),
+      OWN(gather_mm), OWN(gather_qmm),
+      PRIMITIVE(fft, mx::fft::fftn(x, std::vector{axis}, mx::fft::FFTNorm::Backward, s), A x, int axis),
       PRIMITIVE(argmax, mx::argmax(x, axis, true, s), A x, int axis),
       PRIMITIVE(argmin, mx::argmin(x, axis, true, s), A x, int axis),
       PRIMITIVE(argsort, mx::argsort(x, axis, s), A x, int axis),

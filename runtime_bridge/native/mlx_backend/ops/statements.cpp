@@ -1,12 +1,16 @@
-// The steps that are no array operation: scalars, checks and control flow.
+// The steps that are no function of arrays with one result: scalars, checks, control flow and draws.
 
+#include <mlx/fast.h>
 #include <mlx/ops.h>
+#include <mlx/random.h>
 
 #include <memory>
+#include <utility>
 
 #include "mlx_backend/backend.h"
 #include "mlx_backend/decoder.h"
 #include "mlx_backend/ops/fusion.h"
+#include "mlx_backend/recording.h"
 
 namespace pomona::mlx {
 namespace {
@@ -119,6 +123,55 @@ Step loop(Decoder& d, const Instruction& step) {
   };
 }
 
+// A loop whose count the host knows, so that no turn waits for the one before. The results are the carried values,
+// which the body reads, and then the rest of what it yields, joined along the first axis.
+Step scan(Decoder& d, const Instruction& step) {
+  constexpr int kTurnsPerWait = 1024;  // Bounds the lazy graph.
+  const Json& a = step.arguments;
+  return [turn = d.symbol(a.at(0)), count = d.operand<int>(a.at(1)), initial = d.operand<Arrays>(a.at(2)),
+          body = Body(d, a.at(3)), results = step.results, stream = step.stream](Frame& frame) {
+    Arrays carried = initial(frame), pending;
+    if (carried.size() > results.size()) fail("The MLX payload is damaged: a scan has too few results.");
+    std::vector<Arrays> rows(results.size() - carried.size());
+    for (int i = 0, end = count(frame); i < end; ++i) {
+      frame.scalars[turn] = int64_t{i};
+      for (size_t k = 0; k < carried.size(); ++k) frame.arrays[results[k]] = carried[k];
+      Arrays next = body.run(frame);
+      for (size_t k = 0; k < carried.size(); ++k) carried[k] = next.at(k);
+      for (size_t k = 0; k < rows.size(); ++k) pending.push_back(rows[k].emplace_back(next.at(carried.size() + k)));
+      if ((i + 1) % kTurnsPerWait) continue;
+      pending.insert(pending.end(), carried.begin(), carried.end());
+      frame.settle(std::exchange(pending, {}));
+      allow_interruption();
+    }
+    for (auto& parts : rows) {
+      bool metal_lacks_it = !parts.empty() && parts[0].dtype() == mx::float64;
+      carried.push_back(mx::concatenate(std::move(parts), 0, metal_lacks_it ? host_stream() : stream));
+    }
+    store(frame, results, std::move(carried));
+  };
+}
+
+// From queries, keys, values, decays, betas and a state to the outputs and the last state.
+Step gated_delta(Decoder& d, const Instruction& step) {
+  return [inputs = d.operand<Arrays>(step.arguments), results = step.results, stream = step.stream](Frame& frame) {
+    Arrays x = inputs(frame);
+    Arrays made = mx::fast::gated_delta_update(x.at(0), x.at(1), x.at(2), x.at(3), x.at(4), x.at(5), {}, stream);
+    if (stream.device == mx::Device::cpu) {  // On Metal the state comes out of the same kernel.
+      recording::as_one_kernel("View", made[1], {recording::as_one_kernel("GatedDeltaUpdate", made[0], x)});
+    }
+    store(frame, results, std::move(made));
+  };
+}
+
+Step random_bits(Decoder& d, const Instruction& step) {
+  d.is_random = true;
+  return
+      [shape = d.operand<mx::Shape>(step.arguments.at(0)), results = step.results, stream = step.stream](Frame& frame) {
+        store(frame, results, {mx::random::bits(shape(frame), mx::random::key(frame.key++), stream)});
+      };
+}
+
 // A chain of elementwise steps, which Metal runs as one kernel.
 Step fused(Decoder& d, const Instruction& step) {
   auto sources = d.arrays(step.arguments.at(0));
@@ -139,9 +192,18 @@ Step fused(Decoder& d, const Instruction& step) {
 }  // namespace
 
 Builders statements() {
-  return {{"let", let},         {"size", size},   {"item", item},
-          {"require", require}, {"check", check}, {"check_indices", check_indices},
-          {"cond", cond},       {"loop", loop},   {"fused", fused}};
+  return {{"let", let},
+          {"size", size},
+          {"item", item},
+          {"require", require},
+          {"check", check},
+          {"check_indices", check_indices},
+          {"cond", cond},
+          {"loop", loop},
+          {"fused", fused},
+          {"scan", scan},
+          {"gated_delta", gated_delta},
+          {"random_bits", random_bits}};
 }
 
 }  // namespace pomona::mlx

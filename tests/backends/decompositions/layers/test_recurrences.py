@@ -1,0 +1,79 @@
+"""Scans and recurrent layers as loops."""
+
+import metal
+import pytest
+import torch
+from harness import Function, check, export, lower, on_both
+from torch import nn, randn
+from torch._higher_order_ops import associative_scan, scan
+from torch.export import Dim, _patches
+
+LENGTH = [{0: Dim("length", min=1, max=2000)}]
+
+
+@on_both
+def test_recurrent_layers_take_any_length(backend):
+    def forward(m, x):
+        with _patches.register_lstm_while_loop_decomposition(), _patches.register_gru_while_loop_decomposition():
+            return m.lstm(x), m.gru(x)
+
+    model = Function(forward, lstm=nn.LSTM(3, 5, proj_size=2), gru=nn.GRU(3, 4, bidirectional=True))
+    check(backend, model, *[(randn(n, 2, 3),) for n in (5, 1, 9)], dynamic=LENGTH)
+
+
+@on_both
+def test_stacked_layers_without_biases_from_a_given_state(backend):
+    model = Function(
+        lambda m, x, h: (m.gru(x, h), m.plain(x[0])),
+        gru=nn.GRU(3, 4, 2, bias=False, batch_first=True),
+        plain=nn.RNN(3, 2, nonlinearity="relu"),
+    )
+    check(backend, model, (randn(2, 40, 3), randn(2, 2, 4)))
+
+
+def test_the_payload_of_an_lstm_does_not_grow_with_its_length():
+    model = nn.LSTM(3, 4)
+    short, long = (len(lower("mlx", export(model, [randn(n, 1, 3)])).payloads[0]) for n in (4, 100))
+    assert long <= short + 16
+
+
+@on_both
+def test_scans_of_any_length_with_integers_and_no_wait_in_a_turn(backend, on_a_mac):
+    def forward(x):
+        def step(carried, row):
+            total, count = carried[0] * 0.5 + row, carried[1] + (row > 0).sum()
+            return (total, count), total.argmax()
+
+        def combine(a, b):
+            return a[0] * b[0], a[1] * b[0] + b[1]
+
+        return (
+            scan(step, (x.new_zeros(3), torch.zeros((), dtype=torch.int64)), x, reverse=True),
+            associative_scan(combine, (x.sigmoid(), x), 0),
+        )
+
+    lowered = check(backend, forward, *[(randn(n, 3),) for n in (4, 1, 1100)], dynamic=LENGTH)
+    if backend == "mlx":
+        assert metal.read(lowered.load(), randn(50, 3)).waits == 1
+
+
+@on_both
+@pytest.mark.parametrize("gates", [1, 4])
+def test_the_gated_delta_rule_reaches_the_backends_own_kernel(backend, gates, on_a_mac):
+    def step(state, now):
+        q, k, v, decay, beta = now
+        state = state * decay[..., None]
+        change = (v - (state * k.unsqueeze(-1)).sum(-2)) * beta[..., None]
+        state = state + k[..., None] * change[..., None, :]
+        return state, (state * q[..., None]).sum(-2)
+
+    def forward(x, state):
+        q, k, v, decay, beta = x.split([4, 4, 5, gates, 1], -1)
+        return scan(step, state, (q, k * 0.3, v, (-decay.abs()).exp(), beta[..., 0].sigmoid()))
+
+    calls = [(randn(n, 2, 3, 14 + gates), randn(2, 3, 4, 5)) for n in (6, 1)]
+    lowered = check(backend, forward, *calls, dynamic=LENGTH)
+    if backend == "mlx":
+        assert metal.read(lowered.load(), *calls[0]).kernels["GatedDeltaUpdate"] == 1
+    else:
+        assert (b"gated_delta_update" in bytes(lowered.program.buffer)) == (gates == 1)
