@@ -12,6 +12,8 @@ from pomona.errors import PomonaError
 METHOD = "task"  # A constant method, which returns the sealed descriptor as a tensor of bytes.
 TASK = Format("task descriptor", b"PTSK", 1)
 TEXT_GENERATION = "text-generation"
+# A decoder's file may have this method too. It reads a few tokens as the decoder does, and gives the logits of each.
+SCORE, MOST_SCORED = "score", 16
 
 Constant: TypeAlias = torch.Tensor | int | list[int]
 Setting: TypeAlias = "str | float | list[Setting] | dict[str, Setting] | None"

@@ -1,5 +1,6 @@
 """A language model's state, with the tokens that it holds, so that a text is read only from where it is new."""
 
+import functools
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from pomona.compile_specs.task import Decoding
+from pomona.compile_specs.task import SCORE, Decoding
 from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import Model
 
@@ -49,6 +50,7 @@ class Decoder:
     def __init__(self, model: Model, decoding: Decoding) -> None:
         self.decoding, self.passes = decoding, 0
         self._sizes = call_sizes(model, decoding)
+        self._scored = call_sizes(model, replace(decoding, method=SCORE)) if SCORE in model.methods else ()
         self._state = _State(model.fork())
         self._kept: _State | None = None
 
@@ -67,29 +69,49 @@ class Decoder:
             self._state, start = self._kept.copy(), later
         # With the last kept token as a call of its own, the copy also serves a text that differs in that token.
         stops = sorted({keep - self.decoding.is_recurrent, keep, len(tokens)})
-        try:
+        with self._afresh_if_it_fails():
             for stop in (each for each in stops if each > start):
                 for piece in pieces(start, stop, self._sizes):
-                    logits = self._call(tokens[piece.start : piece.stop], piece.start)
+                    logits = self._call(self.decoding.method, tokens[piece.start : piece.stop], piece.start)
                 start = stop
                 if stop == keep:
                     self._kept = self._state.copy()
-            if not np.isfinite(logits.max()):
-                raise PomonaError("The model's logits are not finite. Export it with a wider dtype.")
+        return logits[-1]
+
+    @functools.cached_property
+    def draft_lengths(self) -> list[int]:
+        """Those that `score` takes. They are few, so that the time of each is soon known."""
+        return [size - 1 for size in (2, 4, 8, 16) if size in self._scored]
+
+    def score(self, tokens: list[int], draft: list[int]) -> np.ndarray:
+        """The logits that follow `tokens`, and then those that follow each token of the draft, from one pass."""
+        start = self._state.start_for(tokens, self.decoding)
+        if len(tokens) - start + len(draft) not in self._scored:  # A recurrent model reads again what it has accepted.
+            start = len(tokens) - 1
+            self.read(tokens[:start])
+        with self._afresh_if_it_fails():
+            return self._call(SCORE, tokens[start:] + draft, start)[-len(draft) - 1 :]
+
+    @contextmanager
+    def _afresh_if_it_fails(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:  # Who knows what the state holds now?
             self._state, self._kept = _State(self._state.model), None
             self._state.model.reset()
             raise
-        return logits
 
-    def _call(self, ids: list[int], start: int) -> np.ndarray:
+    def _call(self, method: str, ids: list[int], start: int) -> np.ndarray:
         state, stop = self._state, start + len(ids)
         inputs = np.array([ids], np.int64), np.arange(start, stop, dtype=np.int64)
-        logits = state.model.run(self.decoding.method, *map(torch.from_numpy, inputs))
+        logits = state.model.run(method, *map(torch.from_numpy, inputs))
         state.tokens[start:] = ids
         state.last_start, state.furthest = start, max(state.furthest, stop) if start else stop
         self.passes += 1
-        return logits.float().numpy().reshape(-1, logits.shape[-1])[-1]
+        rows = logits.float().numpy().reshape(-1, logits.shape[-1])
+        if not np.isfinite(rows.max()):
+            raise PomonaError("The model's logits are not finite. Export it with a wider dtype.")
+        return rows
 
 
 class Lender:
@@ -115,9 +137,10 @@ def call_sizes(model: Model, decoding: Decoding) -> Sequence[int]:
     """How many tokens a call should have, in rising order. Core AI specializes for each new shape."""
     signature = model.signature(decoding.method)
     if not model.placements or not signature or not signature.symbols:
-        return range(1, min(decoding.chunk, _CHUNK) + 1)
+        most = signature.symbols[0].max if signature and signature.symbols else _CHUNK
+        return range(1, min(decoding.chunk, _CHUNK, most) + 1)
     listed = model.listed_sizes.get(signature.symbols[0].name)
-    return sorted(listed or (size for size in _FEW_SIZES if size <= decoding.chunk))
+    return sorted(listed or (size for size in _FEW_SIZES if size <= min(decoding.chunk, signature.symbols[0].max)))
 
 
 def pieces(start: int, stop: int, sizes: Sequence[int]) -> Iterator[range]:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TypedDict, Unpack
 
@@ -11,6 +11,7 @@ import numpy as np
 from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import Model
 from pomona.tasks.decoder import Decoder
+from pomona.tasks.drafts import Drafter, Lookup, SmallerModel
 from pomona.tasks.language import Language, Prompt
 from pomona.tasks.sampling import Sampling
 from pomona.tasks.text import Transcript
@@ -28,6 +29,8 @@ class Options(TypedDict, total=False):
     repetition_penalty: float | None
     seed: int | None
     stop: str | Sequence[str] | None
+    speculate: bool | None  # Whether to guess tokens ahead, which changes none of them. True by default.
+    draft: Model | None  # A smaller model that makes the guesses, in place of the text so far.
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,11 @@ class Request:
         self.stops = [each for each in stops if isinstance(each, str) and each]
         if len(self.stops) < len(stops):
             raise PomonaError(f"stop must be a text that is not empty, or a list of those, not {stop!r}.")
+        self.speculate, draft = asked.pop("speculate", True), asked.pop("draft", None)
+        if not isinstance(self.speculate, bool):
+            raise PomonaError(f"speculate must be True or False, not {self.speculate!r}.")
+        self.draft = None if draft is None else _draft_for(language, draft)
+        self.costs = language.costs[self.draft.path if self.draft else None]
         self.tokenizer = language.require_tokenizer() if self.stops else language.tokenizer
         self.max_tokens, self.sampling = int(most), Sampling.of(language.decoding.sampling, asked)
         self.prompt, self.lasting = language.encode(prompt)
@@ -68,13 +76,50 @@ class Request:
         decoding, seen = decoder.decoding, [*self.prompt]
         end, random = min(len(seen) + self.max_tokens, decoding.context), np.random.default_rng(self.sampling.seed)
         forgets = decoding.is_recurrent or (decoding.ring is not None and end > decoding.ring)
-        keep = self.lasting if forgets else 0
-        while len(seen) < end:
-            seen.append(self.sampling.choose(decoder.read(seen, keep), seen, random))
-            yield seen[-1]
-            if seen[-1] in decoding.stop_ids:
-                return
-            keep = 0
+        rows, draft = decoder.read(seen, self.lasting if forgets else 0)[None], list[int]()
+        with self._drafter(end, rows.shape[-1]) as drafter:
+            while True:
+                # Each token is drawn from the model's own logits, as it would be with no draft, and then compared.
+                for logits, guess in zip(rows, [*draft, None], strict=True):
+                    seen.append(self.sampling.choose(logits, seen, random))
+                    yield seen[-1]
+                    if seen[-1] in decoding.stop_ids or len(seen) == end:
+                        return
+                    if drafter:
+                        drafter.note(seen, guess)
+                    if seen[-1] != guess:
+                        break
+                rows, draft = self._pass(decoder, drafter, seen, end)
+
+    def _pass(
+        self, decoder: Decoder, drafter: Drafter | None, seen: list[int], end: int
+    ) -> tuple[np.ndarray, list[int]]:
+        """The logits that follow the text and each token of a draft, and that draft."""
+        if not drafter or not decoder.draft_lengths:
+            return decoder.read(seen)[None], []
+        chances = drafter.chances(seen, min(decoder.draft_lengths[-1], end - len(seen) - 1))
+        length, since = self.costs.best_length(chances, decoder.draft_lengths), time.perf_counter()
+        draft = drafter.draft(seen, length)
+        rows = decoder.score(seen, draft) if draft else decoder.read(seen)[None]
+        self.costs.note(length, time.perf_counter() - since)
+        return rows, draft
+
+    @contextmanager
+    def _drafter(self, end: int, vocabulary: int) -> Iterator[Drafter | None]:
+        if self.speculate and self.draft:
+            with Language.of(self.draft).lender.lend(self.draft) as decoder:
+                yield SmallerModel(decoder, vocabulary)
+        else:
+            yield Lookup(self.prompt, end) if self.speculate else None
+
+
+def _draft_for(language: Language, draft: object) -> Model:
+    if not isinstance(draft, Model):
+        raise PomonaError(f"draft must be the result of pomona.load(), not {type(draft).__name__}.")
+    own, other = language.tokenizer, Language.of(draft).tokenizer
+    if own and other and own.backend.get_vocab(False) != other.backend.get_vocab(False):
+        raise PomonaError(f"{draft.path} cannot draft for {language.path}, because their tokenizers differ.")
+    return draft
 
 
 class Stream(Iterator[str]):
@@ -152,8 +197,10 @@ def generate(model: Model, prompt: Prompt, **options: Unpack[Options]) -> Genera
 
 
 def generate_tokens(model: Model, prompt: Prompt, max_tokens: int) -> Iterator[int]:
-    """The tokens of `generate` as they come, with the likeliest taken each time."""
+    """The tokens of `generate` as they come, with the likeliest taken each time, and one pass for each."""
     language = Language.of(model)
-    request = Request(language, prompt, {"max_tokens": max_tokens, "temperature": 0, "repetition_penalty": 1})
+    request = Request(
+        language, prompt, {"max_tokens": max_tokens, "temperature": 0, "repetition_penalty": 1, "speculate": False}
+    )
     with language.lender.lend(model) as decoder:
         yield from request.tokens(decoder)

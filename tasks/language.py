@@ -3,9 +3,10 @@
 import operator
 import re
 import weakref
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias, cast
 
@@ -15,6 +16,7 @@ from pomona.compile_specs.tokenizer import Message, Tokenizer
 from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import Model
 from pomona.tasks.decoder import Lender, shared_length
+from pomona.tasks.drafts import Costs
 
 Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
 
@@ -35,6 +37,8 @@ class Language:
     decoding: Decoding
     tokenizer: Tokenizer | None
     lender: Lender  # For `generate` and `stream`.
+    # By the draft model's path. None is for drafts from the text itself.
+    costs: dict[Path | None, Costs] = field(default_factory=lambda: defaultdict(Costs))
 
     @classmethod
     def of(cls, model: Model, assumed: Decoding | None = None) -> "Language":

@@ -3,15 +3,19 @@
 import itertools
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from executorch.exir.backend.partitioner import Partitioner
 from rich.console import Group, RenderableType
+from torch.export import ExportedProgram
 
+from pomona.backends.partition.partitioner import DelegatePartitioner
+from pomona.backends.partition.state import UnsharedStateError
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.files import copy_access, destination, names_of, replacing, scratch_folder
-from pomona.compile_specs.task import Task
+from pomona.compile_specs.task import SCORE, Task
 from pomona.frontends.hub import Imported
 from pomona.frontends.quantization.loss import Loss
 from pomona.runtime_bridge.model import load
@@ -72,19 +76,25 @@ def export(
     *,
     check: bool = True,
     tolerance: float | None = None,
+    speculate: bool = True,
     progress: Callable[[str], object] = len,
 ) -> Export:
     """The check leaves out the upper end of each dynamic range, which `verify` covers, and adds the model's trials."""
     with scratch_folder(beside=path) as folder:
         staged = folder / "model.pte"
         progress(f"Lowering to {backend_name(partitioner)}")
-        lower_to_file(model.program, partitioner, staged, model.constant_methods)
+        methods = _lower(model, partitioner, staged, speculate)
         not_checked = why_not_here(partitioner) if check else "as asked"
         result = None
         if not not_checked:
             progress("Comparing with eager")
             trials = [Call(*each) for each in model.trials.items()]
-            result, _ = check_model(load(staged), model.program, partitioner, tolerance, largest=False, more=trials)
+            loaded = load(staged)
+            result, _ = check_model(loaded, model.program, partitioner, tolerance, largest=False, more=trials)
+            if result.ok and SCORE in methods:
+                loaded.reset()
+                scored, _ = check_model(loaded, methods[SCORE], partitioner, tolerance, largest=False, method=SCORE)
+                result = result if scored.ok else scored
         contents = inspect_file(staged)
         sidecars = sorted(each.name for each in folder.iterdir() if each != staged)
         ok = result is None or result.ok
@@ -109,6 +119,20 @@ def export(
         sizes,
         model.task,
     )
+
+
+def _lower(model: Imported, partitioner: Partitioner, path: Path, speculate: bool) -> dict[str, ExportedProgram]:
+    """The method that checks drafts has to share the state, and takes sizes that no list of static ones names."""
+    if (
+        speculate
+        and isinstance(partitioner, DelegatePartitioner)
+        and not getattr(partitioner, "input_enumerations", None)
+    ):
+        with suppress(UnsharedStateError):
+            lower_to_file(methods := model.methods(), partitioner, path, model.constant_methods)
+            return methods
+    lower_to_file(model.program, partitioner, path, model.constant_methods)
+    return {"forward": model.program}
 
 
 def _publish(staged: Path, sidecars: list[str], path: Path) -> None:

@@ -22,7 +22,10 @@ COREML = "CoreMLBackend"
 
 
 def lower_to_file(
-    program: ExportedProgram, partitioner: Partitioner, path: Path, constant_methods: dict[str, Any] | None = None
+    program: ExportedProgram | dict[str, ExportedProgram],
+    partitioner: Partitioner,
+    path: Path,
+    constant_methods: dict[str, Any] | None = None,
 ) -> None:
     """Sidecars go beside the file."""
     # Our partitioners see to it themselves that a buffer outside the delegate starts from its value.

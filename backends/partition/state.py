@@ -25,6 +25,10 @@ MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 WRITE_SIDE = "__written"  # Ends the name of a second input for one buffer.
 
 
+class UnsharedStateError(PomonaError):
+    """Methods share a buffer that no one delegate can hold for them."""
+
+
 class FileState:
     """The tensors that the methods of one file mutate, told apart as eager does: by their memory."""
 
@@ -95,7 +99,7 @@ class FileState:
                 )
             else:
                 continue
-            raise PomonaError(
+            raise UnsharedStateError(
                 f"The methods {' and '.join(map(repr, users))} share the mutated buffer {name!r}, but each would have "
                 f"its own copy: {cause}."
             )

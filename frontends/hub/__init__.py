@@ -11,9 +11,10 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 from pomona.compile_specs.signature import OPTIONAL_KEY
-from pomona.compile_specs.task import Constant, Task
+from pomona.compile_specs.task import SCORE, Constant, Task
 from pomona.compile_specs.tokenizer import METHOD, Tokenizer
 from pomona.frontends.failures import reported_as, require_extra
+from pomona.frontends.hub.scoring import scoring_program
 from pomona.frontends.quantization import affine
 from pomona.frontends.quantization.loss import SAMPLE, Loss
 
@@ -28,6 +29,12 @@ class Imported:
     # The inputs on which the program was found to equal the source model, in order, by what they are.
     trials: dict[str, list[Tensor]] = field(default_factory=dict)
     task: Task | None = None
+
+    def methods(self) -> dict[str, ExportedProgram]:
+        """For `to_edge_transform_and_lower`. A language model gets a second one, which checks drafts."""
+        decoding = self.task and self.task.decoding
+        scoring = decoding and scoring_program(self.program, decoding)
+        return {"forward": self.program, **({SCORE: scoring} if scoring else {})}
 
     @property
     def constant_methods(self) -> dict[str, Constant] | None:

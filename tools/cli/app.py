@@ -82,6 +82,7 @@ def _export(
     compiling: CompileFlags,
     aot: Annotated[bool, option("Add compiled bundles, on a Mac.", "--aot", panel="Compiling ahead of time")] = False,
     check: Annotated[bool, option("Compare the file with eager before it is put in place.")] = True,
+    speculate: Annotated[bool, option("Give a language model the method that checks drafts.")] = True,
     tolerance: Tolerance = None,
 ) -> "Report":
     """Lower a model to a .pte, and check it against eager."""
@@ -92,7 +93,9 @@ def _export(
     imported, partitioner = _open(terminal, model, backend, reading, lowering, config)
     from pomona.tools.export import export
 
-    return export(imported, partitioner, output, check=check, tolerance=tolerance, progress=terminal.step)
+    return export(
+        imported, partitioner, output, check=check, tolerance=tolerance, speculate=speculate, progress=terminal.step
+    )
 
 
 @command(app, "explain")

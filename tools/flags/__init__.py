@@ -120,9 +120,13 @@ class SamplingFlags:
     top_p: Annotated[float | None, _sampling("Draw from the likeliest tokens that have this much probability.")] = None
     repetition_penalty: Annotated[float | None, _sampling("Above 1, tokens that have occurred get less likely.")] = None
     seed: Annotated[int | None, _sampling("Makes the draws repeatable.", min=0)] = None
+    speculate: Annotated[bool, option("Guess tokens ahead where that saves time. The text stays the same.")] = True
+    draft: Annotated[Path | None, option("A smaller model that makes the guesses.", metavar="FILE")] = None
 
     def options(self) -> "Options":
-        return cast("Options", vars(self))
+        from pomona.tools.calling import open_file
+
+        return cast("Options", {**vars(self), "draft": self.draft and open_file(self.draft, None)})
 
 
 @dataclass(frozen=True)

@@ -144,11 +144,12 @@ def check_model(
     tolerance: float | None,
     largest: bool = True,
     more: Sequence[Call] = (),
+    method: str = "forward",
 ) -> tuple[Verification, list[list[Any]]]:
     """Call a freshly loaded model until it differs from eager. Also return the inputs of the calls that were made."""
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise PomonaError(f"The tolerance must be 0 or more, not {tolerance}.")
-    oracle, signature = Oracle(program, tolerance), model.signature()
+    oracle, signature = Oracle(program, tolerance), model.signature(method)
     checks: list[Check] = []
     made: list[list[Any]] = []
     calls = probes_for(program, partitioner).calls(has_state=not signature or bool(signature.state), largest=largest)
@@ -174,7 +175,7 @@ def check_model(
         made.append(call.inputs)
         ours = copied(call.inputs)
         try:
-            actual = call_flat(model, ours)
+            actual = call_flat(model, ours, method)
             # With no signature, ExecuTorch returns the mutated inputs first.
             found = oracle.judge(actual, ours) if signature else oracle.judge(actual[len(actual) - len(expected) :])
         except PomonaError as error:
