@@ -16,7 +16,7 @@ def scoring_program(program: ExportedProgram, decoding: Decoding) -> ExportedPro
     if not choices or most < 2:
         return None
     for node in choices:
-        node.replace_all_uses_with(node.args[0])
+        node.replace_all_uses_with(node.all_input_nodes[0])
         module.graph.erase_node(node)
     module.recompile()
     length, example = Dim("tokens", min=1, max=most), [each[..., :most].clone() for each in program.example_inputs[0]]
@@ -29,7 +29,7 @@ def scoring_program(program: ExportedProgram, decoding: Decoding) -> ExportedPro
 
 def _choices_of_the_last(module: GraphModule) -> list[Node]:
     """The slices that lead to the result. There are none if a position's logits also depend on the call's length."""
-    found, seen, pending = [], set(), [module.graph.output_node()]
+    found, seen, pending = [], set[Node](), [module.graph.output_node()]
     while pending:
         node = pending.pop()
         if node.op == "placeholder":
