@@ -5,6 +5,7 @@ import inspect
 import itertools
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.export import Dim
 from transformers.cache_utils import get_layer_types_and_kwargs
@@ -22,6 +23,7 @@ from pomona.frontends.hub.traceable import DEFAULT_CONTEXT, Limits, Traceable, T
 from pomona.frontends.quantization.loss import SAMPLE
 
 _EXAMPLE_TOKENS = 8
+_TOKENS_FOR_EXPERTS = 16  # The backends read experts where they lie, but PyTorch copies them for each token.
 _CONTEXTS = (DEFAULT_CONTEXT, 2048, 4096, 8192, 16384, 32768)
 # A cache takes all its memory with the first token. So by default it gets a share of the weights', within these ends.
 _CACHE_SHARE, _LEAST_CACHE, _MOST_CACHE = 0.2, 2**25, 2**29
@@ -29,7 +31,8 @@ _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # transformers' own
 
 
 def prepare(name: str, model: Pretrained, limits: Limits) -> Traceable:
-    limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    model = _text_half(model)
+    limit = max(getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", 0) or 0, 0) or None
     chunk = limits.context(limit)
     habits, state = _habits(model, chunk)
     if not state.layers:
@@ -58,6 +61,24 @@ def prepare(name: str, model: Pretrained, limits: Limits) -> Traceable:
     )
     example, tokenizer = (ids[:, :count].clone(), torch.arange(count)), theirs and Tokenizer.of(theirs, stop_ids)
     return Traceable(module, example, ({1: length}, {0: length}), trials, tokenizer, decoding=decoding)
+
+
+def _text_half(model: Pretrained) -> Pretrained:
+    """A multimodal model's language model in its own class, whose masks know nothing of images, if that is equal."""
+    config = model.config.get_text_config(decoder=True)
+    kind: Pretrained = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if config is model.config or kind is None:
+        return model
+    with torch.device("meta"):
+        half = kind(config).eval()
+    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    if type(decoder) is not type(half.base_model) or head is None:
+        return model
+    setattr(half, half.base_model_prefix, decoder)
+    half.set_output_embeddings(head)
+    half.generation_config, ids = model.generation_config, random_ids(model, 1, 2)
+    is_equal = torch.equal(*(each(input_ids=ids, use_cache=False).logits for each in (half, model)))
+    return half if is_equal else model
 
 
 def _habits(model: Pretrained, context: int) -> tuple[Habits, State]:
@@ -91,14 +112,15 @@ def _default_context(model: Pretrained, state: State, habits: Habits, limit: int
 def _trials(model: Pretrained, ids: Tensor, lengths: set[int], chunk: int) -> list[Trial]:
     """Read up to each of the lengths, and then one token past it. The model itself reads all anew, with no cache."""
     ends = {stop for length in lengths for stop in (length, length + 1) if stop <= ids.shape[1]}
-    return [
-        Trial(
-            f"token {stop} of a text",
-            (ids[:, start:stop], torch.arange(start, stop)),
-            model(input_ids=ids[:, :stop], use_cache=False, logits_to_keep=1).logits[:, -1:],
-        )
-        for start, stop in itertools.pairwise(sorted({1, *ends, *range(0, max(ends), chunk)}))
-    ]
+    if any(hasattr(each, "has_gate") for each in model.modules()):  # transformers marks its experts so.
+        chunk = min(chunk, _TOKENS_FOR_EXPERTS)
+    trials = []
+    for first, end in itertools.pairwise(sorted({0, 1, *ends})):
+        logits = model(input_ids=ids[:, :end], use_cache=False, logits_to_keep=end - first).logits[:, first - end :]
+        for start, stop in itertools.pairwise([*range(first, end, chunk), end]):
+            inputs = ids[:, start:stop], torch.arange(start, stop)
+            trials.append(Trial(f"token {stop} of a text", inputs, logits[:, [stop - 1 - first]]))
+    return trials
 
 
 def _windows(model: Pretrained) -> set[int]:

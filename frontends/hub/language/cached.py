@@ -30,6 +30,8 @@ class CachedLanguageModel(nn.Module):
         super().__init__()
         self.model, self.state, self.habits, self.long_from = model, State(context), habits, long_from
         model.set_attn_implementation(habits.own_attention or interfaces.ATTENTION)
+        if not habits.own_attention and model.config._attn_implementation != interfaces.ATTENTION:
+            raise interfaces.NeedsOwnAttentionError  # transformers only warns.
         # This makes the buffers, in the layers' shapes.
         self(torch.ones(1, _PROBE_TOKENS, dtype=torch.int64), torch.arange(_PROBE_TOKENS))
         self.state.reset()

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.masking_utils import causal_mask_function
 
+from pomona.errors import PomonaError
 from pomona.frontends.hub.checkpoint import Config
 from pomona.frontends.hub.language.state import Call, Span
 
@@ -65,6 +66,9 @@ class Cache(transformers.DynamicCache):
         self.stored.append((key, value, span, written))
         return written
 
+    def update_compressed_states(self, *args: object, **kwargs: object) -> Tensor:
+        raise NeedsOwnAttentionError
+
     def get_seq_length(self, layer_idx: int = 0) -> Tensor:  # type: ignore[override]
         return self.call.positions[0]
 
@@ -100,6 +104,21 @@ class WholeCache(Cache):
 
     def update(self, key: Tensor, value: Tensor, layer_idx: int, *args: object, **kwargs: object) -> tuple[Tensor, ...]:  # type: ignore[override]
         return self.store(key, value, Span())
+
+    def update_compressed_states(  # type: ignore[override]
+        self,
+        new: Tensor,
+        layer_idx: int,
+        mask: Tensor,
+        count: int,
+        group_size: int = 1,
+        name: str = "indexer",
+        **more: object,
+    ) -> Tensor:
+        """The keys by which sparse attention picks what a query sees."""
+        if group_size != 1 or any(each is not None for each in more.values()):
+            raise PomonaError("The model compresses groups of tokens into one key, which pomona has no state for.")
+        return self.call.store(Span()).write(self.call.state.layer(f"{name}{layer_idx}"), "key_cache", new)
 
 
 # Not every model hands keywords down to its attention.
