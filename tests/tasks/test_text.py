@@ -1,0 +1,19 @@
+import random
+
+from pomona.compile_specs.tokenizer import Tokenizer
+from pomona.tasks.text import Transcript
+
+from ..tools import tiny_models
+
+
+def test_the_pieces_end_before_the_first_stop_string_and_never_show_part_of_it(tmp_path):
+    theirs, draw = tiny_models.byte_tokenizer(tmp_path), random.Random(0)
+    for _ in range(300):
+        text, stop = ("".join(draw.choices("the é🍎", k=count)) for count in (12, draw.randint(1, 3)))
+        transcript, tokens, pieces = Transcript(Tokenizer.of(theirs, []), [stop, "never"]), theirs.encode(text), []
+        for token in tokens:
+            pieces.append(transcript.add(token))
+            if transcript.has_stopped:
+                break
+        assert "".join([*pieces, transcript.finish(tokens)]) == transcript.text == text.partition(stop)[0]
+        assert transcript.has_stopped == (stop in text)
