@@ -20,9 +20,14 @@ LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FOLDER = tempfile.TemporaryDirectory()
 
 
+def new_path() -> Path:
+    """For a .pte that lasts as long as the process."""
+    return Path(tempfile.mkdtemp(dir=_FOLDER.name), "model.pte")
+
+
 def lowered(exported: ExportedProgram, **options: Any) -> Path:
-    """A .pte, lowered to MLX, that lasts as long as the process."""
-    path = Path(tempfile.mkdtemp(dir=_FOLDER.name), "model.pte")
+    """A .pte, lowered to MLX."""
+    path = new_path()
     edge = to_edge_transform_and_lower(exported, partitioner=[pomona.MLXPartitioner(**options)])
     pomona.save(edge.to_executorch(), path)
     return path

@@ -1,7 +1,6 @@
 """SmolLM2-135M through PomonaMLX, against mlx-lm and against the memory's bandwidth."""
 
 import functools
-import math
 import pydoc_data.topics
 from pathlib import Path
 from typing import Any
@@ -98,37 +97,22 @@ def in_float32(model: pomona.Model, short: pomona.Model, prompt: list[int], text
     )
 
 
-def perplexity(logits: np.ndarray, following: list[int]) -> float:
-    return math.exp(torch.nn.functional.cross_entropy(torch.from_numpy(logits), torch.tensor(following)))
-
-
-def in_int4(model: pomona.Model, prompt: list[int], text: list[int], way: str) -> None:
+def in_int4(model: pomona.Model, prompt: list[int], way: str) -> None:
     other, _ = peer(bits=4)
     mine, theirs, _ = decode(model, other, prompt, 32)  # The two round their weights differently.
     detail = f"{1 / mine:.2f} against {1 / theirs:.2f} tokens/s"
     report(f"Decode, int4, rate against mlx-lm, {way}", theirs / mine, detail, at_least=1.0)
-
-    mine = perplexity(np.stack([step(model, [token], at) for at, token in enumerate(text[:-1])]), text[1:])
-    theirs = perplexity(np.array(other(mx.array([text[:-1]]))[0]), text[1:])
-    detail = f"{mine:.2f} against {theirs:.2f}, on {len(text)} tokens of Python's manual"
-    report(f"int4 perplexity against mlx-lm's int4, {way}", mine / theirs, detail, at_most=1.03)
 
 
 def main() -> None:
     tokenizer = peer()[1]
     prompt = tokenizer.encode("The history of the apple begins in the mountains of")
     text = tokenizer.encode(" ".join(pydoc_data.topics.topics["objects"].split()))[:256]
-    long, short, packed = ours(max_context=4096), ours(max_context=128), ours(max_context=512, quantize="int4")
-    size, float_size = packed.stat().st_size, long.stat().st_size
-    report(
-        "int4 file, size against float32",
-        size / float_size,
-        f"{size / 1e6:.0f} MB against {float_size / 1e6:.0f} MB",
-        at_most=0.21,
-    )
+    long, short = ours(max_context=4096), ours(max_context=128)
+    packed = ours(max_context=512, quantize="int4", calibration=False)
     for way in measuring.each_way():
         in_float32(pomona.load(long), pomona.load(short), prompt, text, way)
-        in_int4(pomona.load(packed), prompt, text, way)
+        in_int4(pomona.load(packed), prompt, way)
 
 
 if __name__ == "__main__":

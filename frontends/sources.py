@@ -1,7 +1,7 @@
 """Open whatever the user names as a model: a .pt2, an HLO or StableHLO file, or a Hugging Face id or folder."""
 
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,10 @@ from pomona.frontends import hlo
 from pomona.frontends.failures import reported_as, require_file
 from pomona.frontends.hub import Imported, import_pretrained
 from pomona.frontends.quantization import affine
+from pomona.frontends.quantization.calibration import quantized
 from pomona.frontends.quantization.loss import Loss
+from pomona.frontends.quantization.recipe import Calibration, Recipe
+from pomona.frontends.quantization.selection import select
 
 _FILE_SUFFIXES = (".pt2", ".pte", ".pt", ".pth", ".onnx", ".safetensors", *hlo.SUFFIXES)
 
@@ -33,6 +36,8 @@ class Request:
     compress: Callable[[torch.nn.Module], Any] | None = None
     rank: int | None = None
     task: str | None = None
+    bits: Mapping[str, int | str] | None = None
+    calibration: Calibration = True
 
 
 def is_pretrained(name: str) -> bool:
@@ -41,7 +46,7 @@ def is_pretrained(name: str) -> bool:
     return path.is_dir() or not (path.exists() or path.suffix.lower() in _FILE_SUFFIXES or has_slashes)
 
 
-def open_model(name: str, request: Request) -> Imported:
+def open_model(name: str, request: Request, progress: Callable[[str], object] = len) -> Imported:
     path, suffix = Path(name), Path(name).suffix.lower()
     if not name.strip():
         raise PomonaError("The model's name is empty.")
@@ -49,7 +54,7 @@ def open_model(name: str, request: Request) -> Imported:
         raise PomonaError(f"--rank is for an HLO or StableHLO file, and {name} is none.")
     if is_pretrained(name):
         given = {key: value for key, value in vars(request).items() if value is not None}
-        return import_pretrained(name, **given)
+        return import_pretrained(name, **given, progress=progress)
     require_file(path)
     if request.max_context or request.max_batch or request.compress or request.task:
         raise PomonaError(
@@ -60,14 +65,18 @@ def open_model(name: str, request: Request) -> Imported:
             f"{name} is not a model to lower. Give a .pt2 from torch.export.save, a Hugging Face id or folder, or an "
             f"HLO or StableHLO file ({', '.join(hlo.SUFFIXES)})."
         )
+    recipe = Recipe.of(request.quantize, request.group_size, request.bits, request.calibration)
+    if not isinstance(request.calibration, bool):
+        raise PomonaError(f"--calibration is for Hugging Face models. {name} has no tokenizer to read a text with.")
     program = _read_pt2(path) if suffix == ".pt2" else hlo.import_hlo(path, rank=request.rank)
     if request.dtype:
         _require_dtype(name, program, request.dtype)
-    if not request.quantize:
+    if not recipe:
         return Imported(program)
-    before = _example_outputs(program)
-    affine.quantize_weights(program, request.quantize, request.group_size)
-    return Imported(program, loss=Loss.between(before, _example_outputs(program)) if before else None)
+    selection, before = select(program, recipe), _example_outputs(program)
+    affine.replace_weights(program, quantized(selection.weights))
+    loss = Loss.between([(before, _example_outputs(program), None)]) if before else None
+    return Imported(program, loss=loss, quantized=selection.summary(None))
 
 
 def _read_pt2(path: Path) -> ExportedProgram:

@@ -18,6 +18,7 @@ from pomona.compile_specs.files import copy_access, destination, names_of, repla
 from pomona.compile_specs.task import SCORE, Task
 from pomona.frontends.hub import Imported
 from pomona.frontends.quantization.loss import Loss
+from pomona.frontends.quantization.selection import Summary
 from pomona.runtime_bridge.model import load
 from pomona.tools.contents import inspect_file
 from pomona.tools.lowering import backend_name, lower_to_file, why_not_here
@@ -41,6 +42,7 @@ class Export(Report):
     not_checked: str | None  # Why there is no check.
     sizes: list[str]  # The only ones that the file takes, for each dimension that has such a list.
     task: Task | None
+    quantized: Summary | None
 
     def __rich__(self) -> RenderableType:
         if self.check is not None and not self.ok:
@@ -61,6 +63,8 @@ class Export(Report):
                 "Beside it": ", ".join(self.sidecars),
                 "Delegated": f"{counted(self.partitions, 'partition')} on {self.backend}, {outside}",
                 "Sizes": "; ".join(self.sizes),
+                "Quantized": self.quantized,
+                "Not quantized": self.quantized and self.quantized.describe_left(),
                 "Loss": self.loss,
                 "Checked": "; ".join(made),
                 "Result": self.check.verdict if self.check else None,
@@ -118,6 +122,7 @@ def export(
         not_checked,
         sizes,
         model.task,
+        model.quantized,
     )
 
 

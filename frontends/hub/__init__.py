@@ -1,22 +1,24 @@
 """Export a Hugging Face model, by its id or from a folder: a language model, a text encoder or an image classifier."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_leaves
 
 from pomona.compile_specs.signature import OPTIONAL_KEY
 from pomona.compile_specs.task import SCORE, Constant, Task
 from pomona.compile_specs.tokenizer import METHOD, Tokenizer
 from pomona.frontends.failures import reported_as, require_extra
 from pomona.frontends.hub.scoring import scoring_program
-from pomona.frontends.quantization import affine
-from pomona.frontends.quantization.loss import SAMPLE, Loss
+from pomona.frontends.quantization.corpus import read_text
+from pomona.frontends.quantization.loss import Loss
+from pomona.frontends.quantization.recipe import Calibration, Recipe
+from pomona.frontends.quantization.selection import Summary
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Imported:
     # The inputs on which the program was found to equal the source model, in order, by what they are.
     trials: dict[str, list[Tensor]] = field(default_factory=dict)
     task: Task | None = None
+    quantized: Summary | None = None
 
     def methods(self) -> dict[str, ExportedProgram]:
         """For `to_edge_transform_and_lower`. A language model gets a second one, which checks drafts."""
@@ -57,38 +60,31 @@ def import_pretrained(
     max_batch: int = 8,
     quantize: str | None = None,
     group_size: int = 32,
+    bits: Mapping[str, int | str] | None = None,
+    calibration: Calibration = True,
     compress: Callable[[nn.Module], Any] | None = None,
+    progress: Callable[[str], object] = len,
 ) -> Imported:
     """Export a model with its natural dynamic dimensions. Its remote code is never run.
 
     The program is compared with the model in transformers, and one that differs is refused. `task` names another
     head than the model's own. `dtype` is by default the checkpoint's. `max_context` is the most tokens, by default
-    1024, or more for a language model whose cache stays small. `quantize` is "int4" or "int8". `compress` changes
-    the module in place before export, as `pomona.backends.coreai.palettize` does.
+    1024, or more for a language model whose cache stays small. `quantize` is "int3" to "int6", or "int8", and `bits`
+    has other widths, or "float", by module. `calibration` is a text file, or False to round to nearest. `compress`
+    changes the module in place before export, as `pomona.backends.coreai.palettize` does.
     """
     require_extra("hub", "transformers", f"Loading {name_or_folder} as a Hugging Face model")
-    from pomona.frontends.hub import pretrained, traceable
-    from pomona.frontends.hub.language import cached
+    from pomona.frontends.hub import compression, pretrained, traceable
 
     name = os.fspath(name_or_folder)
-    if quantize:
-        affine.check_options(quantize, group_size)
+    recipe = Recipe.of(quantize, group_size, bits, calibration)
+    source = None if isinstance(calibration, bool) else (Path(calibration), read_text(Path(calibration)))
     loaded, described = pretrained.load(name, task, dtype, traceable.Limits(max_context, max_batch))
-    module, example = loaded.module, loaded.example
-    scored: nn.Module = module
-    ids = None
-    if isinstance(module, cached.CachedLanguageModel):
-        ids = torch.tensor([loaded.tokenizer.encode(SAMPLE)[: module.state.context]]) if loaded.tokenizer else None
-        scored, example = cached.EveryPosition(module), (example[0] if ids is None else ids,)
-
-    def outputs(weights: dict[str, Tensor]) -> list[Tensor]:
-        with torch.no_grad():
-            return tree_leaves(torch.func.functional_call(scored, weights, example, tie_weights=False))
-
-    before = outputs({}) if quantize or compress else None
+    module, loss, summary = loaded.module, None, None
+    text = compression.UserText.of(*source, name, loaded) if source else bool(calibration)
     if compress:
         traceable.require_faithful(name, module, loaded.trials)
-        compress(module)
+        loss = compression.compress(loaded, compress)
     with reported_as(f"torch.export cannot trace {name}"), torch.no_grad():
         program = torch.export.export(module, loaded.example, dynamic_shapes=loaded.dynamic)
     for node in program.graph.find_nodes(op="placeholder"):
@@ -96,7 +92,7 @@ def import_pretrained(
             node.meta["custom"] = {OPTIONAL_KEY: True}
     if not compress:
         traceable.require_faithful(name, program.module(), loaded.trials)
-    packed = affine.quantize_weights(program, quantize, group_size) if quantize else {}
-    loss = before and Loss.between(before, outputs({name: each.unpack() for name, each in packed.items()}), ids)
+    if recipe:
+        summary, loss = compression.quantize(program, loaded, recipe, text, progress)
     trials = {each.label: [*each.inputs] for each in loaded.trials}
-    return Imported(program, loaded.tokenizer, loss or None, trials, described)
+    return Imported(program, loaded.tokenizer, loss, trials, described, summary)

@@ -1,6 +1,8 @@
 """Rotary embeddings whose frequencies depend on the length of the text."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -62,3 +64,16 @@ def rotate_both_ways(model: Pretrained) -> int | None:
         if threshold and getattr(module, "rope_type", None) == "longrope":
             model.set_submodule(name, _ShortAndLong(module, threshold))
     return threshold
+
+
+@contextmanager
+def short_only(model: nn.Module) -> Iterator[None]:
+    """Undo `rotate_both_ways` for a while, so that the model takes any batch of short texts."""
+    both = {name: module for name, module in model.named_modules() if isinstance(module, _ShortAndLong)}
+    for name, module in both.items():
+        model.set_submodule(name, module.short)
+    try:
+        yield
+    finally:
+        for name, module in both.items():
+            model.set_submodule(name, module)

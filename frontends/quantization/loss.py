@@ -1,5 +1,7 @@
 """What compressing a model's weights costs, against the float model."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -20,11 +22,15 @@ SAMPLE = (
 )
 
 
+Outputs = list[Tensor]
+
+
 @dataclass(frozen=True)
 class Loss:
-    """The fields after `relative_error` are for a language model with a tokenizer, on a short English text."""
+    """`text` is what it was measured on, if not the example. The fields after it are for a language model."""
 
     relative_error: float  # The norm of the change in the outputs, over the norm of the outputs.
+    text: str | None = None
     tokens: int | None = None
     float_perplexity: float | None = None
     perplexity: float | None = None
@@ -32,24 +38,34 @@ class Loss:
 
     def __str__(self) -> str:
         if not (self.perplexity and self.float_perplexity):
-            return f"the outputs on the example move by {self.relative_error:.2%} of their norm"
+            return f"the outputs on {self.text or 'the example'} move by {self.relative_error:.2%} of their norm"
         return (
             f"perplexity {self.float_perplexity:.2f} to {self.perplexity:.2f} "
-            f"({self.perplexity / self.float_perplexity - 1:+.1%}) on {self.tokens} tokens of English, "
+            f"({self.perplexity / self.float_perplexity - 1:+.1%}) on {self.tokens} tokens of {self.text}, "
             f"with the same top token at {self.same_top_token:.0%} of them"
         )
 
     @classmethod
-    def between(cls, before: list[Tensor], after: list[Tensor], ids: Tensor | None = None) -> "Loss":
-        """With `ids`, each list holds the logits of every position for them."""
-        old, new = (torch.cat([each.flatten().float() for each in outputs]) for outputs in (before, after))
-        finite = old.isfinite()
-        error = float((new - old).where(finite, 0).norm() / old.where(finite, 0).norm().clamp(min=1e-30))
-        if ids is None or ids.numel() < 2:
-            return cls(error)
-        same = float((before[0].argmax(-1) == after[0].argmax(-1)).float().mean())
-        return cls(error, ids.numel(), perplexity(before[0], ids), perplexity(after[0], ids), same)
+    def between(cls, calls: Iterable[tuple[Outputs, Outputs, Tensor | None]], text: str | None = None) -> "Loss":
+        """Each call's outputs before and after, and its tokens if those are the logits of every position for them."""
+        change, size, same, old_surprise, new_surprise, tokens, predicted = 0.0, 0.0, 0, 0.0, 0.0, 0, 0
+        for before, after, ids in calls:
+            for old, new in zip(before, after, strict=True):
+                finite = old.isfinite()
+                change += float((new.float() - old).where(finite, 0).square().sum())
+                size += float(old.float().where(finite, 0).square().sum())
+            if ids is not None:
+                same += int((before[0].argmax(-1) == after[0].argmax(-1)).sum())
+                old_surprise += surprise(before[0], ids)
+                new_surprise += surprise(after[0], ids)
+                tokens, predicted = tokens + ids.numel(), predicted + ids.numel() - 1
+        error = math.sqrt(change / max(size, 1e-60))
+        if not predicted:
+            return cls(error, text)
+        perplexities = (torch.tensor([old_surprise, new_surprise]) / predicted).exp().tolist()
+        return cls(error, text, tokens, perplexities[0], perplexities[1], same / tokens)
 
 
-def perplexity(logits: Tensor, ids: Tensor) -> float:
-    return float(torch.nn.functional.cross_entropy(logits[0, :-1].float(), ids[0, 1:]).exp())
+def surprise(logits: Tensor, ids: Tensor) -> float:
+    """The negative log likelihood of all tokens but the first."""
+    return float(torch.nn.functional.cross_entropy(logits[0, :-1].float(), ids[0, 1:], reduction="sum"))

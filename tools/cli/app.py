@@ -66,7 +66,7 @@ def _open(
     from pomona.tools.flags import partitioners
 
     partitioners.check_flags(backend, flags)
-    model = partitioners.load_model(name, reading, backend)
+    model = partitioners.load_model(name, reading, backend, terminal.step)
     return model, partitioners.make_partitioner(backend, flags, model.program, aot)
 
 
@@ -86,7 +86,7 @@ def _export(
     tolerance: Tolerance = None,
 ) -> "Report":
     """Lower a model to a .pte, and check it against eager."""
-    require_writable(output, *model_sources(model, reading.plugin))
+    require_writable(output, *model_sources(model, reading.files))
     config = compiling.config() if aot or compiling != CompileFlags() else None
     if config and lowering.backend(backend) != Backend.COREAI:
         raise PomonaError("Compiling ahead of time needs --backend coreai.")
@@ -111,7 +111,7 @@ def _explain(
     """Show the partitions, and what stays outside and why."""
     from pomona.compile_specs.files import replacing
 
-    require_writable(html, *model_sources(model, reading.plugin))
+    require_writable(html, *model_sources(model, reading.files))
     imported, partitioner = _open(terminal, model, backend, reading, lowering)
     terminal.step("Partitioning")
     report = pomona.explain(imported.program, partitioner)
@@ -136,7 +136,7 @@ def _verify(
     ] = None,
 ) -> "Report":
     """Compare with eager, and find the first operator that differs."""
-    require_writable(reproducer, *model_sources(model, reading.plugin))
+    require_writable(reproducer, *model_sources(model, reading.files))
     names = (Path(f"mismatch{f'-{number}' * (number > 1)}.pt2") for number in itertools.count(1))
     reproducer = reproducer or next(path for path in names if not os.path.lexists(path))
     imported, partitioner = _open(terminal, model, backend, reading, lowering)
@@ -255,7 +255,7 @@ def _bench(
 
     if plot:
         require_writable(
-            plot, *model_sources(model, reading.plugin), *inputs or (), *sidecars_near(Path(model), sidecar_dir)
+            plot, *model_sources(model, reading.files), *inputs or (), *sidecars_near(Path(model), sidecar_dir)
         )
         chart.format_of(plot)
     options = timing.Options(runs, prefill_tokens, inputs or (), terminal.step)

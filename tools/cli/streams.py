@@ -24,9 +24,9 @@ def _files(source: Path) -> Iterator[Path]:
     yield from (file for file in source.rglob("*") if file.suffix.lower() != ".pte")
 
 
-def model_sources(name: str, plugins: list[Path] | None) -> list[Path]:
+def model_sources(name: str, others: list[Path]) -> list[Path]:
     """A model's file or folder, and for a Hugging Face id its folder in the cache."""
-    found = [Path(name), *(plugins or ())]
+    found = [Path(name), *others]
     if not Path(name).exists():
         from huggingface_hub.constants import HF_HUB_CACHE
 

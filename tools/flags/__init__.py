@@ -27,7 +27,10 @@ class DType(StrEnum):
 
 
 class Quantization(StrEnum):
+    INT3 = "int3"
     INT4 = "int4"
+    INT5 = "int5"
+    INT6 = "int6"
     INT8 = "int8"
 
 
@@ -77,13 +80,26 @@ class ModelFlags:
         None
     )
     max_batch: Annotated[int | None, _model("Of a text encoder or an image classifier. 8 by default.", min=1)] = None
-    quantize: Annotated[Quantization | None, _model("Linears and embeddings, in groups.", case_sensitive=False)] = None
+    quantize: Annotated[Quantization | None, _model("Linears, embeddings, experts.", case_sensitive=False)] = None
     group_size: Annotated[int | None, _model("For --quantize: 32 (the default), 64 or 128.")] = None
+    bits: Annotated[
+        list[str] | None,
+        _model("For --quantize: another width, as in lm_head=8 or layers.0=float. Repeatable.", metavar="MODULE=BITS"),
+    ] = None
+    calibration: Annotated[
+        Path | None, _model("For --quantize: your own text, to calibrate and measure the loss on.", metavar="FILE")
+    ] = None
+    calibrate: Annotated[bool, _model("For --quantize. Rounding to nearest is quicker, and loses more.")] = True
     palettize: Annotated[int | None, _model("Core AI's float16 palettes, with this many bits.", metavar="BITS")] = None
     rank: Annotated[int | None, _model("The replica that will run an HLO program.", min=0)] = None
     plugin: Annotated[
         list[Path] | None, _model("A Python file to run first, for your operators and lowerings.", metavar="FILE")
     ] = None
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that are read besides the model."""
+        return [*(self.plugin or ()), *([self.calibration] if self.calibration else ())]
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import functools
 import re
 import runpy
+from collections.abc import Callable
 from typing import TypeAlias
 
 import torch
@@ -32,10 +33,14 @@ _LACKS = {
 }
 
 
-def load_model(name: str, flags: ModelFlags, backend: Backend | None) -> Imported:
+def load_model(
+    name: str, flags: ModelFlags, backend: Backend | None, progress: Callable[[str], object] = len
+) -> Imported:
     pomona.register_backends()  # Before transformers or a plugin imports mlx.
     if flags.group_size is not None and not flags.quantize:
         raise PomonaError("--group-size needs --quantize.")
+    if flags.calibration and not flags.calibrate:
+        raise PomonaError("--calibration does not go with --no-calibrate.")
     for plugin in flags.plugin or ():
         require_file(plugin)
         with reported_as(f"The plugin {plugin} failed"):
@@ -52,9 +57,30 @@ def load_model(name: str, flags: ModelFlags, backend: Backend | None) -> Importe
     quantize, group_size = flags.quantize and flags.quantize.value, 32 if flags.group_size is None else flags.group_size
     torch_dtype = getattr(torch, dtype) if dtype else None
     request = Request(
-        torch_dtype, flags.max_context, flags.max_batch, quantize, group_size, compress, flags.rank, flags.task
+        torch_dtype,
+        flags.max_context,
+        flags.max_batch,
+        quantize,
+        group_size,
+        compress,
+        flags.rank,
+        flags.task,
+        _bits(flags.bits or []),
+        flags.calibration or flags.calibrate,
     )
-    return open_model(name, request)
+    return open_model(name, request, progress)
+
+
+def _bits(entries: list[str]) -> dict[str, int | str]:
+    found: dict[str, int | str] = {}
+    for entry in entries:
+        module, _, width = (part.strip() for part in entry.rpartition("="))
+        if not module:
+            raise PomonaError(f"--bits takes MODULE=BITS, as in lm_head=8, not {entry!r}.")
+        width = width.lower().removeprefix("int")
+        found.pop(module, None)  # The last entry decides, so its place counts.
+        found[module] = int(width) if width.isdecimal() else width
+    return found
 
 
 def check_flags(backend: Backend, flags: LoweringFlags) -> None:

@@ -1,5 +1,6 @@
 """torchao's affine weights, kept packed for MLX's quantized product and embedding."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,8 @@ from pomona.backends.mlx.ir.values import Number, Value
 from pomona.backends.mlx.table import lowering
 
 _GROUPS = (128, 64, 32)  # What MLX's kernels take. A larger block is several groups with one scale.
+_WIDTHS = (2, 3, 4, 5, 6, 8)
+_PACKED_AT_ONCE = 2**20  # Codes.
 
 
 @lowering(torch.ops.torchao.dequantize_affine.default)
@@ -48,22 +51,33 @@ def _packed(
     if group is None or set(block_size[:-1]) != {1} or x.dtype.is_floating_point or not x.constant.numel():
         return None
     lowest, highest = (int(end) for end in x.constant.aminmax())
-    bits = next(n for n in (2, 4, 8) if highest - lowest < 2**n)
+    bits = next(n for n in _WIDTHS if highest - lowest < 2**n)
     lowest = max(min(lowest, -(2 ** (bits - 1))), highest - 2**bits + 1) if lowest < 0 else lowest
-    codes = (x.constant.short() - lowest).to(torch.uint8).view(*x.shape[:-1], -1, 8 // bits)
-    words = sum(codes[..., place] << (place * bits) for place in range(8 // bits))
 
     def per_group(values: torch.Tensor) -> Value:
         return g.constant(values.to(dtype).view(*x.shape[:-1], -1).repeat_interleave(block_size[-1] // group, -1))
 
     scales = scale.constant.flatten().float()
     return (
-        g.constant(words.view(torch.uint32)),  # type: ignore[union-attr]
+        g.constant(_words(x.constant, lowest, bits)),
         per_group(scales),
         per_group((lowest - zero.flatten().float()) * scales),
         group,
         bits,
     )
+
+
+def _words(codes: torch.Tensor, lowest: int, bits: int) -> torch.Tensor:
+    """Each row as one stream of bits, with the first code in the lowest."""
+    count = 8 // math.gcd(bits, 8)  # So many codes fill a whole number of bytes.
+    runs = codes.reshape(-1, count)
+    data = torch.empty(len(runs), count * bits // 8, dtype=torch.uint8)
+    for part, into in zip(runs.split(_PACKED_AT_ONCE // count), data.split(_PACKED_AT_ONCE // count), strict=True):
+        joined = torch.zeros(len(part), dtype=torch.int64)
+        for place in range(count):
+            joined.add_(part[:, place].long() - lowest, alpha=1 << place * bits)
+        into.copy_(joined.view(torch.uint8).view(-1, 8)[:, : into.shape[1]])
+    return data.view(*codes.shape[:-1], -1).view(torch.uint32)
 
 
 def quantized_product(g: Graph, x: Value, weight: Value) -> Value | None:

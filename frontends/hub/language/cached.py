@@ -62,16 +62,3 @@ class CachedLanguageModel(nn.Module):
             raise interfaces.NeedsOwnAttentionError
         call.finish()
         return logits[:, -keep:] if keep else logits  # Some models always give all.
-
-
-class EveryPosition(nn.Module):
-    """A language model's logits for a whole text. Its weights have the names that they have in the program."""
-
-    def __init__(self, cached: CachedLanguageModel) -> None:
-        super().__init__()
-        self.model, self.logits, self.reset = cached.model, cached.logits, cached.state.reset
-
-    def forward(self, ids: Tensor) -> Tensor:
-        result = self.logits(ids, torch.arange(ids.shape[1]), keep=0)
-        self.reset()
-        return result

@@ -192,7 +192,7 @@ def test_remote_code_is_never_run(tmp_path):
         ({}, {"task": "poetry"}, "one of text-generation"),
         ({}, {"task": "fill-mask"}, "for fill-mask not"),
         ({}, {"max_context": 65}, "from 2 to 64 tokens"),
-        ({}, {"quantize": "int3"}, "int4 or int8"),
+        ({}, {"quantize": "int7"}, "int3, int4, int5, int6, int8"),
         ({}, {"quantize": "int4", "group_size": 7}, "32, 64, 128"),
     ],
 )
