@@ -82,7 +82,9 @@ class OperatorTable:
         for leaf in tree_leaves(values):
             dtype = leaf.dtype if isinstance(leaf, torch.Tensor) else leaf
             if isinstance(dtype, torch.dtype) and dtype not in self.dtypes:
-                kind = Kind.FLOAT64 if dtype == torch.float64 else Kind.COMPLEX if dtype.is_complex else Kind.DTYPE
+                if dtype.is_complex:
+                    return Reason(Kind.COMPLEX, f"{self.name} has no lowering for it on complex numbers")
+                kind = Kind.FLOAT64 if dtype == torch.float64 else Kind.DTYPE
                 return Reason(kind, f"{self.name} has no {str(dtype).removeprefix('torch.')}")
         return None
 

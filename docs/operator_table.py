@@ -19,9 +19,23 @@ INTRODUCTION = """\
 operators first, as is anything that PyTorch decomposes and this page does not list. Support is judged for each node,
 by its arguments and dtypes, so ask `pomona.explain` about a model. A row covers the overloads that it names.
 
+## Families
+
+| Family | What is lowered | Limits |
+| --- | --- | --- |
+| Experts | `_grouped_mm`, and a product with `weights[chosen]`, read only the chosen weights, packed ones too. | Rows past the last group are zeros. |
+| Recurrences | `scan`, `associative_scan`, LSTM, GRU and RNN are one loop, and no turn waits for the one before. A `scan` of the gated delta rule is each backend's own kernel. | `associative_scan` goes row by row. A dynamic length exports only under the patches of `torch.export._patches`, and cannot come from the data. |
+| Complex numbers | Arithmetic, views, `polar`, FFTs of any length over any axes, `stft` and `istft`. A RoPE whose `polar` factors are computed from positions is the fused kernel. | An infinite part may give NaN where eager gives an infinity. Core AI has no FFT: it multiplies matrices, and a dynamic length over 512 costs what its maximum does. |
+| Random numbers | Uniform, normal, exponential, Bernoulli, `multinomial`, `randint` and `randperm`, with their `_like` forms. They follow `torch.manual_seed`, or `pomona::seed` in C++. | The distribution is eager's, and the numbers are not. For Core AI the CPU makes the uniform draws. |
+| Linear algebra | Inverse, solve, determinant, Cholesky and triangular solves, in batches. A singular or indefinite matrix raises. | One turn of a loop for each column, which suits small matrices. No complex determinant. |
+| Detection | torchvision's `nms`, `roi_align` and `deform_conv2d`. | `nms` compares every pair of boxes. |
+| Quantized graphs | PT2E, static and dynamic, and torchao's activation quantization. Weights keep their integers. | Products are in floats, as in eager. A value on the edge of two steps may round to the other. |
+
+## Table
+
 | Operator | Overloads | MLX | Core AI |
 | --- | --- | --- | --- |
-"""
+"""  # noqa: E501
 
 
 def support(table: OperatorTable, op: object) -> str:

@@ -20,6 +20,7 @@ BACKENDS = ["mlx", "coreai"]
 on_both = pytest.mark.parametrize("backend", BACKENDS)
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+TOLERANCES |= {dtype.to_complex(): TOLERANCES[dtype] for dtype in (torch.float64, torch.float32)}
 
 
 class Function(torch.nn.Module):

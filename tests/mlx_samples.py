@@ -7,6 +7,7 @@ import zlib
 import msgpack
 import torch
 from harness import Function, export
+from torch._higher_order_ops import scan
 from torch.export import Dim
 
 HEADER = 16
@@ -68,3 +69,13 @@ def mutations(payload, count):
             yield sealed(
                 payload, scrambled(body, rng) if number % 3 == 1 else msgpack.packb(_with_one_value_replaced(data, rng))
             )
+
+
+def steps_of_version_2(x, chosen):
+    """A scan, a product by experts, a transform, a complex result and a draw that cannot change anything."""
+    _, rows = scan(lambda state, row: (state * 0.5 + row, state + row), torch.zeros(4), x)
+    weights = torch.arange(48.0).sin().view(3, 4, 4) + x[0]
+    return torch.fft.fft(rows[:, None].bmm(weights[chosen])), torch.rand(2) < 1
+
+
+CALL_OF_VERSION_2 = torch.arange(8.0).cos().view(2, 4), torch.tensor([2, 0])

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import pomona
+from pomona.backends.decompositions import PAIRS
 from pomona.backends.partition.decompose import standard_decompositions
 from pomona.backends.partition.unrunnable import StuckError
 
@@ -26,6 +27,7 @@ DTYPES = [
     torch.uint8,
     torch.bool,
     torch.float64,
+    torch.complex64,
 ]
 
 # Operators whose result eager itself leaves open.
@@ -61,6 +63,7 @@ ROWWISE = {
 
 # Eager runs these in place of operators that export keeps, or decomposes in another way.
 _EAGER_KERNELS = {"native_batch_norm", "resize", "_local_scalar_dense", "__lshift", "__rshift", "_fused_rms_norm"}
+_EAGER_KERNELS |= {"_linalg_solve_ex", "_linalg_check_errors"}
 
 
 @functools.cache
@@ -72,7 +75,7 @@ def operators():
 
 @functools.cache
 def _known_names(table):
-    known = (*table.lowerings, *table.decompositions, *standard_decompositions())
+    known = (*table.lowerings, *table.decompositions, *PAIRS.decompositions, *standard_decompositions())
     return {op.__name__.split(".")[0] for op in known} | _EAGER_KERNELS
 
 
@@ -119,9 +122,7 @@ class Sample:
         is_random = any(
             torch.Tag.nondeterministic_seeded in op.tags and "attention" not in str(op) for op in recorder.seen
         )
-        is_real = all(
-            torch.is_tensor(x) and x.layout == torch.strided and not x.is_complex() for x in results + self.tensors
-        )
+        is_dense = all(torch.is_tensor(x) and x.layout == torch.strided for x in results + self.tensors)
         if self.info.name in ("argwhere", "nonzero") and not self.tensors[0].dim():
             return False  # ExecuTorch cannot plan a result of shape [n, 0].
         if (
@@ -129,7 +130,7 @@ class Sample:
             and self.tensors[0].numel() < torch.broadcast_tensors(*self.tensors)[0].numel()
         ):
             return False  # torch.export bounds the result by the input's size before broadcasting, and asserts that.
-        return bool(results) and is_real and not is_random and used <= _known_names(table)
+        return bool(results) and is_dense and not is_random and used <= _known_names(table)
 
 
 def samples(backend, name, dtype, count):
@@ -161,6 +162,8 @@ def _extreme_samples(info, dtype, ordinary):
     """OpInfo's own values are small and finite. These are not: each of them, each pair, or a few in each row."""
     from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
 
+    if dtype.is_complex:  # Eager's own kernels disagree about infinite parts.
+        return []
     values = _extremes(dtype)
     values = values[values.isfinite()] if info.name in TO_INTEGER else values
     if isinstance(info, BinaryUfuncInfo | UnaryUfuncInfo):

@@ -15,12 +15,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from pomona.backends.coreai.int64.bounds import REARRANGING, name_of, sources_read
 from pomona.backends.coreai.int64.intervals import INT32, Interval
 from pomona.backends.coreai.int64.narrowing import BOUNDS
+from pomona.backends.coreai.ir import counts
 from pomona.backends.coreai.ir.bindings import ir, narrowed, ops, tensor_type
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.shapes.caches import CacheUse, distinct
 from pomona.backends.coreai.table import TABLE
-from pomona.backends.fx.operators import operator_name, walk
+from pomona.backends.fx.operators import example_arguments, operator_name, walk
 from pomona.backends.fx.programs import constants, placeholders, tensor_named, user_inputs, user_outputs, writers
 from pomona.backends.fx.shapes import may_be_equal
 from pomona.backends.fx.sizes import SYMBOLIC
@@ -63,7 +64,10 @@ def emit_function(g: Graph, name: str, program: ExportedProgram, state: Mapping[
         g.filled |= {node: limit.most for node, limit in use.limits.items()}
         g.slices = use.slices
         run(g, program.graph_module, env)
-        outputs = {output_name(index): env[node] for index, node in enumerate(user_outputs(program))}
+        outputs = {
+            output_name(index): counts.trimmed(g, env[node], node.meta["val"])
+            for index, node in enumerate(user_outputs(program))
+        }
         failed = g.checks.failed
         for node in filter(names.__contains__, written):
             new = g.broadcast(env[written[node]].to(env[node].dtype), env[node].shape)
@@ -116,11 +120,13 @@ def run(g: Graph, module: GraphModule, env: dict[Node, Any]) -> None:
     walk(module, env, lambda node, tensor: _describe(g, g.constant(tensor), node), lambda node: _lower(g, node, env))
 
 
-def argument(g: Graph, node: object, env: Mapping[Node, Any]) -> Any:
+def argument(g: Graph, node: object, env: Mapping[Node, Any], is_size: bool = False) -> Any:
     """What a lowering gets for `node`. A number is computed from its expression, and only where it is used."""
     if not isinstance(node, Node):
         return node
-    return g.scalars.value(node.meta["val"]) if is_scalar(node) else env[node]
+    if not is_scalar(node):
+        return env[node]
+    return g.scalars.value(counts.held(node.meta["val"]) if is_size else node.meta["val"])
 
 
 def _lower(g: Graph, node: Node, env: dict[Node, Any]) -> object:
@@ -132,9 +138,14 @@ def _lower(g: Graph, node: Node, env: dict[Node, Any]) -> object:
     if all(shape is not None and 0 in shape for shape in shapes):
         results: Any = [None] * len(fakes)
     else:
-        args, kwargs = map_arg((node.args, node.kwargs), lambda source: argument(g, source, env))
+        sizes = (
+            tree_leaves([each for each in node.args if isinstance(each, list)])
+            if node.target in counts.TAKE_SIZES
+            else []
+        )
+        args, kwargs = map_arg((node.args, node.kwargs), lambda source: argument(g, source, env, source in sizes))
         g.node, g.result = node, fake
-        results = _call(g, node, args, kwargs)
+        results = counts.guarded(g, node.target, example_arguments(node)[0], args, lambda: _call(g, node, args, kwargs))
         if is_scalar(node):
             return None
         results = list(results) if isinstance(fake, list | tuple) else [results]
@@ -173,10 +184,7 @@ def _fit(g: Graph, node: Node, result: object, fake: Any, shape: Sequence[object
     if not isinstance(result, Value) or not may_be_equal(result.shape, shape):
         found = getattr(result, "shape", result)
         raise Unsupported(f"the lowering of {operator_name(node.target)} gave {found!r} for the shape {shape}")
-    value = _describe(g, g.retype(result.to(fake.dtype), shape), node, fake)
-    if node.target in TABLE.sized_by_data:
-        g.scalars.learn_sizes(value)
-    return value
+    return _describe(g, g.retype(result.to(fake.dtype), shape), node, fake)
 
 
 def _keeps_values(node: Node, operand: Value) -> bool:

@@ -13,7 +13,7 @@ from pomona.backends import passes
 from pomona.backends.coreai.assets import aot, storage
 from pomona.backends.coreai.defaults import fusions
 from pomona.backends.coreai.int64 import narrowing
-from pomona.backends.coreai.ir import scalars
+from pomona.backends.coreai.ir import counts, scalars
 from pomona.backends.coreai.neural_engine.obstacles import obstacle
 from pomona.backends.coreai.preprocess import PomonaCoreAI
 from pomona.backends.coreai.shapes import enumerations
@@ -113,13 +113,15 @@ class CoreAIPartitioner(DelegatePartitioner):
 
 
 def _crossing_numbers(nodes: list[Node]) -> dict[Node, str]:
-    """The nodes that need a symbolic number which follows from no tensor of their partition."""
+    """The nodes that need a number which follows from no tensor of their partition, or a count from outside."""
     inside, refused = set(nodes), dict[Node, str]()
     fakes = [source.meta.get("val") for node in nodes for source in node.all_input_nodes if source not in inside]
     tensors = [fake for fake in tree_leaves(fakes) if isinstance(fake, torch.Tensor)]
     known = scalars.known_from(size for tensor in tensors for size in tensor.shape)
     for node in nodes:
         known |= scalars.known_from(scalars.made_by(node, TABLE.sized_by_data))
+        if counts.counts_in([source.meta.get("val") for source in node.all_input_nodes if source not in inside]):
+            refused[node] = Reason(Kind.DATA_DEPENDENT, "its operand comes from outside Core AI, and may be empty")
         for source in filter(is_scalar, node.all_input_nodes):
             fake = source.meta.get("val")
             if scalars.refusal(fake) or not scalars.is_derivable(to_expression(fake), known):

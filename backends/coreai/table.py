@@ -5,10 +5,9 @@ from collections.abc import Callable
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from pomona.backends.coreai.ir import scalars
+from pomona.backends.coreai.ir import counts, scalars
 from pomona.backends.coreai.ir.bindings import SIGNED, UNSIGNED
 from pomona.backends.decompositions import SHARED
 from pomona.backends.fx.sizes import SYMBOLIC, to_sympy
@@ -39,27 +38,17 @@ class CoreAITable(OperatorTable):
             return self.dtype_refusal(args) or scalars.refusal(result)
         operands, results = _tensors((args, kwargs)), _tensors(result)
         if op in self.lowerings and results and all(map(is_empty, results)):
-            return self.dtype_refusal((args, kwargs, result)) or _sized_by_data(results)
-        if op in self.lowerings and (reason := self._shape_refusal(op, operands, results)):
+            return self.dtype_refusal((args, kwargs, result)) or counts.refusal(op, args, result)
+        if op in self.lowerings and (reason := counts.refusal(op, args, result) or self._empty_refusal(op, operands)):
             return self.dtype_refusal((args, kwargs, result)) or reason
         if op in self.lowerings and is_computed_ahead(tree_leaves((args, kwargs))):
             return self.dtype_refusal((args, kwargs, result))
         return super().refusal(op, args, kwargs, result)
 
-    def _shape_refusal(self, op: Operator, operands: list[torch.Tensor], results: list[torch.Tensor]) -> str | None:
-        if reason := _sized_by_data(operands if op in self.sized_by_data else operands + results):
-            return reason
+    def _empty_refusal(self, op: Operator, operands: list[torch.Tensor]) -> str | None:
         if any(map(is_empty, operands)) and op not in self.takes_empty and not is_computed_ahead(operands):
             return Reason(Kind.EMPTY, "Core AI cannot read an empty tensor")
         return None
-
-
-def _sized_by_data(tensors: list[torch.Tensor]) -> str | None:
-    """Core AI's runtime aborts when a dynamic size turns out to be 0, and the host cannot check one of these."""
-    sizes = (size for tensor in tensors for size in tensor.shape if not isinstance(size, int))
-    if any(map(free_unbacked_symbols, sizes)):
-        return Reason(Kind.DATA_DEPENDENT, "a size depends on the data, and Core AI cannot run if it is 0")
-    return None
 
 
 def is_empty(tensor: torch.Tensor) -> bool:

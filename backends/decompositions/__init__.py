@@ -1,11 +1,6 @@
 """Decompositions into plain operators that both backends use, by family."""
 
-from pomona.backends.decompositions import (
-    arithmetic,
-    gathers,
-    layers,
-    pooling,
-    sampling,
-    statistics,
-)  # They fill the table.
+# They fill the tables.
+from pomona.backends.decompositions import arithmetic, draws, gathers, layers, numerics, pooling, sampling, statistics
+from pomona.backends.decompositions.numerics.pairs import PAIRS
 from pomona.backends.decompositions.registry import OPTIONAL, SHARED

@@ -1,6 +1,5 @@
 """The calls that ExecuTorch's kernels get wrong or reject, each with its repair. The OpInfo sweep finds them."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -32,6 +31,8 @@ fault(aten.max_pool2d_with_indices.default, aten.sign.default, when=lambda x, *r
 fault(aten.arange.start_step, when=_counts_in_floats)
 fault(aten.as_strided.default, when=lambda x, *rest: not is_contiguous(x))  # Outside, `x` becomes row-major.
 fault(aten.hardtanh.default, when=lambda x, low=-1, high=1: x.dtype == torch.uint8 and low < 0)  # It raises.
+fault(aten._fft_r2c.default, aten._fft_c2r.default)  # They take only some axes and lengths.
+fault(aten.randn.default)  # It takes no seed.
 fault(aten.nonzero.default, when=lambda x: x.dim() > 0)  # Not itself, but what reads its result.
 
 # These compute in a float that is too narrow.
@@ -108,32 +109,6 @@ def _in_one_dtype(op: Expansion, x: Tensor, y: Tensor, **options: Number) -> Ten
 
 for _op in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor):
     repair(_op, when=_narrows_a_scalar)(partial(_in_one_dtype, _op))
-
-
-@repair(aten.abs.default, when=Tensor.is_complex)
-def magnitude(x: Tensor) -> Tensor:
-    parts = torch.view_as_real(x).abs()
-    largest = parts.amax(-1)  # Dividing by it keeps the squares in range.
-    length = largest * (parts / largest[..., None]).square().sum(-1).sqrt()
-    return torch.where((largest == 0) | largest.isinf(), largest, length)
-
-
-def _is_traced_strided(x: Tensor, dim: Sequence[int], *rest: object) -> bool:
-    """torch gives a transform a row-major result only over the last axes, and the kernels can write no other."""
-    return list(dim) != list(range(x.dim() - len(dim), x.dim()))
-
-
-def _over_last_axes(op: Expansion, x: Tensor, dim: Sequence[int], normalization: int, option: int) -> Tensor:
-    last = list(range(x.dim() - len(dim), x.dim()))
-    if option is False:  # Both sides of a real signal's spectrum, which nothing can compute.
-        return NotImplemented
-    return op(x.movedim(tuple(dim), tuple(last)), last, normalization, option).movedim(tuple(last), tuple(dim))
-
-
-for _op in (aten._fft_r2c.default, aten._fft_c2r.default):
-    repair(_op, when=lambda x, dim, norm, option: option is False or _is_traced_strided(x, dim))(
-        partial(_over_last_axes, _op)
-    )
 
 
 def _shift(*operands: Tensor | Number, left: bool) -> Tensor:

@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 from torch.utils._pytree import tree_leaves
 
 from pomona.backends.decompositions.layers.recurrences import LOOPS, scan
+from pomona.backends.decompositions.numerics.pairs import has_complex
 from pomona.backends.fx.effects import written
 from pomona.backends.fx.nodes import (
     MAYBE_IDENTITIES,
@@ -24,6 +25,7 @@ from pomona.backends.fx.nodes import (
     with_copies,
 )
 from pomona.backends.fx.operators import bodies, example_arguments
+from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.passes import Rewriter, Rule, rule
 from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import Operator
@@ -60,8 +62,7 @@ def separate_written_value(rewriter: Rewriter, node: Node) -> Node | None:
 @rule({*LOOPS, torch.ops.higher_order.scan}, required=True)
 def make_loop(rewriter: Rewriter, node: Node) -> Node | None:
     """Have the node call a Python function, which the next tracing goes through."""
-    operands = tree_leaves(example_arguments(node))
-    if node.target not in LOOPS and not any(isinstance(x, torch.Tensor) and x.is_complex() for x in operands):
+    if node.target not in LOOPS and not has_complex(example_arguments(node)):
         return None
     expand, steps = LOOPS.get(node.target, scan), [Interpreter(body).run for body in bodies(node)]
 
@@ -69,6 +70,19 @@ def make_loop(rewriter: Rewriter, node: Node) -> Node | None:
         return expand(*steps, *args)
 
     node.target, node.args = loop, node.args[len(steps) :]  # torch would take a body here for a weight.
+    return node
+
+
+@rule(None, required=True)
+def let_few_boxes_survive(rewriter: Rewriter, node: Node) -> Node | None:
+    """torchvision tells export that `nms` keeps at least 2 boxes. Its decomposition finds the count anew."""
+    if str(node.target) != "torchvision.nms.default" or not node.meta.pop("unbacked_bindings", None):
+        return None
+    count = to_sympy(val(node).shape[0])
+    for check in rewriter.graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+        test = check.args[0]
+        if op_of(test) is operator.ge and test.args[1] == 2 and to_sympy(val(test.args[0])) == count:
+            rewriter.graph.erase_node(check)
     return node
 
 

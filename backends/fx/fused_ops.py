@@ -100,6 +100,13 @@ def _fft(x: Tensor, bins: int) -> Tensor:
     return torch.view_as_real(torch.fft.fft(signal)[..., :bins])
 
 
+def _survivors(hides: Tensor) -> Tensor:
+    kept = hides.new_ones(hides.shape[0])
+    for place, row in enumerate(hides):
+        kept &= ~(row & kept[place])
+    return kept
+
+
 # Rotate-half over the whole last axis of x. cos and sin have the dtype of x, and broadcast to its shape.
 ROPE = _define("rope(Tensor x, Tensor cos, Tensor sin) -> Tensor", _rope)
 # x is [B, H, L, D], positions are integers [1 or B, L], and inv_freq is float32 [R / 2]. Features past R pass through.
@@ -130,3 +137,13 @@ GATED_DELTA = _define(
 )
 # The first `bins` terms of a Fourier transform, unscaled. x is [..., n, 2] for a complex signal, and else [..., n, 1].
 FFT = _define("fft(Tensor x, SymInt bins) -> Tensor", _fft, lambda x, bins: x.new_empty(*x.shape[:-2], bins, 2))
+# `view_as_complex` as a copy. ExecuTorch cannot trace torch's own where a weight may want a gradient.
+AS_COMPLEX = _define(
+    "as_complex(Tensor pairs) -> Tensor",
+    lambda pairs: torch.complex(pairs[..., 0], pairs[..., 1]),
+    lambda pairs: pairs.new_empty(pairs.shape[:-1], dtype=pairs.dtype.to_complex()),
+)
+# Which items no surviving item hides, where hides[i, j] is true only for i < j. A backend repeats "keep what nothing
+# kept hides" until nothing changes. ExecuTorch could not retrace that as a `while_loop` if the data decides the count.
+SURVIVORS = _define("survivors(Tensor hides) -> Tensor", _survivors, lambda hides: hides.new_empty(hides.shape[0]))
+del PLAIN_FORMS[AS_COMPLEX], PLAIN_FORMS[SURVIVORS]  # Neither can be traced into anything plainer.

@@ -25,6 +25,10 @@ def may_be_equal(a: Sequence[object], b: Sequence[object]) -> bool:
     return len(a) == len(b) and all(x == y for x, y in zip(a, b, strict=True) if type(x) is type(y) is int)
 
 
+def upper_bound(size: Any) -> float:
+    return size if isinstance(size, int) else float(size.node.shape_env.bound_sympy(size.node.expr).upper)
+
+
 def is_one(size: Size) -> bool:
     return isinstance(size, int) and size == 1
 

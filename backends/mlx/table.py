@@ -18,8 +18,13 @@ DTYPES = {
 
 
 class MLXTable(OperatorTable):
+    def __init__(self) -> None:
+        super().__init__("MLX", DTYPES, SHARED)
+        self.takes_complex: set[Operator] = set()  # They go between complex64 and pairs of float32.
+
     def refusal(self, op: Operator, args: Args, kwargs: Kwargs, result: object = None) -> str | None:
-        reason = super().refusal(op, args, kwargs, result)
+        is_bridge = op in self.takes_complex and args[0].dtype in (torch.float32, torch.complex64)
+        reason = None if is_bridge else super().refusal(op, args, kwargs, result)
         if reason or isinstance(op, HigherOrderOperator):  # The nodes of its bodies are judged instead.
             return reason
         g = Graph()
@@ -34,7 +39,7 @@ class MLXTable(OperatorTable):
         return None
 
 
-TABLE = MLXTable("MLX", DTYPES, SHARED)
+TABLE = MLXTable()
 lowering = TABLE.lowering
 
 

@@ -49,7 +49,9 @@ def _folded(node: Node, args: Args, kwargs: Kwargs) -> torch.Tensor | None:
     if not isinstance(op, OpOverload) or op.namespace != "aten" or not isinstance(expected, torch.Tensor):
         return None
     arrays = list(nested(arguments, Value))
-    if "empty" in op._opname or any(x.constant is None for x in arrays) or list(nested(arguments, sympy.Basic)):
+    if "empty" in op._opname or torch.Tag.nondeterministic_seeded in op.tags:
+        return None
+    if any(x.constant is None for x in arrays) or list(nested(arguments, sympy.Basic)):
         return None
     sizes = [expected.numel(), *(numel(x.shape) for x in arrays)]
     if not all(isinstance(size, int) and size <= _FOLDED_ELEMENTS for size in sizes):

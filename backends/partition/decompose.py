@@ -8,7 +8,8 @@ from torch.export import ExportedProgram
 from torch.fx import traceback
 
 from pomona.backends import fallback
-from pomona.backends.decompositions import OPTIONAL
+from pomona.backends.decompositions import OPTIONAL, PAIRS
+from pomona.backends.decompositions.numerics.pairs import has_complex
 from pomona.backends.fx.operators import graphs
 from pomona.backends.fx.tags import reason_in
 from pomona.backends.private.of_executorch import default_decompositions
@@ -29,6 +30,8 @@ def decompose(program: ExportedProgram, table: OperatorTable) -> ExportedProgram
     special |= table.lowerings.keys() & standard.keys()
     nodes = [node for part in graphs(program.graph_module) for node in part.graph.nodes]
     special |= {node.target for node in nodes if str(node.target) in OPTIONAL}
+    if has_complex([node.meta.get("val") for node in nodes]):
+        special |= PAIRS.decompositions.keys()
     routes = {op: functools.partial(_expand, table, op) for op in special if isinstance(op, OpOverload)}
     return program.run_decompositions({**standard, **routes})
 
@@ -43,6 +46,8 @@ def _expand(table: OperatorTable, op: OpOverload, /, *args: object, **kwargs: ob
 
 def _sources(table: OperatorTable, op: OpOverload, args: Args, kwargs: Kwargs) -> Iterator[dict[Operator, Expansion]]:
     """The decompositions that may expand this call, in the order in which they get their turn."""
+    if op in PAIRS.decompositions and has_complex((args, kwargs)):
+        yield PAIRS.decompositions
     yield fallback.EDGE.decompositions
     stays_outside = reason_in(traceback.get_current_meta()) or table.dtype_refusal((args, kwargs))
     if not stays_outside and op in table.lowerings and _is_accepted(table, op, args, kwargs):

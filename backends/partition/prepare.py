@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from pomona.backends import fallback
-from pomona.backends.fallback import layouts, rules
+from pomona.backends.fallback import detours, layouts, rules
 from pomona.backends.fx.operators import graphs, shielded
 from pomona.backends.fx.programs import constants
 from pomona.backends.fx.tags import do_not_delegate, is_tagged, tag_reason
@@ -16,7 +16,7 @@ from pomona.backends.partition.exclusions import Exclusions
 from pomona.backends.partition.plan import Plan, calls, is_scalar, with_bodies
 from pomona.backends.partition.unrunnable import without_kernel
 from pomona.backends.passes import Rewriter, Rule
-from pomona.backends.passes.engine import mend
+from pomona.backends.passes.engine import fuse, mend
 from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import OperatorTable
 
@@ -49,10 +49,11 @@ def _keep_outside(reasons: dict[Node, str]) -> None:
 
 def decomposed(program: ExportedProgram, table: OperatorTable, make_plan: Planner) -> tuple[ExportedProgram, Plan]:
     """With each node in a form that the backend takes, or else in one that ExecuTorch's kernels get right."""
-    mend(program, rules.index_by_tensor)
+    mend(program, rules.index_by_tensor, rules.let_few_boxes_survive)
     is_row_major = False
     while True:
         program = decompose(program, table)
+        fuse(program, [detours.DropDetoursPass()])
         mend(
             program, rules.drop_metadata_check, rules.drop_copy_hint, rules.keep_scalar_exact, rules.copy_viewed_operand
         )

@@ -28,7 +28,8 @@ class Source:
     @classmethod
     def of(cls, node: Node) -> "Source | None":
         """The innermost frame outside torch itself, or else the innermost."""
-        frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
+        found = _FRAME.finditer(node.meta.get("stack_trace") or "")
+        frames = [frame for frame in found if not frame["file"].startswith("<eval_with_key>")]  # Generated code.
         frames = [frame for frame in frames if not frame["file"].startswith(_TORCH)] or frames
         return cls(frames[-1]["file"], int(frames[-1]["line"]), frames[-1]["code"] or "") if frames else None
 
@@ -48,7 +49,8 @@ class Refusal:
     @classmethod
     def of(cls, node: Node, reason: str) -> "Refusal":
         module = (module_paths(node) or [""])[-1]
-        return cls(node.name, operator_name(node.target), str(reason), module, Source.of(node), kind_of(reason))
+        op = node.args[1] if node.target is torch.ops.higher_order.with_effects else node.target  # Export's wrapper.
+        return cls(node.name, operator_name(op), str(reason), module, Source.of(node), kind_of(reason))
 
 
 def module_paths(node: Node) -> list[str]:

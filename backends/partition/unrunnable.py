@@ -48,8 +48,12 @@ def mark(plan: Plan) -> None:
 
 
 def _not_held(node: Node) -> Refusal | None:
-    reason = why_not_held(node.meta.get("val"))
-    return Refusal.of(node, reason) if reason else None
+    """It names the call that the size comes from, and not a view that only hands it on."""
+    if not (reason := why_not_held(node.meta.get("val"))):
+        return None
+    while earlier := next((each for each in node.all_input_nodes if why_not_held(each.meta.get("val"))), None):
+        node, reason = earlier, why_not_held(earlier.meta["val"]) or reason
+    return Refusal.of(node, reason)
 
 
 def require_none(program: ExportedProgram) -> None:

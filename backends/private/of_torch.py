@@ -7,8 +7,11 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher  # Without it, many operators fix a symbolic size.
 from torch._export.verifier import SpecViolationError  # What ExecuTorch's verifier raises.
 from torch._guards import detect_fake_mode  # A new fake tensor has to be in its graph's own mode.
+from torch._inductor.decomposition import (
+    decompositions as decomposition_table,
+)  # Where torchao keeps the plain forms of its operators.
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket  # Operators have no public types.
-from torch._refs import linspace  # A decomposition that calls the operator itself would never end.
+from torch._refs import istft, linspace  # A decomposition that calls the operator itself would never end.
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily  # For meta["val"].
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing

@@ -143,6 +143,11 @@ def test_a_file_with_a_flipped_bit_in_its_payload_or_weights_or_cut_short_never_
     assert refused > 9000
 
 
+def test_a_file_of_version_2_still_runs():
+    loaded, call = pomona.load(Path(__file__).parents[1] / "formats/mlx_v2.pte"), mlx_samples.CALL_OF_VERSION_2
+    assert_same(loaded(*call), mlx_samples.steps_of_version_2(*call))
+
+
 @pytest.mark.parametrize("name", ["mlx_v1.pte", "mlx_v1_sidecar.pte"])
 def test_files_of_each_format_version_still_run(tmp_path, name):
     shutil.copytree(Path(__file__).parents[1] / "formats", tmp_path / "formats")

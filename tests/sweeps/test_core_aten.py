@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 aten = torch.ops.aten
 
 CANNOT = {
-    **dict.fromkeys(["rand", "randn", "randperm"], "random"),
+    **dict.fromkeys(["rand", "randn", "randperm"], "random, so tested by their distribution"),
     **dict.fromkeys(["_fft_c2r", "_fft_r2c"], "complex"),
     **dict.fromkeys(["_adaptive_avg_pool2d_backward", "avg_pool2d_backward", "convolution_backward"], "training"),
     "resize_": "leaves memory uninitialized",

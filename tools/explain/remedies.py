@@ -10,7 +10,7 @@ _REMEDIES = {
     Kind.INT64: "Cast the values to int32 if they fit, or clamp them so that they provably do, or use MLX.",
     Kind.COMPLEX: "Keep the real and the imaginary part in two real tensors.",
     Kind.DTYPE: "Cast the values to a type that the backend has, such as int32 or float32.",
-    Kind.RANDOM: "Call eval() before export, or pass the random numbers in as an input.",
+    Kind.RANDOM: "Nothing, if the draws are meant. Else call eval() before export.",
     Kind.DATA_DEPENDENT: "Keep the shape fixed: use torch.where in place of selecting elements.",
     Kind.EMPTY: "Leave the empty tensor out, or give its dimension a minimum of 1.",
     Kind.DYNAMIC: "Export with this size static, or take it from a tensor that the operator reads.",

@@ -27,6 +27,7 @@ from pomona.tools.lowering import backend_name, lower_to_file, require_arguments
 from pomona.tools.reports import Report, counted, facts, table, text
 from pomona.tools.verify.bisection import find_fault
 from pomona.tools.verify.comparison import Difference, worst
+from pomona.tools.verify.draws import with_fixed_draws
 from pomona.tools.verify.eager import Eager, copied
 from pomona.tools.verify.oracle import EAGER_FAILURES, Oracle
 from pomona.tools.verify.pieces import Cutter
@@ -125,6 +126,7 @@ def verify(
     require_arguments("verify", exported, partitioner)
     if reason := why_not_here(partitioner):
         raise PomonaError(f"Cannot verify here: {reason}.")
+    exported = with_fixed_draws(exported)
     with scratch_folder() as folder:
         progress(f"Lowering to {backend_name(partitioner)}")
         lower_to_file(exported, partitioner, folder / "model.pte")

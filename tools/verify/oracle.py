@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from pomona.tools.verify.comparison import Difference, compare, worst
+from pomona.tools.verify.draws import as_drawn, drawn_outputs
 from pomona.tools.verify.eager import Eager, copied
 
 _WIDER = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64) | {
@@ -27,6 +28,7 @@ class Oracle:
         self._wide: _Wide | None = None
         self._behind: list[Sequence[Any]] = []  # The calls that `_wide` has yet to make.
         self._is_random = False
+        self._drawn: list[bool] | None = None  # For each output, whether it depends on a draw.
         self._outputs: list[Any] = []
         self._inputs: list[Any] = []
         self._last: tuple[list[Any], list[Any]] = [], []  # Both of those, from `_wide`.
@@ -46,6 +48,12 @@ class Oracle:
 
     def judge(self, outputs: Sequence[Any], inputs: Sequence[Any] | None = None) -> Difference:
         """`inputs` are as the call left them. The wide computation is slow, so it is made only where it may help."""
+        if self._is_random and len(outputs) == len(self._outputs):
+            self._drawn = self._drawn or drawn_outputs(self._program)
+            outputs = [
+                as_drawn(*pair) if is_drawn else pair[0]
+                for is_drawn, *pair in zip(self._drawn, outputs, self._outputs, strict=True)
+            ]
 
         def difference(wide_outputs: list[Any] | None, wide_inputs: list[Any] | None) -> Difference:
             found = [compare(outputs, self._outputs, wide=wide_outputs, tolerance=self._tolerance)]

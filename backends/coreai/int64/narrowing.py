@@ -153,7 +153,7 @@ def refusals(program: ExportedProgram, partitions: Partitions, by_name: Mapping[
     stored = {node: by_name[target] for node, target in constants(program).items() if target in by_name}
     everything = Analysis(lambda node: stored.get(node) or bounds.of_type(node.meta.get("val")))
     proven = everything.run(calls(program.graph), narrowing=False).known
-    serving = roles.serving(program.graph, _Everywhere(proven))
+    serving = roles.serving(program.graph, Everywhere(proven))
 
     def may_check(node: Node) -> bool:
         return node in serving or proven[node].within(symmetric(LIMITS[-1]))
@@ -161,7 +161,7 @@ def refusals(program: ExportedProgram, partitions: Partitions, by_name: Mapping[
     return {node: why for nodes in partitions for node, why in _best(nodes, stored, may_check).failures.items()}
 
 
-class _Everywhere(dict[Node, Any]):
+class Everywhere(dict[Node, Any]):
     def __missing__(self, node: Node) -> Any:
         return bounds.of_type(node.meta.get("val"))
 

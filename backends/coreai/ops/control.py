@@ -16,7 +16,7 @@ from pomona.backends.coreai.ir.bindings import Raw, ops, tensor_type
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Operand, Size, Value
 from pomona.backends.coreai.table import TABLE, aten, lowering
-from pomona.backends.fx.fused_ops import GATED_DELTA
+from pomona.backends.fx.fused_ops import GATED_DELTA, SURVIVORS
 from pomona.backends.table import Unsupported
 from pomona.compile_specs.options import Compute
 
@@ -155,6 +155,16 @@ def while_loop(
 
     _check_range(g, carried, forms)
     return _loop(g, lambda *values: run_body(g, test, [*values, *extra])[0], take_turn, carried, forms)
+
+
+@lowering(SURVIVORS)
+def survivors(g: Graph, hides: Value) -> Value:
+    def take_round(kept: Value, before: Value) -> list[Value]:
+        return [~g.squeeze((hides & g.unsqueeze(kept, 1)).map(ops.any_, [0]), 0), kept]
+
+    first = [g.broadcast(g.operand(fill, torch.bool), [g.size(hides, 0)]) for fill in (1, 0)]
+    forms: list[Form] = [(x.shape, x.dtype) for x in first]
+    return _loop(g, lambda kept, before: (kept ^ before).map(ops.any_, [0]), take_round, first, forms)[0]
 
 
 def _scan(

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from pomona.backends.coreai.ir import counts
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Operand, Size, Value
 from pomona.backends.coreai.table import aten, is_static, lowering
@@ -42,4 +43,6 @@ def arange(g: Graph, start: Any, end: Any, step: Any = 1, **options: object) -> 
     if any(isinstance(each, float) for each in ends):  # PyTorch computes these in float64.
         return g.constant(torch.arange(start, end, step, dtype=g.result.dtype))
     count = g.result_shape[0]
+    if counts.counts_in(g.result):
+        return g.arange(g.scalars.value(counts.held(count))) * step + start
     return g.arange(count if isinstance(count, int) else -((start - end) // step)) * step + start

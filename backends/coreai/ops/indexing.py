@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pomona.backends.coreai.ir.bindings import ir, ops, tensor_type
+from pomona.backends.coreai.ir import counts
+from pomona.backends.coreai.ir.bindings import ir, ops
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Operand, Size, Value
-from pomona.backends.coreai.ops.reductions import numeric
 from pomona.backends.coreai.table import TABLE, aten, lowering
 from pomona.backends.decompositions.gathers import is_mask, is_one_scatter
 from pomona.backends.reasons import Kind, Reason
@@ -178,8 +178,7 @@ def _one_mask_at_most(x: Tensor, indices: Sequence[Tensor | None]) -> str | None
 @lowering(aten.index.Tensor, when=_one_mask_at_most)
 def index_tensor(g: Graph, x: Value, indices: Sequence[Any]) -> Value:
     if is_mask(indices[0]):
-        found = ops.non_zero(numeric(indices[0]).ir)
-        return x.map(ops.gather_nd, ops.CastOp(tensor_type([None, indices[0].ndim], torch.int32), found).result)
+        return counts.masked(g, x, indices[0])
     return take(g, *_merge(g, x, indices)[:3])
 
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
+from pomona.backends.coreai.ir import counts
 from pomona.backends.coreai.ir.bindings import ops
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Operand, Size, Value, larger, smaller
+from pomona.backends.coreai.ops.indexing import take
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, is_static, lowering
 from pomona.backends.fx.sizes import to_sympy
@@ -127,7 +129,11 @@ def split_with_sizes(g: Graph, x: Value, split_sizes: Sequence[Size], dim: int =
 
 @lowering(aten.cat.default, empty=True)
 def cat(g: Graph, tensors: Sequence[Value], dim: int = 0) -> Value:
-    return g.concat([each.to(g.dtype) for each in tensors if not each.is_empty], dim)
+    parts = [each for each in tensors if not each.is_empty]
+    whole = g.concat([each.to(g.dtype) for each in parts], dim)
+    if not any(counts.is_counted(each, dim) for each in parts):
+        return whole
+    return take(g, whole, dim % whole.ndim, counts.joined(g, whole, parts, dim))
 
 
 def _pairs(pad: Sequence[Any]) -> list[tuple[Any, Any]]:

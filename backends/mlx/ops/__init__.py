@@ -1,10 +1,9 @@
 """The lowerings of ATen operators to MLX, a family in each module."""
 
 from pomona.backends.mlx.ops import (
-    activations,
-    arithmetic,
     attention,
     control,
+    elementwise,
     indexing,
     layout,
     norms,
@@ -12,4 +11,5 @@ from pomona.backends.mlx.ops import (
     quantized,
     reductions,
     scalars,
+    signals,
 )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.fx import GraphModule
 
-from pomona.backends.fx.fused_ops import GATED_DELTA
+from pomona.backends.fx.fused_ops import GATED_DELTA, SURVIVORS
 from pomona.backends.mlx.ir.dtypes import common_type
 from pomona.backends.mlx.ir.graph import Graph
 from pomona.backends.mlx.ir.values import Operand, Size, Value
@@ -48,6 +48,17 @@ def while_loop(
     ]
     g.statement("loop", first, *bodies).results.extend(carried)
     return _like(g, carried, initial)
+
+
+@lowering(SURVIVORS)
+def survivors(g: Graph, hides: Value) -> Value:
+    shape = hides.shape[:1]
+    first = [g.full(shape, fill, torch.bool) for fill in (1, 0)]
+    kept, before = g.value(torch.bool, shape), g.value(torch.bool, shape)
+    test = g.body(lambda: [g.reduce("any", kept.ne(before), [0])])
+    body = g.body(lambda: [~g.reduce("any", hides & g.reshape(kept, (*shape, 1)), [0], keep=False), kept])
+    g.statement("loop", first, test, body).results.extend([kept, before])
+    return kept
 
 
 def _turns(g: Graph, x: Value) -> Size:

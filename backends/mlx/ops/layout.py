@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import sympy
 import torch
 
+from pomona.backends.decompositions.draws import in_float32
 from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.mlx.ir.dtypes import common_type
 from pomona.backends.mlx.ir.graph import Graph, floor_div, larger, numel, replaced, smaller
@@ -54,6 +55,13 @@ def empty(
     g: Graph, size: Sequence[Size], *stride: object, dtype: torch.dtype | None = None, **placement: object
 ) -> Value:
     return g.full(size, 0, dtype or torch.float32)
+
+
+@lowering(aten.rand.default, when=in_float32)
+def rand(g: Graph, size: Sequence[Size], **options: object) -> Value:
+    bits = g.value(torch.uint32, size)
+    g.statement("random_bits", list(size)).results.append(bits)  # Not `emit`, which would make equal draws one.
+    return g.cast(g.right_shift(bits, 8), torch.float32) * 2.0**-24
 
 
 @lowering(aten.arange.start_step)

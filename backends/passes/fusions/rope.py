@@ -172,7 +172,49 @@ def fuse_passthrough(rewriter: Rewriter, match: Match) -> Node | None:
     return rewriter.emit(ROPE_AT, rest.source, *list(arguments(match["rope"]).values())[1:])
 
 
-class FuseRoPEPass(RulePass):
-    """Turns `x * cos + rotate_half(x) * sin` into `pomona::rope`, or under `fuse` into `pomona::rope_at`."""
+_POLAR = Call(overloads("polar"), Call(overloads("ones_like", "ones")), Tensor("angles"))
 
-    rules = (fuse_rotation, fuse_tables, fuse_passthrough)
+
+def _rotation_tables(rewriter: Rewriter, turns: Node, is_swapped: bool) -> list[Node] | None:
+    """The cosines and sines of complex factors that are made from angles, in the form that `fuse_tables` knows."""
+    axes, node = [], rewriter.origin(turns)
+    while rewriter.producer(node, overloads("unsqueeze")) and not is_last_axis(arguments(node)["dim"], val(node)):
+        axes.append(arguments(node)["dim"])
+        node = rewriter.origin(operand(node))
+    match = next((_POLAR * Number("scale") | _POLAR).matches(rewriter, node), None)
+    if not match or not same_shape(val(match["angles"]).shape, val(node).shape):
+        return None
+    twice, tables = rewriter.emit(aten.cat.default, [match["angles"]] * 2, -1), []
+    for function in (aten.cos.default, aten.sin.default):
+        wave = rewriter.emit(function, twice)
+        wave = wave if match.get("scale", 1) == 1 else rewriter.emit(aten.mul.Tensor, wave, match["scale"])
+        for axis in reversed(axes):
+            wave = rewriter.emit(aten.unsqueeze.default, wave, axis)
+        if is_swapped:
+            wave = rewriter.emit(aten.unsqueeze.default, rewriter.emit(aten.squeeze.dims, wave, [2]), 1)
+        tables.append(wave)
+    return tables
+
+
+@fusion(Call(overloads("view_as_real"), Call(overloads("view_as_complex"), Tensor("pairs")) * Tensor("turns")))
+def fuse_complex_rotation(rewriter: Rewriter, match: Match) -> Node | None:
+    """Neighbouring features make a pair here, so they move apart for rotate-half, and back."""
+    pairs, turns = match["pairs"], match["turns"]
+    shape, table = val(pairs).shape, val(turns)
+    if len(shape) < 4 or not isinstance(shape[-2], int) or table.dtype != val(pairs).dtype.to_complex():
+        return None
+    if not same_shape(val(rewriter.root).shape, shape) or not same_shape(table.shape[-1:], shape[-2:-1]):
+        return None
+    is_swapped = len(shape) == 5 and table.ndim == 4 and is_one(table.shape[2]) and not is_one(table.shape[1])
+    if (tables := _rotation_tables(rewriter, turns, is_swapped)) is None:
+        return None
+    order = [0, 2, 1, 4, 3] if is_swapped else [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+    halves = rewriter.emit(aten.flatten.using_ints, rewriter.emit(aten.permute.default, pairs, order), -2)
+    turned = rewriter.emit(ROPE, halves, *tables)
+    return rewriter.emit(aten.permute.default, rewriter.emit(aten.unflatten.int, turned, -1, [2, shape[-2]]), order)
+
+
+class FuseRoPEPass(RulePass):
+    """Turns `x * cos + rotate_half(x) * sin`, or a complex product, into `pomona::rope` or `pomona::rope_at`."""
+
+    rules = (fuse_rotation, fuse_complex_rotation, fuse_tables, fuse_passthrough)

@@ -49,7 +49,7 @@ def fold_constant(rewriter: Rewriter, node: Node) -> Node | None:
     constants = rewriter.constants
     if not constants.is_known(node) or not is_tensor(node) or _is_generated(node) or not val(node).numel():
         return None
-    if not readers(node) or rewriter.graph.output_node() in node.users:
+    if constants.program is None or not readers(node) or rewriter.graph.output_node() in node.users:
         return None
     recipe = constants.recipe(node, _MAX_RECIPE_NODES)
     if recipe is None or not _pays(rewriter, node, recipe):

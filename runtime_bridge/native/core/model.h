@@ -18,7 +18,6 @@ class Model {
 
   std::vector<std::string> methods() const;
   const Session& session() const { return session_; }
-  void seed(uint64_t seed) { session_.seed(seed); }  // The random draws of the calls from here on follow from it.
 
   // For each input, the order in which the method wants its axes in memory. Empty for all but tensors.
   const std::vector<std::vector<uint8_t>>& dim_orders(const std::string& method) const;

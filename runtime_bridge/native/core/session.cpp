@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/kernels.h"
 
 namespace pomona {
 namespace {
@@ -46,11 +47,6 @@ void Session::require_whole() const {
   }
 }
 
-uint64_t Session::draw_key() {
-  if (!keys_) seed(std::random_device()());
-  return (*keys_)();
-}
-
 void Session::reset() {
   buffers_.clear();
   is_half_written_ = false;
@@ -62,7 +58,6 @@ Session Session::fork() const {
   twin.sidecar_dir = sidecar_dir;
   twin.signatures = signatures;
   twin.assets = assets;
-  twin.is_random = is_random;
   for (const auto& [name, buffer] : buffers_) {
     if (buffer) twin.buffers_[name] = buffer->copy();
   }
@@ -76,6 +71,7 @@ Session::Scope::Scope(Session& session) : outer_(std::exchange(active, &session)
 Session::Scope::~Scope() { active = outer_; }
 
 Membership::Membership(et::BackendInitContext& context, et::ArrayRef<et::CompileSpec> specs) {
+  register_kernels();  // ExecuTorch looks a method's kernels up after it has loaded its delegates.
   if (!active) {
     if (host_overlays_methods && find_spec(specs, "pomona.needs_own_memory")) {
       fail(

@@ -7,8 +7,6 @@
 #include <filesystem>
 #include <map>
 #include <memory>
-#include <optional>
-#include <random>
 #include <string>
 
 namespace pomona {
@@ -45,12 +43,6 @@ class Session {
   uint64_t writes() const { return writes_; }
   void require_whole() const;
 
-  // A delegate that draws random numbers says so as it loads, and takes one key for each call. Without a seed, the
-  // keys differ from run to run.
-  bool is_random = false;
-  void seed(uint64_t seed) { keys_.emplace(seed); }
-  uint64_t draw_key();
-
   void reset();
   Session fork() const;
 
@@ -69,7 +61,6 @@ class Session {
 
  private:
   std::map<std::string, std::unique_ptr<Buffer>> buffers_;
-  std::optional<std::mt19937_64> keys_;
   uint64_t writes_ = 0;
   bool is_half_written_ = false;
 };

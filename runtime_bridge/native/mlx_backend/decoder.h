@@ -22,8 +22,6 @@ class Decoder {
  public:
   explicit Decoder(size_t arrays) : arrays_(arrays) {}
 
-  bool is_random = false;  // Whether any step so far draws.
-
   size_t array_count() const { return arrays_; }
   size_t symbol_count() const { return symbols_.size(); }
   size_t symbol(const Json& name);

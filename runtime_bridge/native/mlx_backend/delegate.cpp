@@ -85,7 +85,6 @@ Delegate::Delegate(Bytes payload, const et::NamedDataMap* store, Membership memb
   for (const auto& weight : program_.weights) reads_.push_back(weight.state.empty() ? "" : "mlx " + weight.state);
   for (const auto& update : program_.updates) writes_.push_back("mlx " + update.state);
   was_strided_.resize(program_.outputs.size());
-  membership_.session().is_random |= program_.is_random;
 }
 
 void Delegate::execute(et::Span<et::EValue*> arguments) {
@@ -122,7 +121,6 @@ Frame Delegate::begin(et::Span<et::EValue*> arguments, Arrays& inputs) {
   Frame frame;
   frame.arrays.resize(program_.arrays);
   frame.scalars.resize(program_.symbols);
-  if (program_.is_random) frame.key = session.draw_key();
   for (size_t i = 0; i < program_.inputs.size(); ++i) {
     const Input& input = program_.inputs[i];
     const et::EValue& given = *arguments[i];

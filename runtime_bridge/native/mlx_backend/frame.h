@@ -22,7 +22,6 @@ struct Frame {
   std::vector<std::optional<mx::array>> arrays;
   std::vector<Number> scalars;
   std::vector<Check> checks;
-  uint64_t key = 0;  // Of the next random draw.
 
   const mx::array& at(size_t index) const {
     if (!arrays[index]) fail("The MLX payload is damaged: it reads a value that was never computed.");

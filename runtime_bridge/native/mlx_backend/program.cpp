@@ -87,7 +87,6 @@ Program decode_body(Bytes body) {
     program.updates.push_back({state, decoder.array(update.at(1))});
   }
   program.symbols = decoder.symbol_count();
-  program.is_random = decoder.is_random;
   return program;
 }
 

@@ -37,7 +37,6 @@ struct Program {
   Block block;
   std::vector<size_t> outputs;
   std::vector<Update> updates;
-  bool is_random;
 };
 
 // Throws pomona::Error for a payload that is damaged or too new.

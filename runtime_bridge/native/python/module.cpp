@@ -12,6 +12,7 @@
 #include <list>
 
 #include "core/error.h"
+#include "core/kernels.h"
 #include "core/model.h"
 #include "core/process.h"
 #include "mlx_backend/backend.h"
@@ -37,11 +38,19 @@ void capture_log() {
   const_cast<et::PalImpl*>(et::get_pal_impl())->emit_log_message = capture;
 }
 
+// As in eager, the draws follow from torch.manual_seed.
+uint64_t key_from_torch() {
+  nb::gil_scoped_acquire gil;
+  return nb::cast<uint64_t>(nb::module_::import_("torch").attr("randint")(1LL << 62, nb::tuple()).attr("item")());
+}
+
 void register_backends() {
   static const bool done = [] {
     et::runtime_init();
     capture_log();
     check_interruption = check_signals;
+    draw_key = key_from_torch;
+    register_kernels();
     Membership::host_overlays_methods = true;
     return mlx::register_backend() == et::Error::Ok && register_coreai_backend() == et::Error::Ok;
   }();
@@ -116,8 +125,6 @@ NB_MODULE(_native, module) {
       .def("require_own_process", &Model::require_own_process)
       .def("signature", signature)
       .def("dim_orders", &Model::dim_orders)
-      .def_prop_ro("is_random", [](const Model& self) { return self.session().is_random; })
-      .def("seed", &Model::seed)
       .def("run", run)
       .def("reset", &Model::reset, Unlocked())
       .def("fork", &Model::fork, Unlocked());

@@ -145,7 +145,7 @@ def test_a_spectrogram_runs_with_its_fft_outside(backend):
     def model(x):
         return torch.stft(x, 8, window=torch.hann_window(8), return_complex=True).abs().log1p()
 
-    assert check(backend, model, [randn(80)], [torch.zeros(80)], whole=False).calls[0]
+    check(backend, model, [randn(80)], [torch.zeros(80)], whole=False, exclude="aten.stft")
 
 
 @on_both
@@ -200,26 +200,6 @@ def test_channels_last_tensors_run_outside(backend, exclude):
     conv = torch.nn.Conv2d(3, 3, 2).to(memory_format=torch.channels_last)
     parts = Function(model, conv=conv, total=last(2, 3, 4, 4, dtype=torch.float64))
     check(backend, parts, *[(last(2, 3, 4, 4), last(2, 3, 4, 4)) for _ in range(2)], whole=False, exclude=exclude)
-
-
-def test_a_transform_may_run_over_any_axes():
-    def model(x):
-        spectra = [
-            torch.fft.rfft(x, dim=0),
-            torch.fft.rfft(x, dim=1),
-            torch.fft.rfft2(x),
-            torch.fft.rfftn(x, dim=(2, 0)),
-        ]
-        signals = (
-            torch.fft.irfft(spectra[0], dim=0),
-            torch.fft.irfft2(spectra[2]),
-            torch.fft.irfftn(spectra[3], dim=(2, 0)),
-        )
-        return *map(torch.view_as_real, spectra), spectra[1].abs(), *signals
-
-    check("mlx", model, [randn(4, 6, 8)], whole=False)
-    with pytest.raises(pomona.PomonaError, match="_fft_r2c"):
-        lower("mlx", export(lambda x: torch.fft.fft(x).abs(), [randn(4)]))
 
 
 @pytest.mark.parametrize(

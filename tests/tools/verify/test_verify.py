@@ -188,10 +188,9 @@ def test_an_output_is_allowed_what_eager_itself_loses():
     [
         lambda x: x.bfloat16().softmax(0),
         lambda x: x * 1e-12,
-        lambda x: x + torch.randn_like(x),
         lambda x: x.half().floor(),
     ],
-    ids=["a long softmax", "tiny values", "random values", "a few jumps"],
+    ids=["a long softmax", "tiny values", "a few jumps"],
 )
 def test_nothing_excuses_a_result_that_is_a_tenth_off(function):
     assert not judged(function, torch.randn(100_000), lambda y: y * 1.1)

@@ -7,6 +7,7 @@
 #include <memory>
 #include <utility>
 
+#include "core/kernels.h"
 #include "mlx_backend/backend.h"
 #include "mlx_backend/decoder.h"
 #include "mlx_backend/ops/fusion.h"
@@ -165,10 +166,9 @@ Step gated_delta(Decoder& d, const Instruction& step) {
 }
 
 Step random_bits(Decoder& d, const Instruction& step) {
-  d.is_random = true;
   return
       [shape = d.operand<mx::Shape>(step.arguments.at(0)), results = step.results, stream = step.stream](Frame& frame) {
-        store(frame, results, {mx::random::bits(shape(frame), mx::random::key(frame.key++), stream)});
+        store(frame, results, {mx::random::bits(shape(frame), mx::random::key(draw_key()), stream)});
       };
 }
 

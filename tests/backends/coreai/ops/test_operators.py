@@ -155,7 +155,7 @@ def test_masks_select_and_assign():
         return x[x > 0], (x > 0).nonzero(), x.masked_select(x[0] > 0), x.index_put((x[:, 0] > 0,), tensor(7.0))
 
     check("coreai", model, [randn(3, 4)], [-torch.ones(3, 4)])
-    check("coreai", lambda x: (x[x > 0].sum() + 1, torch.where(x > 0)), [randn(5, 2)], [-torch.ones(5, 2)], whole=False)
+    check("coreai", lambda x: (x[x > 0].sum() + 1, torch.where(x > 0)), [randn(5, 2)], [-torch.ones(5, 2)])
 
 
 @torch.library.custom_op("coreai_test::squash", mutates_args=())

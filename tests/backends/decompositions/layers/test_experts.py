@@ -50,6 +50,7 @@ def test_quantized_experts_stay_packed(backend, on_a_mac):
 
 
 @on_both
+@pytest.mark.slow
 def test_every_form_of_a_grouped_product_in_half_precision(backend):
     def forward(rows, stack, ends, chosen):
         return (
@@ -66,6 +67,7 @@ def test_every_form_of_a_grouped_product_in_half_precision(backend):
 
 
 @on_both
+@pytest.mark.slow
 def test_counts(backend):
     def forward(x, ids):
         counts, weighted = torch.bincount(ids, minlength=4), torch.bincount(ids, x[:5], minlength=4)

@@ -12,6 +12,7 @@ LENGTH = [{0: Dim("length", min=1, max=2000)}]
 
 
 @on_both
+@pytest.mark.slow
 def test_recurrent_layers_take_any_length(backend):
     def forward(m, x):
         with _patches.register_lstm_while_loop_decomposition(), _patches.register_gru_while_loop_decomposition():
@@ -22,6 +23,7 @@ def test_recurrent_layers_take_any_length(backend):
 
 
 @on_both
+@pytest.mark.slow
 def test_stacked_layers_without_biases_from_a_given_state(backend):
     model = Function(
         lambda m, x, h: (m.gru(x, h), m.plain(x[0])),
@@ -31,6 +33,7 @@ def test_stacked_layers_without_biases_from_a_given_state(backend):
     check(backend, model, (randn(2, 40, 3), randn(2, 2, 4)))
 
 
+@pytest.mark.slow
 def test_the_payload_of_an_lstm_does_not_grow_with_its_length():
     model = nn.LSTM(3, 4)
     short, long = (len(lower("mlx", export(model, [randn(n, 1, 3)])).payloads[0]) for n in (4, 100))
@@ -38,6 +41,7 @@ def test_the_payload_of_an_lstm_does_not_grow_with_its_length():
 
 
 @on_both
+@pytest.mark.slow
 def test_scans_of_any_length_with_integers_and_no_wait_in_a_turn(backend, on_a_mac):
     def forward(x):
         def step(carried, row):

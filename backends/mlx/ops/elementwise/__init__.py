@@ -1,0 +1,3 @@
+"""The lowerings that work element by element."""
+
+from pomona.backends.mlx.ops.elementwise import activations, arithmetic

@@ -1,0 +1,44 @@
+"""torchvision's operators."""
+
+import pytest
+import torch
+from harness import Function, check, on_both
+from torch import rand, randn
+
+ops = pytest.importorskip("torchvision.ops")
+
+
+def boxes(count, side=12):
+    corner = rand(count, 2) * side - 3
+    return torch.cat([corner, corner + rand(count, 2) * side], 1)
+
+
+@on_both
+def test_suppression_of_the_boxes_that_pass_a_threshold_even_if_none_does(backend):
+    def forward(found, scores):
+        passes = scores > 0.3
+        kept = ops.nms(found[passes], scores[passes], 0.2)
+        torch._check(kept.shape[0] <= found.shape[0])
+        return kept, found[passes][kept]
+
+    chain = torch.arange(20.0)[:, None] * torch.tensor([1, 0, 1, 0]) + torch.tensor([0, 0, 2, 2])
+    check(backend, forward, (boxes(20), rand(20)), (chain, torch.ones(20)), (boxes(20), torch.zeros(20)))
+
+
+@on_both
+@pytest.mark.slow
+def test_pooling_from_boxes_that_leave_the_image(backend):
+    def forward(images, rois):
+        return ops.roi_align(images, rois, (2, 3), 0.5, 2), ops.roi_align(images, rois, (3, 2), 2, aligned=True)
+
+    rois = torch.cat([torch.randint(2, (9, 1)), boxes(9)], 1)
+    rois[0, 1:], rois[1, 1:] = torch.tensor([-90, -70, 80, 60]), 2
+    check(backend, forward, (randn(2, 3, 7, 6), rois))
+
+
+@on_both
+@pytest.mark.slow
+def test_a_deformable_convolution_in_groups(backend):
+    layer = ops.DeformConv2d(4, 6, (2, 3), stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2)
+    model = Function(lambda m, x, offset: m.layer(x, offset), layer=layer)
+    check(backend, model, (randn(2, 4, 5, 6), randn(2, 24, 3, 6) * 2))

@@ -1,0 +1,36 @@
+"""Graphs that PT2E or torchao has quantized."""
+
+import pytest
+import torch
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+from harness import check, on_both
+from torch import nn, randn
+from torch.export import Dim
+from torchao import quantization
+from torchao.quantization.pt2e import allow_exported_model_train_eval
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+WIDTH = 256
+
+
+def assert_packed(lowered, bytes_per_weight):
+    assert len(lowered.program.buffer) < WIDTH**2 * bytes_per_weight
+
+
+@on_both
+@pytest.mark.parametrize("config", [{}, {"is_per_channel": True, "is_dynamic": True}], ids=["static", "dynamic"])
+@pytest.mark.slow
+def test_pt2e(backend, config):
+    x, quantizer = randn(2, WIDTH), xnnpack.XNNPACKQuantizer()
+    quantizer.set_global(xnnpack.get_symmetric_quantization_config(**config))
+    observed = prepare_pt2e(torch.export.export(nn.Linear(WIDTH, WIDTH), (x,)).module(), quantizer)
+    observed(x)
+    assert_packed(check(backend, nn.Sequential(allow_exported_model_train_eval(convert_pt2e(observed))), (x,)), 1.5)
+
+
+@on_both
+def test_activations_that_torchao_quantizes_token_by_token(backend):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH))
+    quantization.quantize_(model, quantization.Int8DynamicActivationIntxWeightConfig(weight_dtype=torch.int4))
+    calls = [(randn(1, n, WIDTH),) for n in (3, 1)]
+    assert_packed(check(backend, model, *calls, dynamic=[{1: Dim("tokens", min=1, max=8)}]), 1)
