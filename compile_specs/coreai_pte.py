@@ -1,12 +1,15 @@
 """Read the Core AI manifests of a saved .pte, and copy its assets out. Nothing is run."""
 
+import mmap
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from executorch.exir._serialize._program import PTEFile, deserialize_pte_binary
+from executorch.exir._serialize._named_data_store import NamedDataStoreOutput
+from executorch.exir._serialize._program import PTEFile, _flatbuffer_to_program, _get_extended_header, _restore_segments
+from executorch.exir._serialize.data_serializer import DataEntry
 
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.coreai_manifest import Asset, Manifest
@@ -24,7 +27,7 @@ class Delegate:
 
 
 class SavedProgram:
-    """A .pte in memory, with its Core AI delegates in order."""
+    """A .pte, with its Core AI delegates in order. Its named data stays on disk until it is fetched."""
 
     def __init__(self, path: PathLike, sidecar_dir: PathLike | None = None) -> None:
         self.path = Path(path)
@@ -45,7 +48,7 @@ class SavedProgram:
 
     def fetch(self, key: str) -> bytes | None:
         named = self.file.named_data
-        return named.buffers[named.pte_data[key].buffer_index] if named and key in named.pte_data else None
+        return bytes(named.buffers[named.pte_data[key].buffer_index]) if named and key in named.pte_data else None
 
     def extract(self, asset: Asset, folder: Path) -> Path:
         if asset.in_sidecar:
@@ -56,15 +59,38 @@ class SavedProgram:
 
 def _parse(path: Path) -> PTEFile:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            if file.read(6)[4:] != b"ET":
+                raise PomonaError(f"{path} is not a .pte file.")
+            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except OSError as error:
         raise PomonaError(f"{path}: {error.strerror}.") from error
-    if data[4:6] != b"ET":
-        raise PomonaError(f"{path} is not a .pte file.")
     try:
-        return deserialize_pte_binary(data)
+        return _deserialized(data)
     except Exception as error:  # ExecuTorch's reader has no error type of its own.
         raise PomonaError(f"{path} is truncated or damaged: {str(error)[:200]}") from error
+
+
+def _deserialized(data: memoryview) -> PTEFile:
+    """As ExecuTorch's `deserialize_pte_binary` gives it, but with views of the weights where that has copies."""
+    header = _get_extended_header(data)
+    program = _flatbuffer_to_program(bytes(data[: header.program_size] if header else data))
+    if not (header and header.segment_base_offset):
+        return PTEFile(program)
+    segments, places, entries = data[header.segment_base_offset :], {}, {}
+    views: list[memoryview] = []
+    for each in program.named_data or ():
+        if each.segment_index not in places:
+            segment = program.segments[each.segment_index]
+            if segment.offset + segment.size > len(segments):
+                raise ValueError(f"the data {each.key} overflows the file")
+            places[each.segment_index] = len(views)
+            views.append(segments[segment.offset : segment.offset + segment.size])
+            program.segments[each.segment_index] = replace(segment, size=0)
+        entries[each.key] = DataEntry(places[each.segment_index], 1, None)
+    program.named_data = []
+    named = NamedDataStoreOutput(views, entries, {}) if entries else None
+    return replace(_restore_segments(program, segments), named_data=named)
 
 
 def read_manifests(path: PathLike) -> dict[str, list[Manifest]]:

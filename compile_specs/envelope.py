@@ -69,6 +69,6 @@ def _add_compute(body: Any) -> None:
         variant.update(limits=[], runs=[])
 
 
-MLX_PAYLOAD = Format("MLX payload", b"PMLX", 2)  # Version 2 only adds primitives and a dtype.
+MLX_PAYLOAD = Format("MLX payload", b"PMLX", 2)  # Version 2 only adds primitives, a dtype and pieces.
 COREAI_PAYLOAD = Format("Core AI payload", b"PCAI", 3, (_add_extents, _add_compute))
 SIGNATURE = Format("method signature", b"PSIG", 2, (_add_guards,))

@@ -1,5 +1,6 @@
 """Lower a model to a file, and put the file in place only once it has been checked."""
 
+import gc
 import itertools
 import shutil
 from collections.abc import Callable
@@ -87,7 +88,9 @@ def export(
     with scratch_folder(beside=path) as folder:
         staged = folder / "model.pte"
         progress(f"Lowering to {backend_name(partitioner)}")
+        gc.collect()  # Graphs have cycles, so the weights that the last stage made or replaced are still held.
         methods = _lower(model, partitioner, staged, speculate)
+        gc.collect()
         not_checked = why_not_here(partitioner) if check else "as asked"
         result = None
         if not not_checked:

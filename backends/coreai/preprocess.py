@@ -20,6 +20,7 @@ from pomona.backends.fx.operators import to_functional
 from pomona.backends.partition.backend import DelegateBackend, Part, get_default_passes
 from pomona.backends.partition.buffers import drop_idle_writes
 from pomona.backends.private.of_executorch import NamedDataStore
+from pomona.backends.private.spool import Data
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.coreai_manifest import Blob, Manifest, State
 from pomona.compile_specs.files import scratch_folder
@@ -38,7 +39,7 @@ class _Job:
 class PomonaCoreAI(DelegateBackend, BackendDetails):
     @classmethod
     def convert(cls, parts: list[Part], named: NamedDataStore) -> list[bytes]:
-        blobs: dict[str, bytes] = {}
+        blobs: dict[str, Data] = {}
         groups: dict[AssetOptions, dict[int, _Job]] = defaultdict(dict)
         counts = Counter(part.method for part in parts)
         for place, part in enumerate(parts):
@@ -55,7 +56,7 @@ class PomonaCoreAI(DelegateBackend, BackendDetails):
         return [manifests[place].to_bytes() for place in range(len(parts))]
 
 
-def _state(program: ExportedProgram, names: dict[Node, str], blobs: dict[str, bytes]) -> dict[Node, State]:
+def _state(program: ExportedProgram, names: dict[Node, str], blobs: dict[str, Data]) -> dict[Node, State]:
     targets, written = programs.placeholders(program, InputKind.BUFFER), programs.writers(program)
     found, taken = {}, set[str]()
     for node, name in names.items():
@@ -75,7 +76,7 @@ def _state(program: ExportedProgram, names: dict[Node, str], blobs: dict[str, by
     return found
 
 
-def _job(name: str, part: Part, options: CoreAIOptions, blobs: dict[str, bytes]) -> _Job:
+def _job(name: str, part: Part, options: CoreAIOptions, blobs: dict[str, Data]) -> _Job:
     program = part.program
     passes.PassGroup(get_default_passes())(program.graph_module)
     buffers = list(programs.mutated_buffers(program).values())
@@ -90,7 +91,7 @@ def _job(name: str, part: Part, options: CoreAIOptions, blobs: dict[str, bytes])
     return _Job(partition, replace(boundary.signature, guards=guards), list(state.values()))
 
 
-def _manifests(jobs: list[_Job], options: AssetOptions, blobs: dict[str, bytes]) -> list[Manifest]:
+def _manifests(jobs: list[_Job], options: AssetOptions, blobs: dict[str, Data]) -> list[Manifest]:
     version = options.min_deployment_version
     folder = storage.sidecar_folder() if options.uses_sidecar else None
     with scratch_folder() as scratch:

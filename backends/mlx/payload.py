@@ -9,10 +9,12 @@ import torch
 
 from pomona.backends.fx.sizes import to_expression
 from pomona.backends.mlx.ir.values import Body, Operand, Step, Value, nested, reads
+from pomona.backends.private.spool import CHUNK, Data, Spool
 
 Record: TypeAlias = dict[str, object]  # One map of the payload.
 
 _INLINE_BYTES = 64
+_PIECE_BYTES = 2**24  # ExecuTorch reads an entry whole, so a load holds that much beside the weights.
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -23,22 +25,34 @@ class WeightStore:
     """The weights of one .pte, by a key that comes from their content, so that each is stored once."""
 
     def __init__(self) -> None:
-        self.blobs: dict[str, bytes] = {}
+        self.blobs: dict[str, Data] = {}
+        self._spool = Spool()
 
     def describe(self, tensor: torch.Tensor) -> Record:
         entry: Record = {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
-        flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
-        flat.view(tensor.shape).copy_(tensor)
-        data, width = flat.view(torch.uint8).numpy().tobytes(), tensor.element_size()
+        data, width = _bytes_of(tensor), tensor.element_size()
         if len(data) <= _INLINE_BYTES:
-            return {**entry, "data": data}
-        if data.startswith(memoryview(data)[width:]):  # It equals itself shifted by one element, so it repeats one.
-            return {**entry, "data": data[:width]}
+            return {**entry, "data": bytes(data)}
+        run = bytes(data[:width]) * (min(CHUNK, len(data)) // width)
+        if all(run.startswith(chunk) for chunk in _cut(data, len(run))):
+            return {**entry, "data": run[:width]}
         digest = hashlib.sha256(repr(entry).encode())
         digest.update(data)
         key = digest.hexdigest()[:32]
-        self.blobs.setdefault(key, data)
+        if key not in self.blobs:
+            for number, piece in enumerate(_cut(data, _PIECE_BYTES)):
+                self.blobs[f"{key}.{number}" if number else key] = self._spool.add([piece], len(piece))
         return {**entry, "key": key, "checksum": zlib.crc32(data)}
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    """In row-major order, and with no copy if they lie so."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
+
+
+def _cut(data: memoryview, size: int) -> list[memoryview]:
+    return [data[start : start + size] for start in range(0, len(data), size)]
 
 
 class Encoder:

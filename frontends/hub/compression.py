@@ -1,5 +1,6 @@
 """Calibrate a Hugging Face model's quantization on text, and measure what compressing it costs."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -24,7 +25,7 @@ from pomona.frontends.quantization import affine, corpus
 from pomona.frontends.quantization.calibration import AsQuantized, WideProducts, quantized
 from pomona.frontends.quantization.loss import SAMPLE, Loss, Outputs
 from pomona.frontends.quantization.recipe import Recipe
-from pomona.frontends.quantization.selection import Summary, select
+from pomona.frontends.quantization.selection import Summary, place, select
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,19 @@ def quantize(
         )
         loss = Loss.between(calls, text)
     affine.replace_weights(program, packed)
+    _release_checkpoint(program)
     described = " and ".join(f"{ids.numel():,} tokens of {name}" for name, ids in parts.items())
     return selection.summary(described or None), loss
+
+
+def _release_checkpoint(program: ExportedProgram) -> None:
+    """Its file stays mapped, with all the float weights, for as long as any one tensor lies in it."""
+    copies: dict[object, Tensor] = {}
+    for name, tensor in program.state_dict.items():
+        if not tensor.untyped_storage().resizable():
+            if place(tensor) not in copies:
+                copies[place(tensor)] = copy.deepcopy(tensor) if isinstance(tensor, nn.Parameter) else tensor.clone()
+            program.state_dict[name] = copies[place(tensor)]
 
 
 def compress(loaded: Traceable, change: Callable[[nn.Module], object]) -> Loss:

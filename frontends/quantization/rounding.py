@@ -13,6 +13,7 @@ from torch import Tensor
 
 _SEARCHED_AT_ONCE = 2**16  # Elements, so that the search stays in the processor's cache.
 _ROUNDED_AT_ONCE = 2**23  # Elements, which bounds the memory.
+_UNPACKED_AT_ONCE = 2**20
 _BLOCK = 64  # Columns whose errors are passed on in one product.
 _CLIPPED_STEPS = (0, 0.5, 1, 1.5, 2.5)  # How much of a group's range may lie beyond the ends of its grid.
 _LOOKUP_SHARE = 0.3  # What an error costs in a tied embedding's lookups, against its cost in the head.
@@ -50,7 +51,14 @@ class Packed:
         return codes, block, scale, zero, torch.int8, *self.limits, self.scale.dtype
 
     def unpack(self) -> Tensor:
-        return torch.ops.torchao.dequantize_affine(*self.arguments(self.codes, self.scale, self.zero))
+        """In parts, because torchao's steps take several times the result's memory."""
+        result = self.scale.new_empty(self.codes.shape)
+        height = max(_UNPACKED_AT_ONCE // result[0].numel(), 1)
+        for start in range(0, len(result), height):
+            part = self[start : start + height]
+            values = torch.ops.torchao.dequantize_affine(*part.arguments(part.codes, part.scale, part.zero))
+            result[start : start + height] = values
+        return result
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ FOLDERS = ["backends", "compile_specs", "frontends", "runtime_bridge", "tasks", 
 HOMES = {
     "backends/private/of_torch.py",
     "backends/private/of_executorch.py",
+    "backends/private/spool.py",
     "backends/coreai/ir/bindings.py",
     # Their layers may not import `backends`.
     "compile_specs/coreai_pte.py",

@@ -8,6 +8,7 @@ from executorch.exir.schema import BackendDelegateInlineData
 
 from pomona.backends.coreai.assets import aot, storage
 from pomona.backends.private.of_executorch import NamedDataStore, PTEFile, serialize_pte_binary
+from pomona.backends.private.spool import Data
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.coreai_manifest import Asset, Manifest
 from pomona.compile_specs.coreai_pte import PathLike, SavedProgram
@@ -32,7 +33,7 @@ def compile_pte(
         raise PomonaError(f"{saved.path} has no Core AI asset to compile.")
     homes = [name.parent for name in names_of(target)] if sidecar_dir is None else [Path(sidecar_dir)]
     named = saved.file.named_data
-    blobs = {key: saved.fetch(key) or b"" for key in (named.pte_data if named else ())}
+    blobs: dict[str, Data] = {key: saved.fetch(key) or b"" for key in (named.pte_data if named else ())}
     compiled: dict[str, list[Asset]] = {}
     with replacing(target) as file:
         for each in saved.delegates:
@@ -66,7 +67,7 @@ def _keys(assets: list[Asset]) -> set[str]:
 
 
 def _compiled(
-    saved: SavedProgram, manifest: Manifest, config: AOTCompileConfig, folder: Path, blobs: dict[str, bytes]
+    saved: SavedProgram, manifest: Manifest, config: AOTCompileConfig, folder: Path, blobs: dict[str, Data]
 ) -> list[Asset]:
     portable = next((asset for asset in manifest.assets if not asset.architecture), None)
     if portable is None:

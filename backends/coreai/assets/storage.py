@@ -1,5 +1,6 @@
 """Put built assets where the options say: into the .pte's named data, or into the sidecar folder."""
 
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 
+from pomona.backends.private.spool import CHUNK, Data, Spool
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.coreai_assets import SIDECAR_VARIABLE
 from pomona.compile_specs.coreai_manifest import Asset
@@ -40,11 +42,14 @@ def sidecar_folder() -> Path:
     return Path(named)
 
 
-def store(built: dict[Path, Asset], folder: Path | None, blobs: dict[str, bytes]) -> list[Asset]:
+def store(built: dict[Path, Asset], folder: Path | None, blobs: dict[str, Data]) -> list[Asset]:
     """Copy each asset into `folder`, or with no folder add its files to `blobs`."""
+    spool = Spool()
     for source, asset in built.items():
         if folder:
             coreai_assets.publish_copy(asset, source, folder)
         else:
-            blobs.update({blob.key: (source / name).read_bytes() for name, blob in asset.files.items()})
+            for name, blob in asset.files.items():
+                with (source / name).open("rb") as file:
+                    blobs[blob.key] = spool.add(iter(functools.partial(file.read, CHUNK), b""), blob.size)
     return [replace(asset, in_sidecar=folder is not None) for asset in built.values()]

@@ -8,8 +8,10 @@ import torchao.quantization.quant_primitives  # noqa: F401  (defines torch.ops.t
 from torch.fx import Node
 
 from pomona.backends.fx.nodes import arguments, aten, op_of, readers, val
+from pomona.backends.fx.programs import identity
 from pomona.backends.passes.engine import ProgramPass, rule
 from pomona.backends.passes.rewriter import Rewriter, provenance
+from pomona.backends.private.of_executorch import Lowering
 
 _LINEAR = aten.linear.default
 _DEQUANTIZE = torch.ops.torchao.dequantize_affine.default
@@ -53,7 +55,14 @@ def _stack(rewriter: Rewriter, parts: list[Node | None], rows: list[int]) -> Nod
     if sample is None:
         return None
     filled = [sample.new_zeros(count) if value is None else value for value, count in zip(values, rows, strict=True)]
-    return rewriter.store(rewriter.constants.name_for("stacked", *parts, rows), torch.cat(filled))
+    return rewriter.store(rewriter.constants.name_for("stacked", *parts, rows), _joined(filled))
+
+
+def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
+    """The methods of one file share the result. The parts are kept with it, so that no address is used again."""
+    if (lowering := Lowering.current()) is None:
+        return torch.cat(parts)
+    return lowering.note((_joined, *map(identity, parts)), lambda: (torch.cat(parts), parts))[0]
 
 
 @rule({_LINEAR}, exact=False)

@@ -34,8 +34,8 @@ struct Header {
 
 }  // namespace
 
-uint32_t crc32(Bytes data) {
-  uint32_t crc = ~0u;
+uint32_t crc32(Bytes data, uint32_t before) {
+  uint32_t crc = ~before;
   for (; data.size() >= kStep; data = data.subspan(kStep)) {
     uint32_t next = 0;
     for (size_t i = 4; i < kStep; ++i) next ^= kRemainders[kStep - 1 - i][data[i]];

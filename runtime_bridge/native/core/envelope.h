@@ -9,8 +9,8 @@ namespace pomona {
 
 using Bytes = std::span<const uint8_t>;
 
-// The same CRC-32 as zlib's.
-uint32_t crc32(Bytes data);
+// The same CRC-32 as zlib's. `before` is that of the bytes that precede these.
+uint32_t crc32(Bytes data, uint32_t before = 0);
 
 // Checks the kind, version, length and checksum, and returns the body.
 Bytes open_envelope(Bytes data, std::string_view name, std::string_view magic, uint32_t newest_version);
