@@ -15,10 +15,6 @@ SIDECAR_VARIABLE = "COREAI_SIDECAR_DIR"
 Fetch = Callable[[str], Any]  # Gives the .pte's named data for a key, or None.
 
 
-class MissingSidecar(PomonaError):
-    """A sidecar is not in the folder where it was looked for."""
-
-
 def _blob_at(path: Path) -> Blob:
     with path.open("rb") as file:
         return Blob(os.fstat(file.fileno()).st_size, hashlib.file_digest(file, "sha256").hexdigest())
@@ -43,7 +39,7 @@ def difference(asset: Asset, folder: Path) -> str | None:
     return None
 
 
-def fetch_checked(blob: Blob, fetch: Fetch, what: str) -> Any:
+def _fetch_checked(blob: Blob, fetch: Fetch, what: str) -> Any:
     data = fetch(blob.key)
     if data is None:
         raise PomonaError(f"The .pte is damaged: it does not hold {what}.")
@@ -55,7 +51,7 @@ def fetch_checked(blob: Blob, fetch: Fetch, what: str) -> Any:
 
 
 def inline_files(asset: Asset, fetch: Fetch) -> dict[str, Any]:
-    return {name: fetch_checked(blob, fetch, f"{name} of {asset.name}") for name, blob in asset.files.items()}
+    return {name: _fetch_checked(blob, fetch, f"{name} of {asset.name}") for name, blob in asset.files.items()}
 
 
 def write_files(files: dict[str, Any], folder: Path) -> None:
@@ -65,18 +61,12 @@ def write_files(files: dict[str, Any], folder: Path) -> None:
         (folder / name).write_bytes(data)
 
 
-def find_sidecar(asset: Asset, folder: Path | None) -> Path:
-    """The checked sidecar. With no `folder`, it is looked up where the environment says."""
-    if folder is None and not os.environ.get(SIDECAR_VARIABLE):
-        raise MissingSidecar(
-            f'The sidecar "{asset.name}" cannot be found, because ExecuTorch does not say where the .pte is. '
-            f"Use pomona.load, or set {SIDECAR_VARIABLE}."
-        )
-    folder = folder or Path(os.environ[SIDECAR_VARIABLE]).absolute()
+def find_sidecar(asset: Asset, folder: Path) -> Path:
+    """The checked sidecar."""
     path = folder / asset.name
     try:
         if not path.is_dir():
-            raise MissingSidecar(
+            raise PomonaError(
                 f'The sidecar "{asset.name}" is not in {folder}. Copy it beside the .pte, or pass sidecar_dir=.'
             )
         wrong = difference(asset, path)

@@ -1,4 +1,7 @@
-"""The user's own cache of folders: extracted assets and compiled bundles. Any number of processes may share it."""
+"""The user's own cache of folders, for compiled bundles. Any number of processes may share it.
+
+runtime_bridge/native/coreai/cache.cpp keeps extracted assets in the same folder, under the same locks.
+"""
 
 import fcntl
 import os

@@ -1,7 +1,6 @@
 """The Core AI payload: what a partition takes, which functions compute it, and the assets that hold them."""
 
 import hashlib
-import math
 import re
 import types
 import typing
@@ -10,15 +9,11 @@ from functools import cache
 from typing import Any
 
 from pomona.compile_specs.envelope import COREAI_PAYLOAD
-from pomona.compile_specs.expressions import OPERATORS
-from pomona.compile_specs.options import Compute
-from pomona.compile_specs.signature import Signature, Slot
+from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
 
 FAILED = "failed"  # The output that says which check inside the graph did not hold.
 PORTABLE = "portable"
-DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32")
-_DEEPEST = 64
 
 
 def input_name(index: int) -> str:
@@ -157,8 +152,8 @@ class Manifest:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Manifest":
+        """For tools that read a file. runtime_bridge/native/coreai/manifest.cpp reads one to run it."""
         manifest = _read(cls, COREAI_PAYLOAD.open(data), "manifest")
-        _check_signature(manifest)
         for asset in manifest.assets:
             _check_names(asset)
         return manifest
@@ -193,56 +188,6 @@ def _read(kind: Any, data: Any, place: str) -> Any:
     if origin is dict:
         return {_read(parts[0], key, place): _read(parts[1], each, place) for key, each in data.items()}
     return data
-
-
-def _is_expression(data: Any, depth: int = 0) -> bool:
-    if not isinstance(data, list):
-        return isinstance(data, int | float | str)
-    if depth > _DEEPEST or len(data) not in (2, 3) or not isinstance(data[0], str) or data[0] not in OPERATORS:
-        return False
-    # Python would raise an integer to any power, however long that takes.
-    tame = data[0] != "pow" or (isinstance(data[-1], int | float) and abs(data[-1]) <= 8)
-    return tame and all(_is_expression(each, depth + 1 + 15 * (data[0] == "pow")) for each in data[1:])
-
-
-def _check_signature(manifest: Manifest) -> None:
-    signature, inputs = manifest.signature, manifest.signature.inputs
-
-    def has_axis(index: int, axis: int | None) -> bool:
-        if not 0 <= index < len(inputs):
-            return False
-        return inputs[index].dtype is None if axis is None else 0 <= axis < len(inputs[index].shape)
-
-    tensors: list[Slot | State] = [*(slot for slot in inputs if slot.dtype), *signature.outputs, *manifest.state]
-    sources = {index for index, slot in enumerate(inputs) if slot.dtype} | {each.argument for each in manifest.state}
-    expressions = [size for each in tensors for size in each.shape] + [slot.value for slot in inputs if slot.symbolic]
-    expressions += [guard.holds for guard in signature.guards]
-    dtypes: dict[int | str, str | None] = {index: slot.dtype for index, slot in enumerate(inputs)}
-    dtypes |= {each.argument: each.dtype for each in manifest.state}
-    positions = {source for source, dtype in dtypes.items() if dtype in ("int32", "int64")}
-    longest = max((math.prod(each.shape) for each in manifest.state), default=0)
-    for variant in manifest.variants:
-        expressions += [end for check in variant.ranges for end in (check.start, check.stop)]
-        expressions += [check.holds for check in variant.sizes] + [x.offset for x in variant.extents + variant.limits]
-        expressions += [size for shape in variant.empty_outputs.values() for size in shape]
-        if not all(len(dim) == 3 and has_axis(*dim[:2]) for dim in variant.dims):
-            raise _damaged("a variant names a dimension that no input has")
-        if not all(check.source in sources for check in variant.ranges):
-            raise _damaged("a check names an input that does not exist")
-        if not all(each.source in positions and 0 < each.most <= longest for each in variant.extents + variant.limits):
-            raise _damaged("an extent names no integer input, or is longer than any state")
-        if not positions.issuperset(variant.runs):
-            raise _damaged("a run of positions is no integer input")
-    if manifest.compute not in list(Compute):
-        raise _damaged("it names an unknown compute unit")
-    if not all(each.dtype in DTYPES for each in tensors):
-        raise _damaged("it names an unknown dtype")
-    if not all(symbol.scale and has_axis(symbol.input, symbol.axis) for symbol in signature.symbols):
-        raise _damaged("a size comes from a dimension that no input has")
-    if not all(map(_is_expression, expressions)) or any(size < 0 for each in manifest.state for size in each.shape):
-        raise _damaged("a size is malformed")
-    if not manifest.variants:
-        raise _damaged("it has no function")
 
 
 def _check_names(asset: Asset) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 Expression: TypeAlias = int | float | str | list[Any]
 
-# runtime_bridge/native/mlx_backend/scalars.cpp has the same set.
+# runtime_bridge/native/core/arithmetic.cpp has the same set.
 OPERATORS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "mul": operator.mul,

@@ -1,6 +1,5 @@
-"""What a method or a partition takes and returns, and the check of a call against it."""
+"""What a method or a partition takes and returns. runtime_bridge/native/core checks a call against it."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -86,26 +85,6 @@ class Signature:
     def from_bytes(cls, data: bytes) -> "Signature":
         return cls.from_data(SIGNATURE.open(data))
 
-    def bind(self, inputs: Sequence[Any]) -> dict[str, int]:
-        """Check tensors and scalars against the inputs, and return the value of each symbol."""
-        for slot, given in zip(self.inputs, inputs, strict=True):
-            self._check_type(slot, given)
-        sizes = {symbol.name: self._size(symbol, inputs[symbol.input]) for symbol in self.symbols}
-        for slot, given in zip(self.inputs, inputs, strict=True):
-            if slot.dtype is None:
-                expected = evaluate(slot.value, sizes) if slot.symbolic else slot.value
-                # A constant 1 is not 1.0 or True, nor is 0.0 -0.0, but NaN is NaN.
-                if given != expected if slot.symbolic else repr(given) != repr(expected):
-                    raise PomonaError(f"Input {slot.name!r} is {given!r}, but the model was exported for {expected!r}.")
-                continue
-            shape = [evaluate(size, sizes) for size in slot.shape]
-            if list(given.shape) != shape:
-                raise PomonaError(f"Input {slot.name!r} has shape {list(given.shape)}, expected {shape}.")
-        for guard in self.guards:
-            if not _holds(guard, sizes):
-                raise PomonaError(guard.message)
-        return sizes
-
     def describe(self, slot: Slot) -> str:
         """A slot's type in words, such as "int64[1, 4..256]"."""
         if slot.dtype is None:
@@ -120,35 +99,9 @@ class Signature:
 
         return f"{slot.dtype}[{', '.join(map(span, slot.shape))}]"
 
-    def _check_type(self, slot: Slot, given: Any) -> None:
-        dtype = str(given.dtype).removeprefix("torch.") if hasattr(given, "dtype") else None
-        if slot.dtype is None:
-            fits = dtype is None and (not slot.symbolic or isinstance(given, int | float))
-        else:
-            fits = dtype == slot.dtype and len(given.shape) == len(slot.shape)
-        if not fits:
-            actual = f"{dtype}{list(given.shape)}" if dtype else f"of type {type(given).__name__}"
-            raise PomonaError(f"Input {slot.name!r} is {actual}, expected {self.describe(slot)}.")
-
-    def _size(self, symbol: Symbol, given: Any) -> int:
-        actual = given if symbol.axis is None else given.shape[symbol.axis]
-        if type(actual) is not int:
-            raise PomonaError(f"Input {self.inputs[symbol.input].name!r} is {actual!r}, expected an int.")
-        size, rest = divmod(actual - symbol.offset, symbol.scale)
-        if rest or not symbol.min <= size <= symbol.max:
-            raise PomonaError(self.range_message(symbol).replace("{}", str(actual)))
-        return int(size)
-
     def range_message(self, symbol: Symbol) -> str:
         """What to say when `symbol` is out of range, with {} in place of the size that was given."""
         low, high = (symbol.scale * end + symbol.offset for end in (symbol.min, symbol.max))
         place = "Input" if symbol.axis is None else f"Dimension {symbol.axis} of input"
         steps = f" in steps of {symbol.scale}" if symbol.scale != 1 else ""
         return f"{place} {self.inputs[symbol.input].name!r} is {{}}, outside the exported range {low} to {high}{steps}."
-
-
-def _holds(guard: Guard, sizes: dict[str, int]) -> bool:
-    try:
-        return bool(evaluate(guard.holds, sizes))
-    except ZeroDivisionError:
-        return False

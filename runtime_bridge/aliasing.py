@@ -1,4 +1,4 @@
-"""Check that a call's inputs share memory as those of the export did, and that the ones to change can be changed."""
+"""Check that the inputs which a call changes can be written back to, as views of the caller's memory."""
 
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -12,23 +12,21 @@ from pomona.errors import PomonaError
 Array = torch.Tensor | np.ndarray
 
 
-def check(signature: Signature, given: Sequence[Array], converted: Sequence[torch.Tensor]) -> None:
-    """`given` are the caller's own values, and `converted` their dense forms."""
+def check(signature: Signature, given: Sequence[object]) -> None:
+    """`given` are the caller's own values. One of the wrong type is left to the check of the call."""
     names = [slot.name for slot in signature.inputs]
-    for ignored, read in signature.tied_inputs:
-        is_same = _memory(given[ignored]).__array_interface__ == _memory(given[read]).__array_interface__
-        may_be_a_copy = read not in signature.mutated_inputs
-        if not is_same and not (may_be_a_copy and torch.equal(converted[ignored], converted[read])):
-            raise PomonaError(
-                f"The inputs {names[ignored]!r} and {names[read]!r} differ, but were one tensor at export, so the "
-                "model reads only the second. Export it with a tensor of its own for each."
-            )
-    for index in signature.mutated_inputs:
-        if reason := _why_unwritable(given[index]):
+    arrays = {index: value for index, value in enumerate(given) if isinstance(value, Array)}
+    for index in (each for each in signature.mutated_inputs if each in arrays):
+        if reason := _why_unwritable(arrays[index]):
             raise PomonaError(f"The model changes the input {names[index]!r} in place, but it {reason}.")
-        for other, value in enumerate(given):
-            is_read = other != index and [other, index] not in signature.tied_inputs and isinstance(value, Array)
-            if is_read and _overlap(given[index], value):
+        for other, value in arrays.items():
+            if [other, index] in signature.tied_inputs:
+                if _memory(value).__array_interface__ != _memory(arrays[index]).__array_interface__:
+                    raise PomonaError(
+                        f"The inputs {names[other]!r} and {names[index]!r} differ, but were one tensor at export, "
+                        "which the model changes in place. Export it with a tensor of its own for each."
+                    )
+            elif other != index and _overlap(arrays[index], value):
                 raise PomonaError(
                     f"The model changes the input {names[index]!r} in place, which shares memory with "
                     f"{names[other]!r}. Export took them to be apart: pass a clone for one."

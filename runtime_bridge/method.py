@@ -1,4 +1,4 @@
-"""One method of a loaded program: from the caller's arguments to ExecuTorch's inputs, and back."""
+"""One method of a loaded program: from the caller's arguments to the values that native/core runs, and back."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,34 +10,31 @@ from torch.utils._pytree import tree_leaves
 from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
 from pomona.runtime_bridge import aliasing, trees
-
-_REMEMBERED_CALLS = 1024
+from pomona.runtime_bridge.registry import native
 
 
 class Method:
     """A method that no partitioner of ours lowered has no signature. It returns flat values, as ExecuTorch does."""
 
-    def __init__(self, name: str, signature: Signature | None, dim_orders: list[list[int]]) -> None:
-        self.name, self.signature = name, signature
-        self._orders = [order if order != sorted(order) else None for order in dim_orders]
+    def __init__(self, name: str, signature: Signature | None, input_count: int) -> None:
+        self.name, self.signature, self._count = name, signature, input_count
         self._is_flat = not signature or signature.input_tree[2] == [
-            ["tuple", None, [None] * len(dim_orders)],
+            ["tuple", None, [None] * input_count],
             ["dict", [], []],
         ]
         self._optional = signature.optional_inputs if signature else []
-        self._accepted: set[Any] = set()  # Checking costs more than a small model does, so skip a repeated one.
 
     def leaves(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
         """The caller's values, one for each input."""
         if not self.signature:
             args, kwargs = tree_leaves((args, kwargs)), {}
-        if self._is_flat and not kwargs and len(args) == len(self._orders):
+        if self._is_flat and not kwargs and len(args) == self._count:
             return args
         names = [slot.name for slot in self.signature.inputs] if self.signature else []
         if self.signature and not self._is_flat:
             (_, _, positional), (_, keys, named) = self.signature.input_tree[2]
         else:
-            positional, keys, named = [None] * len(self._orders), [], []
+            positional, keys, named = [None] * self._count, [], []
         # As in Python, a parameter may be given by position or by name, however it was at export.
         known = names if all(tree is None for tree in positional) else []
         parameters = [*(known[: len(positional)] or [f"argument {i}" for i in range(len(positional))]), *keys]
@@ -50,31 +47,10 @@ class Method:
         return [leaf for tree, value, name in rows for leaf in trees.flatten(tree, value, f"Input {name!r}")]
 
     def inputs(self, leaves: Sequence[Any]) -> list[Any]:
-        """Checked inputs, with each tensor on the CPU and dense in the order that the method wants."""
-        inputs: list[Any] = []
-        kinds: list[Any] = []
-        for value, order in zip(leaves, self._orders, strict=True):
-            if value is None and len(inputs) in self._optional and isinstance(inputs[0], torch.Tensor):
-                value = torch.zeros_like(inputs[0])
-            if not isinstance(value, torch.Tensor):
-                value = self._converted(value, len(inputs))
-            if isinstance(value, torch.Tensor):
-                if type(value) is not torch.Tensor or not _is_plain(value):
-                    value = self._plain(value, len(inputs))
-                if order and len(order) == value.dim():
-                    value = value.permute(order).contiguous().permute(np.argsort(order).tolist())
-                else:
-                    value = value.contiguous()
-                kinds.append((value.dtype, value.shape))
-            else:
-                kinds.append(repr(value))  # Which tells 1 from 1.0 and True, and 0.0 from -0.0.
-            inputs.append(value)
-        if self.signature and (kind := tuple(kinds)) not in self._accepted:
-            self.signature.bind(inputs)
-            if len(self._accepted) < _REMEMBERED_CALLS:
-                self._accepted.add(kind)
-        if self.signature and (self.signature.mutated_inputs or self.signature.tied_inputs):
-            aliasing.check(self.signature, leaves, inputs)
+        """Numbers, texts, None, and tensors whose memory holds their values."""
+        inputs = [x if _is_plain(x) else self._converted(x, index) for index, x in enumerate(leaves)]
+        if self.signature and self.signature.mutated_inputs:
+            aliasing.check(self.signature, leaves)
         return inputs
 
     def result(self, outputs: list[Any], leaves: Sequence[Any]) -> Any:
@@ -98,6 +74,8 @@ class Method:
         return value.detach().cpu().resolve_conj().resolve_neg()
 
     def _converted(self, value: Any, index: int) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._plain(value, index)
         if isinstance(value, np.generic) and self.signature and self.signature.inputs[index].dtype is None:
             value = value.item()
         if isinstance(value, np.ndarray | np.generic):
@@ -118,6 +96,13 @@ class Method:
         return PomonaError(f"Input {slot.name!r} is {given}, expected {self.signature.describe(slot)}.")
 
 
-def _is_plain(x: torch.Tensor) -> bool:
+def bind(signature: Signature, inputs: Sequence[Any]) -> dict[str, int]:
+    """Check the types, shapes and constants of a call as a run would, and return the value of each symbol."""
+    return native().bind(signature.to_bytes(), list(inputs))
+
+
+def _is_plain(x: object) -> bool:
+    if type(x) is not torch.Tensor:
+        return False
     is_odd = x.requires_grad or x.is_neg() or x.is_conj() or x.is_nested or x.is_quantized
     return x.is_cpu and x.layout is torch.strided and not is_odd

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 from pomona.compile_specs.options import Compute
 from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
-from pomona.runtime_bridge import placement, shutdown
+from pomona.runtime_bridge import shutdown
 from pomona.runtime_bridge.method import Method
+from pomona.runtime_bridge.placement import Placement
 from pomona.runtime_bridge.registry import native
-from pomona.runtime_bridge.saving import external_constants
 
 
 class Model:
@@ -25,24 +25,19 @@ class Model:
         sidecar_dir: str | os.PathLike[str] | None = None,
         compute: str | None = None,
     ) -> None:
-        self._loading = placement.Loading(None if compute is None else Compute.named(compute))
+        unit = "" if compute is None else Compute.named(compute).value
         self.path = Path(path)
         if not self.path.is_file():
             raise PomonaError(f"{self.path}: {'it is a folder' if self.path.is_dir() else 'there is no such file'}.")
         folder = Path(self.path.parent if sidecar_dir is None else sidecar_dir).absolute()
         self._lock = threading.Lock()  # Forks share it, as they share the loaded methods.
         load_model = native().Model
-        outer = placement.current.set(self._loading)
         try:
             with shutdown.waiting_for_it:
-                self._native = load_model(self.path, external_constants(self.path, folder), folder)
+                self._native = load_model(self.path, folder, unit)
             self._methods = {name: self._method(name) for name in self._native.methods}
         except (PomonaError, UnicodeDecodeError) as error:
             raise PomonaError(f"{self.path}: {error}") from None
-        finally:
-            placement.current.reset(outer)
-        if compute and not self._loading.placements:
-            raise PomonaError(f"{self.path} has no Core AI delegate, and compute= is for those.")
 
     @property
     def methods(self) -> list[str]:
@@ -51,17 +46,17 @@ class Model:
     @property
     def assets(self) -> list[str]:
         """What Core AI loaded: "portable", or the architecture of a compiled bundle. Empty for MLX."""
-        return list(self._native.session.assets.values())
+        return list(self._native.assets.values())
 
     @property
-    def placements(self) -> list[placement.Placement]:
+    def placements(self) -> list[Placement]:
         """Which `runtime` and `compute` unit Core AI uses for this model. Empty for MLX."""
-        return list(dict.fromkeys(self._loading.placements))
+        return [Placement(is_system, Compute(unit)) for is_system, unit in sorted(self._native.placements)]
 
     @property
     def listed_sizes(self) -> dict[str, list[int]]:
         """The only values that a symbol of a signature may have, where the file was lowered for some."""
-        return dict(self._loading.sizes)
+        return self._native.listed_sizes
 
     def signature(self, method: str = "forward") -> Signature | None:
         """The method's inputs, outputs and state. None if no partitioner of ours lowered it."""
@@ -108,7 +103,7 @@ class Model:
 
     def _method(self, name: str) -> Method:
         stored = self._native.signature(name)
-        return Method(name, Signature.from_bytes(stored) if stored else None, self._native.dim_orders(name))
+        return Method(name, Signature.from_bytes(stored) if stored else None, self._native.input_count(name))
 
     def _find(self, name: str) -> Method:
         if name not in self._methods:

@@ -1,7 +1,6 @@
-"""Where a model's Core AI delegates are asked to run, and where they do."""
+"""Where a model's Core AI delegates run."""
 
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from pomona.compile_specs.options import Compute
 
@@ -17,15 +16,3 @@ class Placement:
 
     def __str__(self) -> str:
         return f"{self.runtime}, preferring {self.compute}" if self.is_system else self.runtime
-
-
-@dataclass
-class Loading:
-    """The load of one file. Its engines read `compute`, and fill in the rest."""
-
-    compute: Compute | None = None
-    placements: list[Placement] = field(default_factory=list)
-    sizes: dict[str, list[int]] = field(default_factory=dict)  # The only values that a symbol may have.
-
-
-current: ContextVar[Loading | None] = ContextVar("pomona_loading", default=None)

@@ -1,6 +1,5 @@
 """Write a lowered program, and its .ptd files, to disk."""
 
-import glob
 import itertools
 import os
 import struct
@@ -42,8 +41,3 @@ def _index_trailer(file: BinaryIO) -> bytes:
     header = FlatTensorHeader.from_bytes(os.pread(file.fileno(), FlatTensorHeader.EXPECTED_LENGTH, 8))
     index = os.pread(file.fileno(), header.segment_base_offset, 0)
     return struct.pack("<4sII", b"PIDX", len(index), zlib.crc32(index))
-
-
-def external_constants(path: Path, folder: Path) -> list[Path]:
-    """The .ptd files in `folder` that `save` wrote for ExecuTorch's own `external_constants`."""
-    return sorted(folder.glob(f"{glob.escape(path.name)}.*.ptd"))

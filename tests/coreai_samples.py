@@ -1,5 +1,9 @@
 """Helpers of the Core AI tests, and the model of the stored files. Run this to write those of a new format version."""
 
+import copy
+import os
+import shlex
+import sys
 import tempfile
 from pathlib import Path
 
@@ -20,10 +24,18 @@ def manifests(lowered):
     return [Manifest.from_bytes(payload) for payload in lowered.payloads]
 
 
-def fetcher(lowered):
-    """Reads the program's named data, as the native module does for an engine."""
-    named = lowered.program._named_data
-    return lambda key: named.buffers[named.pte_data[key].buffer_index] if key in named.pte_data else None
+def stand_in_xcrun(folder):
+    """The variables that put the stand-in on PATH, with its log and an empty cache in `folder`."""
+    command = shlex.join([sys.executable, str(Path(__file__).parent / "backends/coreai/stand_in_xcrun.py")])
+    (folder / "xcrun").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    (folder / "xcrun").chmod(0o755)
+    (folder / "log").touch()
+    return {
+        "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}",
+        "STAND_IN_LOG": str(folder / "log"),
+        "STAND_IN_CALLER": str(os.getpid()),
+        "POMONA_CACHE_DIR": str(folder / "cache"),
+    }
 
 
 def program_text(lowered):
@@ -76,6 +88,25 @@ def cache_calls(*positions):
 def lower_cache_model(model, **options):
     length = Dim("n", min=1, max=8)
     return lower("coreai", export(model, cache_calls([0, 1, 2])[0], [{2: length}, {0: length}]), **options)
+
+
+ODD_VALUES = [None, True, 0, 1, -1, 2, 7, 2**31, 2**63 - 1, -(2**63), 0.5, float("nan"), "", "main", "int8", "float32"]
+ODD_VALUES += ["../x", "input_0", "state_total", b"x", [], {}, [[]], [0, 0, 2], ["pow", 9, 2**60], ["floordiv", 1, 0]]
+
+
+def places(node):
+    keys = list(node) if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ()
+    return [place for key in keys for place in [(node, key), *places(node[key])]]
+
+
+def mutate(body, chance):
+    """Drops or replaces one or two parts of a payload's body."""
+    for _ in range(chance.choice([1, 1, 2])):
+        (node, key), (other, other_key) = chance.choices(places(body), k=2)
+        if chance.random() < 0.15:
+            del node[key]
+        else:
+            node[key] = copy.deepcopy(other[other_key] if chance.random() < 0.2 else chance.choice(ODD_VALUES))
 
 
 if __name__ == "__main__":

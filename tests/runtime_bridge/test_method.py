@@ -13,6 +13,8 @@ from torch import nn, randn
 from torch.export import Dim
 
 import pomona
+from pomona.compile_specs.signature import Signature, Slot
+from pomona.runtime_bridge.method import bind
 from pomona.tools.contents import inspect_file
 
 
@@ -115,6 +117,15 @@ def test_inputs_that_were_one_tensor_at_export_have_to_be_equal():
     assert_same([loaded(y, y), loaded(y, y.clone())], [-y, -y])
     with refused("were one tensor at export"):
         loaded(x, y)
+
+
+def test_a_message_writes_a_value_as_python_does():
+    constants = [1e-5, 1e16, 123456789.125, 0.0001, 2.0, float("-inf"), "it's", 'a\t"b"\\', None, True]
+    for constant in constants:
+        signature = Signature([Slot("c", value=constant)], [], [])
+        assert bind(signature, [constant]) == {}
+        with refused(f"Input 'c' is -3, but the model was exported for {constant!r}."):
+            bind(signature, [-3])
 
 
 def test_a_lazy_conjugate_or_negation_is_resolved():

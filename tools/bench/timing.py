@@ -20,6 +20,7 @@ from pomona.compile_specs.signature import Signature
 from pomona.compile_specs.task import Decoding
 from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
+from pomona.runtime_bridge.method import bind
 from pomona.runtime_bridge.model import Model
 from pomona.tasks.decoder import call_sizes, pieces
 from pomona.tools import arrays
@@ -184,7 +185,7 @@ def _runtime(model: Model) -> dict[str, str | None]:
 def _workload(signature: Signature, example: list[Any], options: Options) -> _Workload:
     if options.inputs:
         inputs = arrays.read_inputs(options.inputs, signature)
-        signature.bind(inputs)
+        bind(signature, inputs)
         return _Workload([inputs])
     if (decoding := Decoding.implied_by(signature)) is None:
         return _Workload([example])

@@ -21,6 +21,7 @@ from pomona.compile_specs.files import scratch_folder, writing
 from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
+from pomona.runtime_bridge.method import bind
 from pomona.runtime_bridge.model import Model, load
 from pomona.tools.calling import call_flat
 from pomona.tools.lowering import backend_name, lower_to_file, require_arguments, save_pt2, why_not_here
@@ -192,7 +193,7 @@ def check_model(
 def _broken_guard(signature: Signature, inputs: Sequence[object]) -> str | None:
     """A size within its range may still be one that the export does not cover."""
     try:
-        signature.bind(inputs)
+        bind(signature, inputs)
     except PomonaError as error:
         return next((guard.message for guard in signature.guards if guard.message == str(error)), None)
     return None

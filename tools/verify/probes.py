@@ -14,6 +14,7 @@ from pomona.backends.fx.programs import user_inputs
 from pomona.backends.partition.signatures import partition_signature
 from pomona.compile_specs.expressions import evaluate
 from pomona.compile_specs.signature import Signature, Slot
+from pomona.runtime_bridge.method import bind
 
 MOST_ELEMENTS = 2**27  # Of one made-up input.
 _NO_MAXIMUM = 2**62
@@ -33,7 +34,7 @@ class Probes:
         self._signature = partition_signature(program)
         symbols, slots = self._signature.symbols, self._signature.inputs
         self._example = _example(program, self._signature)
-        self._sizes = self._signature.bind(self._example)
+        self._sizes = bind(self._signature, self._example)
         self._ends = {
             s.name: [max(s.min, 1) if s.axis is not None else s.min, s.max] for s in symbols if s.max >= 1
         } | dict(listed or {})

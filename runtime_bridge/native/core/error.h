@@ -1,6 +1,7 @@
 // The error that the backends raise on purpose.
 #pragma once
 
+#include <locale>
 #include <sstream>
 #include <stdexcept>
 
@@ -11,10 +12,16 @@ struct Error : std::runtime_error {
 };
 
 template <typename... Parts>
+std::string message(const Parts&... parts) {
+  std::ostringstream text;
+  text.imbue(std::locale::classic());  // An app's own may group the digits of a number.
+  (text << ... << parts);
+  return text.str();
+}
+
+template <typename... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
-  std::ostringstream message;
-  (message << ... << parts);
-  throw Error(message.str());
+  throw Error(message(parts...));
 }
 
 }  // namespace pomona

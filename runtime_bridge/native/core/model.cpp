@@ -2,13 +2,13 @@
 
 #include <executorch/extension/memory_allocator/malloc_memory_allocator.h>
 #include <executorch/extension/named_data_map/merged_data_map.h>
+#include <executorch/extension/tensor/tensor_ptr.h>
 #include <executorch/runtime/executor/program.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <cstring>
 #include <list>
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <utility>
 
@@ -23,7 +23,6 @@ using executorch::extension::merged_data_map::MergedDataMap;
 
 // A method with no delegate of ours has its signature in the named data, under this and then its own name.
 const std::string kSignaturePrefix = std::string(kSignatureKey) + ".";
-constexpr uint32_t kSignatureVersion = 2;
 
 // Call it inside the session's scope.
 void check(et::Error error) {
@@ -66,17 +65,43 @@ class Arena {
   uint8_t* data_;
 };
 
-// Whether the method mutates a buffer that ExecuTorch holds, in its planned memory.
-bool has_outside_state(const std::string& signature) try {
-  Bytes sealed(reinterpret_cast<const uint8_t*>(signature.data()), signature.size());
-  auto body = nlohmann::json::from_msgpack(open_envelope(sealed, "method signature", "PSIG", kSignatureVersion));
-  const auto& outside = body.at("outside_buffers");
-  return std::ranges::any_of(body.at("state"), [&](const auto& slot) {
-    return std::find(outside.begin(), outside.end(), slot.at("name")) != outside.end();
-  });
-} catch (const nlohmann::json::exception& error) {
-  fail("The method signature is damaged: ", error.what());
+// The .ptd files that pomona.save wrote for ExecuTorch's own external constants.
+std::set<std::filesystem::path> constant_files(const std::filesystem::path& path, const std::filesystem::path& folder) {
+  const std::string stem = path.filename().string() + ".";
+  std::set<std::filesystem::path> found;
+  std::error_code unlisted;  // A file that is needed is missed by name later.
+  for (const auto& entry : std::filesystem::directory_iterator(folder, unlisted)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with(stem) && name.substr(stem.size()).ends_with(".ptd")) found.insert(entry.path());
+  }
+  return found;
 }
+
+// The inputs of one call, as ExecuTorch takes them. An output may be one of them.
+struct Inputs {
+  std::vector<Value> values;
+  std::vector<executorch::extension::TensorPtr> tensors = {};
+  std::list<executorch::aten::ArrayRef<char>> texts = {};
+
+  et::EValue lend(size_t index, const std::vector<uint8_t>& order, bool is_mutated) {
+    Value& value = values[index];
+    if (auto* flag = std::get_if<bool>(&value)) return *flag;
+    if (auto* whole = std::get_if<int64_t>(&value)) return *whole;
+    if (auto* number = std::get_if<double>(&value)) return *number;
+    if (auto* text = std::get_if<std::string>(&value)) return &texts.emplace_back(text->data(), text->size());
+    auto* array = std::get_if<Array>(&value);
+    if (!array) return {};
+    if (order.size() != array->shape.size()) fail("Input ", index, " needs ", order.size(), " dimensions.");
+    if (std::ranges::any_of(array->shape, [](int64_t size) { return size > INT32_MAX; })) {
+      fail("Input ", index, " has a dimension past ExecuTorch's limit of 2^31 - 1.");
+    }
+    if (is_mutated || !array->is_dense(order)) *array = converted(*array, array->dtype, order);
+    std::vector<executorch::aten::SizesType> shape(array->shape.begin(), array->shape.end());
+    auto type = dtype_called(array->dtype).type;
+    return *tensors.emplace_back(
+        executorch::extension::make_tensor_ptr(std::move(shape), array->data, order, {}, type));
+  }
+};
 
 }  // namespace
 
@@ -95,12 +120,17 @@ struct Model::Method {
   MallocMemoryAllocator lasting, temporary;
   std::optional<et::MemoryManager> memory;
   std::optional<et::Method> loaded;
-  std::vector<std::vector<uint8_t>> dim_orders;
-  bool has_signature = false;
-  bool may_hold_state = true;  // In its arenas. Only a signature can tell that it does not.
+  std::vector<std::vector<uint8_t>> dim_orders;  // For each tensor input, the order of its axes in memory.
+  std::optional<Signature> signature;
+  Inputs inputs;
 
-  void set_input(size_t index, const et::EValue& value) {
-    if (has_signature && value.isInt()) {
+  // In its arenas. Only a signature can tell that it does not.
+  bool may_hold_state() const { return !signature || signature->has_outside_state; }
+
+  void set_input(size_t index) {
+    bool is_mutated = signature && std::ranges::count(signature->mutated_inputs, index);
+    et::EValue value = inputs.lend(index, dim_orders[index], is_mutated);
+    if (signature && value.isInt()) {
       // ExecuTorch stores an int input that varies as None, and has no other way to give it a value.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
@@ -113,10 +143,10 @@ struct Model::Method {
 
 Model::Model(std::shared_ptr<File> file, Session session) : file_(std::move(file)), session_(std::move(session)) {}
 
-Model::Model(const std::filesystem::path& path, const std::vector<std::filesystem::path>& data,
-             const std::filesystem::path& sidecar_dir)
+Model::Model(const std::filesystem::path& path, const std::filesystem::path& sidecar_dir, const std::string& compute)
     : file_(std::make_shared<File>()) {
   session_.sidecar_dir = sidecar_dir;
+  session_.coreai.compute = compute;
   Session::Scope scope(session_);
   file_->loader.emplace(checked(FileDataLoader::from(path.c_str())));
   auto program = et::Program::load(&*file_->loader, et::Program::Verification::InternalConsistency);
@@ -124,7 +154,7 @@ Model::Model(const std::filesystem::path& path, const std::vector<std::filesyste
   file_->program.emplace(std::move(*program));
 
   std::vector<const et::NamedDataMap*> stores;
-  for (const auto& each : data) stores.push_back(file_->data.emplace_back(each).store());
+  for (const auto& each : constant_files(path, sidecar_dir)) stores.push_back(file_->data.emplace_back(each).store());
   if (!stores.empty()) file_->constants.emplace(checked(MergedDataMap::load({stores.data(), stores.size()})));
 
   auto named = file_->program->get_named_data_map();
@@ -136,6 +166,9 @@ Model::Model(const std::filesystem::path& path, const std::vector<std::filesyste
       session_.signatures[name].assign(static_cast<const char*>(data.data()), data.size());
     }
     methods_[name] = load(name);
+  }
+  if (!compute.empty() && session_.coreai.placements.empty()) {
+    fail("It has no Core AI delegate, and compute= is for those.");
   }
 }
 
@@ -157,8 +190,8 @@ std::shared_ptr<Model::Method> Model::load(const std::string& name) {
     order.assign(tensor.dim_order().begin(), tensor.dim_order().end());
   }
   if (auto found = session_.signatures.find(name); found != session_.signatures.end()) {
-    method->has_signature = true;
-    method->may_hold_state = has_outside_state(found->second);
+    const std::string& sealed = found->second;
+    method->signature = Signature::from_bytes({reinterpret_cast<const uint8_t*>(sealed.data()), sealed.size()});
   }
   return method;
 }
@@ -169,24 +202,38 @@ std::vector<std::string> Model::methods() const {
   return names;
 }
 
-const std::vector<std::vector<uint8_t>>& Model::dim_orders(const std::string& method) const {
-  return methods_.at(method)->dim_orders;
+Model::Method& Model::find(const std::string& name) const {
+  auto found = methods_.find(name);
+  if (found == methods_.end()) {
+    fail("The model has no method ", written(name), ". It has: ", joined(methods(), ", ", std::identity()), ".");
+  }
+  return *found->second;
 }
 
-std::vector<et::EValue> Model::run(const std::string& name, std::span<const et::EValue> inputs) {
+const Signature* Model::signature(const std::string& method) const {
+  const auto& found = find(method).signature;
+  return found ? &*found : nullptr;
+}
+
+size_t Model::input_count(const std::string& method) const { return find(method).dim_orders.size(); }
+
+std::vector<Value> Model::run(const std::string& name, std::vector<Value> inputs) {
+  Method& method = find(name);
+  if (inputs.size() != method.dim_orders.size()) fail(name, " takes ", method.dim_orders.size(), " input(s).");
+  if (method.signature) method.signature->admit(inputs);
   session_.require_whole();
   Session::Scope scope(session_);
-  Method& method = *methods_.at(name);
-  if (inputs.size() != method.dim_orders.size()) fail(name, " takes ", method.dim_orders.size(), " input(s).");
-  for (size_t i = 0; i < inputs.size(); ++i) method.set_input(i, inputs[i]);
+  method.inputs = {std::move(inputs)};
+  for (size_t i = 0; i < method.dim_orders.size(); ++i) method.set_input(i);
   uint64_t writes = session_.writes();
   et::Error error = method.loaded->execute();
   // ExecuTorch does not tell whether it had written a buffer of its own by then.
-  bool may_have_written = session_.writes() != writes || (method.has_signature && method.may_hold_state);
+  bool may_have_written = session_.writes() != writes || (method.signature && method.may_hold_state());
   if (error != et::Error::Ok && may_have_written) session_.begin_write();
   check(error);
-  std::vector<et::EValue> outputs(method.loaded->outputs_size());
-  check(method.loaded->get_outputs(outputs.data(), outputs.size()));
+  std::vector<Value> outputs;
+  outputs.reserve(method.loaded->outputs_size());
+  for (size_t i = 0; i < method.loaded->outputs_size(); ++i) outputs.push_back(value_of(method.loaded->get_output(i)));
   return outputs;
 }
 
@@ -194,7 +241,7 @@ void Model::reset() {
   Session::Scope scope(session_);
   session_.begin_write();
   for (auto& [name, method] : methods_) {
-    if (method->may_hold_state) method = load(name);  // Nothing else restores the buffers that ExecuTorch holds.
+    if (method->may_hold_state()) method = load(name);  // Nothing else restores the buffers that ExecuTorch holds.
   }
   session_.reset();
 }
@@ -203,7 +250,7 @@ std::unique_ptr<Model> Model::fork() const {
   std::unique_ptr<Model> twin(new Model(file_, session_.fork()));
   Session::Scope scope(twin->session_);
   for (const auto& [name, method] : methods_) {
-    auto& own = twin->methods_[name] = method->may_hold_state ? twin->load(name) : method;
+    auto& own = twin->methods_[name] = method->may_hold_state() ? twin->load(name) : method;
     if (own == method) continue;
     auto source = method->arenas.begin();
     for (Arena& arena : own->arenas) arena.copy_from(*source++);

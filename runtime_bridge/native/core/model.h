@@ -1,29 +1,29 @@
 // A loaded .pte, whose methods share one session.
 #pragma once
 
-#include <span>
 #include <vector>
 
 #include "core/process.h"
 #include "core/session.h"
+#include "core/signature.h"
 
 namespace pomona {
 
 // A model and its forks run the same loaded methods, so together they serve one thread at a time.
 class Model {
  public:
-  // `data` are the .ptd files of the constants that ExecuTorch holds.
-  Model(const std::filesystem::path& path, const std::vector<std::filesystem::path>& data,
-        const std::filesystem::path& sidecar_dir);
+  // `compute` overrides the unit that a Core AI file asks for, unless it is empty.
+  Model(const std::filesystem::path& path, const std::filesystem::path& sidecar_dir, const std::string& compute);
 
   std::vector<std::string> methods() const;
   const Session& session() const { return session_; }
 
-  // For each input, the order in which the method wants its axes in memory. Empty for all but tensors.
-  const std::vector<std::vector<uint8_t>>& dim_orders(const std::string& method) const;
+  // Null if no partitioner of ours lowered the method.
+  const Signature* signature(const std::string& method) const;
+  size_t input_count(const std::string& method) const;
 
-  // The caller has checked `inputs` against the method's signature. The results last until the next call.
-  std::vector<et::EValue> run(const std::string& method, std::span<const et::EValue> inputs);
+  // Checks the inputs, which may have any strides and are only read. The results last until the next call.
+  std::vector<Value> run(const std::string& method, std::vector<Value> inputs);
 
   // Gives every mutated buffer the value that it was exported with.
   void reset();
@@ -38,6 +38,7 @@ class Model {
   struct Method;
 
   Model(std::shared_ptr<File> file, Session session);
+  Method& find(const std::string& name) const;
   std::shared_ptr<Method> load(const std::string& name);
 
   Birthplace birthplace_;

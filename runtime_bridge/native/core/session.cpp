@@ -2,6 +2,7 @@
 
 #include <executorch/runtime/core/exec_aten/util/tensor_util.h>
 #include <executorch/runtime/platform/log.h>
+#include <executorch/runtime/platform/platform.h>
 
 #include <mutex>
 #include <optional>
@@ -57,7 +58,7 @@ Session Session::fork() const {
   Session twin;
   twin.sidecar_dir = sidecar_dir;
   twin.signatures = signatures;
-  twin.assets = assets;
+  twin.coreai = coreai;
   for (const auto& [name, buffer] : buffers_) {
     if (buffer) twin.buffers_[name] = buffer->copy();
   }
@@ -88,6 +89,17 @@ Membership::Membership(et::BackendInitContext& context, et::ArrayRef<et::Compile
 Session& Membership::session() const {
   if (!given_ && !active) fail("This method was loaded inside a pomona::Session::Scope, and has to be run in one.");
   return given_ ? *given_ : *active;
+}
+
+void capture_log() {
+  static const auto emit = et::get_pal_impl()->emit_log_message;
+  auto capture = [](et_timestamp_t time, et_pal_log_level_t level, const char* file, const char* function, size_t line,
+                    const char* text, size_t length) {
+    if (!active || level == et_pal_log_level_t::kFatal) return emit(time, level, file, function, line, text, length);
+    if (level == et_pal_log_level_t::kError && active->error.empty()) active->error.assign(text, length);
+  };
+  // register_pal() does just this, but prints a warning if ExecuTorch's own bindings have called it already.
+  const_cast<et::PalImpl*>(et::get_pal_impl())->emit_log_message = capture;
 }
 
 et::Error report_exception() noexcept {

@@ -7,7 +7,9 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
+#include <vector>
 
 namespace pomona {
 
@@ -22,6 +24,14 @@ struct Buffer {
   virtual std::unique_ptr<Buffer> copy() const = 0;
 };
 
+// What a model's Core AI delegates are asked for, and what they came to.
+struct CoreAIUse {
+  std::string compute;                                       // Empty for the unit that the file asks for.
+  std::map<std::string, std::string> assets;                 // For each set of assets, the kind that was loaded.
+  std::set<std::pair<bool, std::string>> placements;         // Whether the runtime is the system's, and the unit.
+  std::map<std::string, std::vector<int64_t>> listed_sizes;  // The only values that a symbol may have.
+};
+
 // Delegates hold no state. They use that of the session whose Scope they are run in, one thread at a time.
 class Session {
  public:
@@ -30,9 +40,9 @@ class Session {
 
   std::filesystem::path sidecar_dir;              // Empty if the sidecars come through ExecuTorch.
   std::map<std::string, std::string> signatures;  // By method.
-  std::map<std::string, std::string> assets;      // For each set of Core AI assets, the kind that was loaded.
   std::string error;                              // The last failure, in full. ExecuTorch carries only a code.
   std::exception_ptr interruption;                // What the host threw to end the last call, if it did.
+  CoreAIUse coreai;
 
   // Null while the buffer has its initial value. Each backend starts its names with its own.
   std::unique_ptr<Buffer>& buffer(const std::string& name) { return buffers_[name]; }
@@ -80,6 +90,9 @@ class Membership {
  private:
   std::shared_ptr<Session> given_;
 };
+
+// ExecuTorch says why it failed only in its log. From now on, the first error inside a session goes to the session.
+void capture_log();
 
 // Logs the exception that is being handled, and keeps its message in the current session.
 et::Error report_exception() noexcept;

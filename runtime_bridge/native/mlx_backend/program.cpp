@@ -2,38 +2,14 @@
 
 #include <algorithm>
 
+#include "core/document.h"
 #include "mlx_backend/decoder.h"
 
 namespace pomona::mlx {
 namespace {
 
 constexpr uint32_t kNewestVersion = 2;
-constexpr size_t kDeepestNesting = 200, kHighestRank = 32;
-
-// The parser recurses, and reserves what a list claims to need, so both are bounded before it builds anything.
-struct Limits : nlohmann::json_sax<Json> {
-  size_t depth = 0, longest;
-  explicit Limits(size_t bytes) : longest(bytes) {}
-
-  bool enter(size_t length) {
-    if (++depth > kDeepestNesting || length > longest)
-      fail("it nests too deeply, or a list is longer than the payload");
-    return true;
-  }
-  bool start_array(size_t length) override { return enter(length); }
-  bool start_object(size_t length) override { return enter(length); }
-  bool end_array() override { return depth--; }
-  bool end_object() override { return depth--; }
-  bool null() override { return true; }
-  bool boolean(bool) override { return true; }
-  bool number_integer(int64_t) override { return true; }
-  bool number_unsigned(uint64_t) override { return true; }
-  bool number_float(double, const std::string&) override { return true; }
-  bool string(std::string&) override { return true; }
-  bool binary(Json::binary_t&) override { return true; }
-  bool key(std::string&) override { return true; }
-  bool parse_error(size_t, const std::string&, const Json::exception& error) override { fail(error.what()); }
-};
+constexpr size_t kHighestRank = 32;
 
 Input decode_input(Decoder& decoder, const Json& data) {
   auto name = data.at("name").get<std::string>();
@@ -66,9 +42,7 @@ Weight decode_weight(Decoder& decoder, const Json& data) {
 }
 
 Program decode_body(Bytes body) {
-  Limits limits(body.size());
-  Json::sax_parse(body.begin(), body.end(), &limits, Json::input_format_t::msgpack);
-  Json data = Json::from_msgpack(body.begin(), body.end());
+  Json data = unpack(body);
   Program program;
   program.arrays = data.at("registers").get<size_t>();
   if (program.arrays > body.size()) fail("it has more registers than bytes");

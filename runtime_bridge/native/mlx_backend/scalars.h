@@ -1,24 +1,17 @@
-// Sizes and other Python numbers, computed on the host. compile_specs/expressions.py has the same operators.
+// A number as one of MLX's sizes, which have 32 bits.
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <variant>
+#include <utility>
+
+#include "core/arithmetic.h"
+#include "core/error.h"
 
 namespace pomona::mlx {
 
-using Number = std::variant<int64_t, double>;
-
-double real(Number number);
-int64_t integer(Number number);  // Truncates.
-int32_t extent(Number number);   // Fails on what MLX's 32-bit sizes cannot hold.
-
-// A unary operator ignores its second operand.
-struct ScalarOperator {
-  size_t operands;
-  Number (*apply)(Number, Number);
-};
-
-const ScalarOperator& scalar_operator(const std::string& name);
+inline int32_t extent(Number number) {
+  int64_t size = integer(number);
+  if (!std::in_range<int32_t>(size)) fail("The size ", size, " is past MLX's limit of 2^31 - 1.");
+  return int32_t(size);
+}
 
 }  // namespace pomona::mlx

@@ -1,42 +1,28 @@
 // The Python module: registration, and the binding of Model.
 
-#include <executorch/runtime/platform/platform.h>
 #include <executorch/runtime/platform/runtime.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
-
-#include <cstring>
-#include <list>
 
 #include "core/error.h"
 #include "core/kernels.h"
 #include "core/model.h"
 #include "core/process.h"
+#include "coreai/backend.h"
 #include "mlx_backend/backend.h"
-#include "python/coreai_backend.h"
+#include "python/coreai_driver.h"
 #include "python/interruption.h"
 #include "python/recording.h"
-#include "python/tensors.h"
+#include "python/values.h"
 
 namespace pomona::python {
 namespace {
-
-// ExecuTorch says why it failed only in its log. Inside a session, the first error goes there, and not to stderr.
-void capture_log() {
-  static const auto emit = et::get_pal_impl()->emit_log_message;
-  auto capture = [](et_timestamp_t time, et_pal_log_level_t level, const char* file, const char* function, size_t line,
-                    const char* message, size_t length) {
-    Session* session = Session::current();
-    if (!session || level == et_pal_log_level_t::kFatal)
-      return emit(time, level, file, function, line, message, length);
-    if (level == et_pal_log_level_t::kError && session->error.empty()) session->error.assign(message, length);
-  };
-  // register_pal() does just this, but prints a warning, because ExecuTorch's own bindings have called it already.
-  const_cast<et::PalImpl*>(et::get_pal_impl())->emit_log_message = capture;
-}
 
 // As in eager, the draws follow from torch.manual_seed.
 uint64_t key_from_torch() {
@@ -52,7 +38,7 @@ void register_backends() {
     draw_key = key_from_torch;
     register_kernels();
     Membership::host_overlays_methods = true;
-    return mlx::register_backend() == et::Error::Ok && register_coreai_backend() == et::Error::Ok;
+    return mlx::register_backend() == et::Error::Ok && coreai::register_backend(kDriver) == et::Error::Ok;
   }();
   if (!done) fail("ExecuTorch did not accept pomona's backends.");
 }
@@ -64,37 +50,19 @@ nb::object signature(const Model& model, const std::string& method) {
   return nb::bytes(found->second.data(), found->second.size());
 }
 
+Sizes bind_sizes(nb::bytes signature, nb::list inputs) {
+  Bytes sealed(static_cast<const uint8_t*>(signature.data()), signature.size());
+  return Signature::from_bytes(sealed).bind(values_of(inputs));
+}
+
 nb::list run(Model& model, const std::string& method, nb::list inputs) {
-  const auto& orders = model.dim_orders(method);
-  std::vector<Array> arrays;
-  std::vector<executorch::extension::TensorPtr> tensors;
-  std::vector<et::EValue> values;
-  std::list<executorch::aten::ArrayRef<char>> texts;
-  for (nb::handle input : inputs) {
-    if (input.is_none()) {
-      values.emplace_back();
-    } else if (nb::isinstance<nb::bool_>(input)) {
-      values.emplace_back(nb::cast<bool>(input));
-    } else if (nb::isinstance<nb::int_>(input)) {
-      values.emplace_back(nb::cast<int64_t>(input));
-    } else if (nb::isinstance<nb::float_>(input)) {
-      values.emplace_back(nb::cast<double>(input));
-    } else if (nb::isinstance<nb::str>(input)) {
-      const char* text = nb::borrow<nb::str>(input).c_str();
-      values.emplace_back(&texts.emplace_back(text, std::strlen(text)));
-    } else {
-      const Array& array = arrays.emplace_back(array_of(input));
-      const auto& order = orders.at(values.size());
-      if (order.size() != array.ndim()) fail("Input ", values.size(), " needs ", order.size(), " dimensions.");
-      values.emplace_back(*tensors.emplace_back(view_of(array, order)));
-    }
-  }
+  std::vector<Value> values = values_of(inputs);
   auto results = [&] {
     nb::gil_scoped_release unlocked;
-    return model.run(method, values);
+    return model.run(method, std::move(values));
   }();
   nb::list outputs;
-  for (const auto& result : results) outputs.append(to_python(result, true));
+  for (const auto& result : results) outputs.append(to_python(result));
   return outputs;
 }
 
@@ -102,9 +70,7 @@ void translate(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    // A damaged file can put any bytes into a message.
-    auto message = nb::steal(PyUnicode_DecodeUTF8(error.what(), std::strlen(error.what()), "replace"));
-    PyErr_SetObject(nb::module_::import_("pomona.errors").attr("PomonaError").ptr(), message.ptr());
+    PyErr_SetObject(nb::module_::import_("pomona.errors").attr("PomonaError").ptr(), text_of(error.what()).ptr());
   }
 }
 
@@ -115,16 +81,18 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
   module.def("register_backends", register_backends);
   bind_recording(module.def_submodule("recording"));
-  bind_session(module);
+  module.def("bind", bind_sizes);
   using Path = std::filesystem::path;
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<Model>(module, "Model")
-      .def(nb::init<const Path&, const std::vector<Path>&, const Path&>(), Unlocked())
+      .def(nb::init<const Path&, const Path&, const std::string&>(), Unlocked())
       .def_prop_ro("methods", &Model::methods)
-      .def_prop_ro("session", &Model::session)
+      .def_prop_ro("assets", [](const Model& self) { return self.session().coreai.assets; })
+      .def_prop_ro("placements", [](const Model& self) { return self.session().coreai.placements; })
+      .def_prop_ro("listed_sizes", [](const Model& self) { return self.session().coreai.listed_sizes; })
       .def("require_own_process", &Model::require_own_process)
       .def("signature", signature)
-      .def("dim_orders", &Model::dim_orders)
+      .def("input_count", &Model::input_count)
       .def("run", run)
       .def("reset", &Model::reset, Unlocked())
       .def("fork", &Model::fork, Unlocked());

@@ -75,6 +75,18 @@ def test_it_drops_what_was_used_longest_ago_but_nothing_in_use(cache, monkeypatc
     assert names(cache) == [held.path.name, "newest", "used"]
 
 
+def test_extraction_makes_the_folder_private_and_evicts_by_the_same_rule(cache, monkeypatch):
+    held = entry("held")
+    for name in ("old", "new"):
+        entry(name, size=20_000)
+    (cache / ".staging" / "left by a kill").mkdir(parents=True)
+    cache.chmod(0o777)
+    monkeypatch.setenv("POMONA_CACHE_SIZE", " 30kb ")
+    run_stored()
+    assert [name for name in names(cache) if not name.endswith(".aimodel")] == [held.path.name, "new"]
+    assert stat.S_IMODE(cache.stat().st_mode) == 0o700
+
+
 def test_processes_at_once_fill_an_entry_once():
     processes = [subprocess.Popen([sys.executable, "-c", FILL], stdout=subprocess.PIPE) for _ in range(3)]
     assert b"".join(process.communicate()[0] for process in processes) == b"filled\n"

@@ -2,16 +2,13 @@
 
 import os
 
-import numpy as np
 import pytest
 import torch
 from coreai.runtime import SpecializationOptions
-from coreai_samples import FORMATS
+from coreai_samples import FORMATS, cache_calls
 
 import pomona
-from pomona.compile_specs.coreai_manifest import Extent
-from pomona.runtime_bridge.coreai import logs
-from pomona.runtime_bridge.coreai.calls import extent_length
+from pomona.runtime_bridge.coreai import driver, logs
 
 
 def test_a_model_says_where_it_runs():
@@ -37,7 +34,13 @@ def test_the_runtime_prints_nothing_and_other_output_is_kept(capfd):
     assert capfd.readouterr() == ("", "from another thread\n")
 
 
-def test_the_lengths_of_a_cache_double():
-    lengths = {end: extent_length(Extent(0, 1, 3000), np.array([end - 1])) for end in range(1, 3001)}
-    assert set(lengths.values()) == {32, 64, 128, 256, 512, 1024, 2048, 3000}
-    assert all(end <= length for end, length in lengths.items())
+def test_the_lengths_of_a_cache_double(monkeypatch):
+    def watched(function, inputs, states, run=driver.Function.__call__):
+        lengths.append(len(inputs["extent_0"]))
+        return run(function, inputs, states)
+
+    lengths, model = [], pomona.load(FORMATS / "coreai_v3_cache.pte")
+    monkeypatch.setattr(driver.Function, "__call__", watched)
+    for inputs in cache_calls([0], [31], [32], [63], [64], [99], [2, 40]):
+        model(*inputs)
+    assert lengths == [32, 32, 64, 64, 100, 100, 64]

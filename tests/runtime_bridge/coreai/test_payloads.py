@@ -1,24 +1,20 @@
 """Damaged and stored Core AI payloads."""
 
-import copy
 import random
 import struct
 
 import pytest
 import torch
-from coreai_samples import FORMATS, cache_calls, cache_model, fetcher, lower_sample, sample_model
+from coreai_samples import FORMATS, cache_calls, cache_model, lower_sample, mutate, sample_model
 from harness import assert_same
 
 import pomona
 from pomona import PomonaError
+from pomona.compile_specs.coreai_manifest import Manifest
 from pomona.compile_specs.coreai_pte import extract_assets, read_manifests
 from pomona.compile_specs.envelope import COREAI_PAYLOAD
-from pomona.runtime_bridge.coreai import open_engine
-from pomona.runtime_bridge.registry import native
 
 IDS = torch.tensor([4, 0])
-ODD_VALUES = [None, True, 0, 1, -1, 2, 7, 2**31, 2**63 - 1, -(2**63), 0.5, float("nan"), "", "main", "int8", "float32"]
-ODD_VALUES += ["../x", "input_0", "state_total", b"x", [], {}, [[]], [0, 0, 2], ["pow", 9, 2**60], ["floordiv", 1, 0]]
 
 
 @pytest.fixture(scope="module")
@@ -26,10 +22,30 @@ def lowered():
     return lower_sample()
 
 
-def edited(lowered, edit):
-    body = COREAI_PAYLOAD.open(lowered.payloads[0])
-    edit(body)
-    return COREAI_PAYLOAD.seal(body)
+def padded(body, length):
+    """The engine reads no key that it does not know."""
+    spare = length - len(COREAI_PAYLOAD.seal({**body, "padding": bytes(256)}))
+    return COREAI_PAYLOAD.seal({**body, "padding": bytes(256 + spare)})
+
+
+@pytest.fixture(scope="module")
+def load_with(tmp_path_factory):
+    """Loads the sample with its payload edited or damaged. That keeps its length, and so the file its layout."""
+    with pytest.MonkeyPatch.context() as patch:
+        seal = Manifest.to_bytes
+        patch.setattr(Manifest, "to_bytes", lambda manifest: padded(COREAI_PAYLOAD.open(seal(manifest)), 8000))
+        roomy = lower_sample()
+    (payload,), path = roomy.payloads, tmp_path_factory.mktemp("payloads") / "model.pte"
+
+    def load(edit=lambda body: None, damage=lambda data: data):
+        body = COREAI_PAYLOAD.open(payload)
+        del body["padding"]
+        edit(body)
+        path.unlink(missing_ok=True)
+        path.write_bytes(roomy.program.buffer.replace(payload, damage(padded(body, len(payload)))))
+        return pomona.load(path)
+
+    return load
 
 
 @pytest.mark.parametrize("name", [f"coreai_v{n}{form}.pte" for n in (1, 2, 3) for form in ("", "_sidecar")])
@@ -54,14 +70,14 @@ def test_the_current_version_has_a_stored_file():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: data[:-5], "truncated"),
+        (lambda data: data[:8] + struct.pack("<I", len(data)) + data[12:], "truncated"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
         (lambda data: data[:4] + struct.pack("<I", 4) + data[8:], "version 4, newer than 3"),
     ],
 )
-def test_a_damaged_frame_names_the_cause(lowered, damage, message):
+def test_a_damaged_frame_names_the_cause(load_with, damage, message):
     with pytest.raises(PomonaError, match=message):
-        open_engine(damage(lowered.payloads[0]), fetcher(lowered), native().Session())
+        load_with(damage=damage)
 
 
 @pytest.mark.parametrize(
@@ -81,9 +97,9 @@ def test_a_damaged_frame_names_the_cause(lowered, damage, message):
         (lambda body: body.pop("state"), "wrong form"),
     ],
 )
-def test_an_altered_manifest_names_the_cause(lowered, edit, message):
+def test_an_altered_manifest_names_the_cause(load_with, edit, message):
     with pytest.raises(PomonaError, match=message):
-        open_engine(edited(lowered, edit), fetcher(lowered), native().Session())
+        load_with(edit)
 
 
 def test_an_altered_asset_is_refused_though_an_intact_one_is_cached(lowered, tmp_path):
@@ -103,35 +119,15 @@ def test_reading_a_cut_file_names_the_cause(lowered, tmp_path, length, message):
         read_manifests(tmp_path / "model.pte")
 
 
-def places(node):
-    keys = list(node) if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ()
-    return [place for key in keys for place in [(node, key), *places(node[key])]]
-
-
-def mutated(payload, chance):
-    """Most mutations get a correct checksum again, so that they reach what lies behind it."""
-    if chance.random() < 0.1:
-        start = chance.randrange(len(payload))
-        return payload[:start] + chance.randbytes(chance.randrange(4)) + payload[start + chance.randrange(4) :]
-    body = COREAI_PAYLOAD.open(payload)
-    for _ in range(chance.choice([1, 1, 2])):
-        (node, key), (other, other_key) = chance.choices(places(body), k=2)
-        if chance.random() < 0.15:
-            del node[key]
-        else:
-            node[key] = copy.deepcopy(other[other_key] if chance.random() < 0.2 else chance.choice(ODD_VALUES))
-    return COREAI_PAYLOAD.seal(body)
-
-
-def test_ten_thousand_mutated_payloads_run_or_raise(lowered):
-    chance, fetch, outcomes = random.Random(0), fetcher(lowered), {"ran": 0, "refused": 0}
-    session = native().Session()
-    intact = open_engine(lowered.payloads[0], fetch, session)  # Keeps the asset loaded.
-    for _ in range(10_000):
+@pytest.mark.parametrize("count", [1500, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_mutated_payloads_run_or_raise(load_with, count):
+    chance, outcomes = random.Random(0), {"ran": 0, "refused": 0}
+    intact = load_with()  # Keeps the asset loaded.
+    for _ in range(count):
         try:
-            open_engine(mutated(lowered.payloads[0], chance), fetch, session)([IDS], session)
+            load_with(lambda body: mutate(body, chance))(IDS)
             outcomes["ran"] += 1
         except PomonaError:
             outcomes["refused"] += 1
-    assert min(outcomes.values()) > 500
-    assert_same(intact([IDS], native().Session()), sample_model()(IDS))
+    assert min(outcomes.values()) > count / 20
+    assert_same(intact(IDS), sample_model()(IDS))

@@ -67,20 +67,17 @@ def test_only_the_input_that_needs_a_tight_limit_gets_one():
 
 def test_a_counter_that_serves_as_a_position_is_state():
     def write(m, x):
-        m.cache.index_copy_(0, m.count + arange(2), x)
+        m.cache.index_copy_(0, m.count + arange(x.shape[0]), x)
         m.count.add_(2)
-        return m.cache.sum(), m.count * 1
+        return m.cache * 1, m.count * 1
 
-    model = Function(write, cache=torch.zeros(5), count=tensor(1))
-    loaded = lower("coreai", export(model, [randn(2)])).load()
-    for x in randn(2, 2):
-        assert_same(loaded(x), model(x))
+    model, (first, last) = Function(write, cache=torch.zeros(5), count=tensor(1)), randn(2, 2)
+    loaded = lower("coreai", export(model, [first], [{0: torch.export.Dim("n", min=2, max=4)}])).load()
+    assert_same(loaded(first), model(first))
     for _ in range(2):
         with pytest.raises(PomonaError, match="out of range for a dimension of size 5"):
-            loaded(randn(2))
-    assert_same(
-        [loaded._native.session.get(name).numpy().tolist() for name in ("cache", "count")], [model.cache.tolist(), 5]
-    )
+            loaded(randn(3))
+    assert_same(loaded(last), model(last))
 
 
 def test_bounds_hold_for_every_value_that_eager_computes():

@@ -1,12 +1,11 @@
-#include "mlx_backend/scalars.h"
+#include "core/arithmetic.h"
 
 #include <cmath>
 #include <map>
-#include <utility>
 
 #include "core/error.h"
 
-namespace pomona::mlx {
+namespace pomona {
 namespace {
 
 bool whole(Number a, Number b) { return a.index() == 0 && b.index() == 0; }
@@ -68,12 +67,6 @@ int64_t integer(Number number) {
   return int64_t(real(number));
 }
 
-int32_t extent(Number number) {
-  int64_t size = integer(number);
-  if (!std::in_range<int32_t>(size)) fail("The size ", size, " is past MLX's limit of 2^31 - 1.");
-  return int32_t(size);
-}
-
 const ScalarOperator& scalar_operator(const std::string& name) {
   using N = Number;
   static const std::map<std::string, ScalarOperator> operators = {
@@ -99,4 +92,4 @@ const ScalarOperator& scalar_operator(const std::string& name) {
   return found->second;
 }
 
-}  // namespace pomona::mlx
+}  // namespace pomona

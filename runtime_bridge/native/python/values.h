@@ -1,0 +1,27 @@
+// Values between C++ and Python, where a tensor is torch's.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "core/values.h"
+
+namespace pomona::python {
+
+namespace nb = nanobind;
+
+// Tensors, numbers, strings and None. A tensor is borrowed.
+std::vector<Value> values_of(nb::list values);
+
+// A tensor has to be dense in some order of its axes, and is copied.
+nb::object to_python(const Value& value);
+
+// A torch tensor over the same memory.
+nb::object view_of(const Array& array);
+
+// The memory of anything that has DLPack, on the CPU.
+Array memory_of(nb::handle exporter);
+
+// A damaged file can put any bytes into a message.
+nb::object text_of(std::string_view text);
+
+}  // namespace pomona::python
