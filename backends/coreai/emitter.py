@@ -138,11 +138,7 @@ def _lower(g: Graph, node: Node, env: dict[Node, Any]) -> object:
     if all(shape is not None and 0 in shape for shape in shapes):
         results: Any = [None] * len(fakes)
     else:
-        sizes = (
-            tree_leaves([each for each in node.args if isinstance(each, list)])
-            if node.target in counts.TAKE_SIZES
-            else []
-        )
+        sizes = counts.size_arguments(node)
         args, kwargs = map_arg((node.args, node.kwargs), lambda source: argument(g, source, env, source in sizes))
         g.node, g.result = node, fake
         results = counts.guarded(g, node.target, example_arguments(node)[0], args, lambda: _call(g, node, args, kwargs))

@@ -124,6 +124,14 @@ def bernoulli(x: Tensor, p: Tensor | Number | None = None, *, generator: None = 
     return (_uniform(x.shape) < p).to(x.dtype)
 
 
+@decomposition(aten.native_dropout.default)
+def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return NotImplemented
+    kept = _uniform(x.shape) >= p
+    return x * kept * (1 / (1 - p) if p < 1 else 0.0), kept
+
+
 @decomposition(aten.randperm.default)
 def randperm(count: int, *, dtype: torch.dtype | None = None, **placement: object) -> Tensor:
     order = _uniform([count]).argsort()  # A second sort, because equal draws stay in their order.

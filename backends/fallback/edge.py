@@ -34,7 +34,8 @@ def slice_of(x: Tensor, dim: int = 0, start: int | None = None, end: int | None 
     """ExecuTorch can retrace a slice only if it knows where the bounds lie. Those from the data may lie anywhere."""
     size = x.shape[dim]
     start, end = 0 if start is None else start, size if end is None else end
-    if not has_free_unbacked_symbols((start, end)):
+    end = size if isinstance(end, int) and end >= 2**62 else end
+    if not has_free_unbacked_symbols((start, end, size)):
         return NotImplemented
     if all(statically_known_true(low <= high) for low, high in itertools.pairwise((0, start, end, size))):
         return NotImplemented
@@ -43,6 +44,8 @@ def slice_of(x: Tensor, dim: int = 0, start: int | None = None, end: int | None 
     count = ((last - first + (step - 1)) // step).clamp(min=0).item()
     torch._check(count >= 0)
     torch._check(count <= size)
+    if isinstance(end, int) and end >= 0:
+        torch._check(count <= end)
     return x.index_select(dim, torch.arange(count) * step + first)
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
@@ -25,8 +26,12 @@ from pomona.backends.table import Args, Operator
 if TYPE_CHECKING:
     from pomona.backends.coreai.ir.graph import Graph
 
-# Their first argument, or their second, lists the sizes of the result.
-TAKE_SIZES = overloads("view", "_unsafe_view", "expand", "full", "empty.memory_format")
+# The place of the argument that has sizes of the result.
+_SIZES = {
+    **dict.fromkeys(overloads("full", "empty.memory_format"), 0),
+    **dict.fromkeys(overloads("view", "_unsafe_view", "expand", "topk"), 1),
+    **dict.fromkeys(overloads("slice.Tensor"), 3),
+}
 _MAKE_COUNTS = overloads("expand", "full", "empty.memory_format", "arange.start_step", "cat", "index.Tensor")
 # What a call gives where an axis that it takes away is empty: a number, its first operand, or an error.
 _FILLS: dict[Operator, float] = {
@@ -42,8 +47,14 @@ _READS = overloads(
 
 def _factors(size: object) -> list[sympy.Expr]:
     expression = to_sympy(size)
-    factors = sympy.Mul.make_args(expression) if isinstance(expression, sympy.Expr) else ()
-    return [factor.as_base_exp()[0] for factor in factors if free_unbacked_symbols(factor)]
+    if not isinstance(expression, sympy.Expr) or not free_unbacked_symbols(expression):
+        return []
+    is_capped = (
+        isinstance(expression, size_functions.Min) and len(expression.args) == 2 and expression.args[0].is_positive
+    )
+    if expression.is_Mul or expression.is_Pow or is_capped:  # Each is 0 just where a part of it is.
+        return [factor for part in expression.args for factor in _factors(part)]
+    return [expression]
 
 
 def counts_in(values: object, may_be_zero: bool = False) -> set[sympy.Expr]:
@@ -56,6 +67,11 @@ def counts_in(values: object, may_be_zero: bool = False) -> set[sympy.Expr]:
 def held(size: object) -> Any:
     """The size that Core AI is given."""
     return to_sympy(size).xreplace({n: size_functions.Max(n, 1) for n in _factors(size)}) if _factors(size) else size
+
+
+def size_arguments(node: Node) -> list[object]:
+    place = _SIZES.get(node.target, len(node.args))
+    return tree_leaves(node.args[place : place + 1])
 
 
 def _vanishing(operands: object, result: object) -> set[sympy.Expr]:

@@ -19,6 +19,8 @@ def draws(x, weights):
         torch.empty_like(x).uniform_(-3, 1),
         torch.empty_like(x).exponential_(2),
         torch.bernoulli(x + 0.2),
+        torch.dropout(x + 1, 0.25, True),
+        torch.randperm(COUNT)[: COUNT // 2],
         torch.randint(-2, 5, (COUNT,)),
         torch.multinomial(weights, COUNT, replacement=True),
         torch.multinomial(weights.expand(COUNT, -1), 2)[:, 1],

@@ -1,7 +1,7 @@
 """Sizes that come from the data stay in the delegate, also where they are 0."""
 
 import torch
-from harness import Rejected, check
+from harness import Rejected, check, on_both
 from torch import randn, tensor
 
 SOME, NONE = tensor([True, False, True, True]), torch.zeros(4, dtype=torch.bool)
@@ -26,3 +26,12 @@ def test_only_the_faults_of_real_rows_raise():
     fine = x, ids.roll(1).clamp(max=2), SOME
     check("coreai", forward, fine, Rejected((x, ids, SOME)), Rejected((x, ids * 0, NONE)))
     check("coreai", lambda x, ids, mask: x[ids[mask]], (x, ids, ~SOME), (x, ids, NONE))
+
+
+@on_both
+def test_the_best_few_of_any_number(backend):
+    def forward(x):
+        passed = x[x > 0]
+        return passed.topk(torch.sym_min(passed.shape[0], 3)).values * 2, passed[:2], passed[1:].sum()
+
+    check(backend, forward, *[(torch.arange(6.0) - shift,) for shift in (0, 4, 9)])

@@ -42,3 +42,24 @@ def test_a_deformable_convolution_in_groups(backend):
     layer = ops.DeformConv2d(4, 6, (2, 3), stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2)
     model = Function(lambda m, x, offset: m.layer(x, offset), layer=layer)
     check(backend, model, (randn(2, 4, 5, 6), randn(2, 24, 3, 6) * 2))
+
+
+@on_both
+@pytest.mark.slow
+def test_a_detector_with_its_post_processing(backend):
+    """torch cannot export torchvision's own, because `batched_nms` asks whether there are any boxes."""
+    from torchvision.models.detection import RetinaNet, anchor_utils, image_list
+
+    def forward(m, x):
+        features = [m.net.backbone(x)]
+        found, (anchors,) = m.net.head(features), m.net.anchor_generator(image_list.ImageList(x, [(32, 32)]), features)
+        corners = m.net.box_coder.decode_single(found["bbox_regression"][0], anchors)
+        scores, labels = (found["cls_logits"][0] * 3 + 13.8).sigmoid().max(1)
+        passes = scores > 0.6
+        corners, scores, labels = corners[passes], scores[passes], labels[passes]
+        kept = ops.nms(corners + labels[:, None] * 99.0, scores, 0.3)[:5]
+        return corners[kept], scores[kept], labels[kept]
+
+    net = RetinaNet(torch.nn.Conv2d(3, 32, 8, 8), 3, anchor_generator=anchor_utils.AnchorGenerator(((16,),), ((1,),)))
+    net.head.classification_head.conv = net.head.regression_head.conv = torch.nn.Identity()
+    check(backend, Function(forward, net=net), (randn(1, 3, 32, 32),), (torch.zeros(1, 3, 32, 32),))
