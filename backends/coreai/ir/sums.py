@@ -38,8 +38,9 @@ class Axes:
 
     def sum(self, x: Value) -> Value:
         """The axes stay, with a size of 1. A long sum of halves is float32."""
-        if self._are_short(x):
-            return x.map(ops.reduce_sum, list(self.most))
+        return x.map(ops.reduce_sum, list(self.most)) if self._are_short(x) else self.sum_in_blocks(x)
+
+    def sum_in_blocks(self, x: Value) -> Value:
         x = x.to(torch.float32)
         for dim, most in reversed(self.most.items()):
             while most > _BLOCK:
@@ -84,7 +85,7 @@ def long_product(a: Value, b: Value, terms: int) -> Value:
     g, batch, rows, columns = a.g, a.g.sizes(a)[:-2], a.g.size(a, -2), a.g.size(b, -1)
     left, right = (_in_blocks(x.to(torch.float32), a.ndim - 2, _PRODUCT_BLOCK) for x in (g.transpose(a), b))
     parts = g.transpose(left).map(ops.broadcasting_batch_matmul, right)
-    return g.reshape(Axes({1: -(-terms // _PRODUCT_BLOCK)}).sum(parts), [*batch, rows, columns])
+    return g.reshape(Axes({1: -(-terms // _PRODUCT_BLOCK)}).sum_in_blocks(parts), [*batch, rows, columns])
 
 
 def _in_blocks(x: Value, dim: int, widest: int) -> Value:
