@@ -85,13 +85,20 @@ def make_plan(
         for node, number in level.items():
             groups[number].append(node)
         partitions = [sorted(groups[number]) for number in sorted(groups)]
-        if idle := [nodes for nodes in partitions if all(map(is_scalar, nodes))]:
+        if idle := [nodes for nodes in partitions if all(map(is_scalar, nodes)) or _gives_nothing(nodes)]:
             shared.update(*idle)
             continue
         more = {node: why for node, why in review(partitions, reasons).items() if node in level}
         if not more:
             return Plan(partitions, reasons)
         reasons.update({_owner(node): reason for node, reason in more.items()})
+
+
+def _gives_nothing(nodes: list[Node]) -> bool:
+    """Whether a partition only checks values from outside. ExecuTorch cannot call a delegate that has no result."""
+    inside = set(nodes)
+    has_check = any(functional(node.target) is aten._assert_async.msg for node in nodes)
+    return has_check and all(inside.issuperset(node.users) for node in nodes)
 
 
 def _owner(node: Node) -> Any:

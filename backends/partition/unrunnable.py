@@ -4,10 +4,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from pomona.backends.fallback.table import TABLE, why_not_held
-from pomona.backends.fx.operators import example_arguments, functional
+from pomona.backends.fx.operators import example_arguments, functional, operator_name
 from pomona.backends.fx.tags import lasting, set_lasting
 from pomona.backends.partition.plan import Plan, calls, is_scalar, with_bodies
 from pomona.backends.partition.refusals import Refusal
+from pomona.backends.reasons import Reason, kind_of
 from pomona.errors import PomonaError
 
 _STUCK = "pomona_stuck"  # A Refusal, or False once a partitioner of ours has taken the node.
@@ -40,7 +41,7 @@ def mark(plan: Plan) -> None:
     for node, reason in plan.reasons.items():
         if lasting(node, _STUCK) is None:
             culprit = without_kernel(node)
-            set_lasting(node, _STUCK, Refusal.of(culprit, reason) if culprit else _not_held(node))
+            set_lasting(node, _STUCK, _in_users_terms(culprit, reason) if culprit else _not_held(node))
     for nodes in plan.partitions:
         inside = set(nodes)
         for node in nodes:
@@ -53,6 +54,14 @@ def _not_held(node: Node) -> Refusal | None:
         return None
     while earlier := next((each for each in node.all_input_nodes if why_not_held(each.meta.get("val"))), None):
         node, reason = earlier, why_not_held(earlier.meta["val"]) or reason
+    return _in_users_terms(node, reason)
+
+
+def _in_users_terms(node: Node, reason: str) -> Refusal:
+    """A node may be a small part of what the user's line calls."""
+    called = node.meta.get("torch_fn", ("", ""))[1].split(".")[1:2]
+    if called and called[0].strip("_") not in operator_name(node.target):
+        reason = Reason(kind_of(reason), f"it is part of {called[0]}, and {reason}")
     return Refusal.of(node, reason)
 
 

@@ -245,3 +245,17 @@ def test_a_wider_tensor_of_rank_0_does_not_widen_the_result():
         whole=False,
         exclude="inner",
     )
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, n: torch.complex(x, x).view(2, 2).tan().abs(), "aten.tan.* on complex numbers"),
+        (lambda x, n: x.repeat_interleave(n).view(-1, 1), "part of repeat_interleave, and the data decides"),
+    ],
+    ids=["complex", "unbounded"],
+)
+def test_what_nothing_can_run_is_named_in_the_users_terms(function, message):
+    with pytest.raises(pomona.PomonaError, match=message) as caught:
+        lower("mlx", export(function, [randn(4), torch.arange(4)]))
+    assert "aten.view" not in str(caught.value)

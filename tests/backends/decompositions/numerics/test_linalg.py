@@ -29,3 +29,8 @@ def test_cholesky_and_a_triangular_solve_of_a_larger_matrix(backend):
 
     root, b = randn(40, 40), randn(2, 3, 40)
     check(backend, forward, (root @ root.T + 10 * torch.eye(40), b), Rejected((-torch.eye(40), b)))
+
+
+@pytest.mark.slow
+def test_float64_runs_outside_core_ai():
+    check("coreai", linalg.inv, (randn(3, 3).double() + 2 * torch.eye(3),), whole=False)
