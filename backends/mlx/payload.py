@@ -67,11 +67,15 @@ class Encoder:
         for state in self._states:
             self._register(state)
         steps, yields = self._argument(body)
+        names: dict[str, int] = {}
+        origins = [[names.setdefault(name, len(names)) for name in step.origin] for step in body.steps]
         return {
             "registers": len(self._registers),
             "inputs": described,
             "weights": self._weights,
             "steps": steps,
+            "origins": origins,
+            "names": list(names),
             "updates": list(zip(updates, yields, strict=False)),
             "outputs": yields[len(updates) :],
         }

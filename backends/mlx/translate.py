@@ -13,8 +13,9 @@ from pomona.backends.fx.operators import operator_name, walk
 from pomona.backends.fx.shapes import may_be_equal
 from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.mlx.ir.graph import Graph, numel
-from pomona.backends.mlx.ir.values import Operand, Value, nested
+from pomona.backends.mlx.ir.values import Operand, Origin, Value, nested
 from pomona.backends.mlx.table import TABLE
+from pomona.backends.partition.refusals import Source, module_paths
 from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import Args, Kwargs
 from pomona.errors import PomonaError
@@ -26,7 +27,9 @@ _FOLDED_ELEMENTS = 4096
 def translate(g: Graph, module: GraphModule, inputs: Sequence[Operand]) -> list[Any]:
     """The values of the module's outputs, given those of its placeholders."""
     values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    outer = g.origin
     walk(module, values, lambda node, tensor: g.constant(tensor), lambda node: _call(g, node, values))
+    g.origin = outer
     outputs = map_arg(module.graph.output_node().args[0], values.__getitem__)
     return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
 
@@ -37,10 +40,20 @@ def _call(g: Graph, node: Node, values: dict[Node, Any]) -> object:
         return operator.getitem(*args)
     if (folded := _folded(node, args, kwargs)) is not None:
         return g.constant(folded)
+    g.origin = _origin(node)
     result = TABLE.lowerings[node.target].emit(g, *args, **kwargs)
     if isinstance(expected, list | tuple):
         return [_conformed(g, node, *pair) for pair in zip(result, expected, strict=True)]
     return _conformed(g, node, result, expected)
+
+
+def _origin(node: Node) -> Origin:
+    """A line is named by its module's class and its function. A file's name would tell of the machine."""
+    classes = [str(kind) for _, kind in node.meta.get("nn_module_stack", {}).values()]
+    owners = [f"{name.rpartition('.')[2]}: " for name in classes if not name.startswith("torch.")]
+    source = Source.of(node)
+    line = f"{''.join(owners[-1:])}{source.function}, line {source.line}" if source else ""
+    return Origin((module_paths(node) or [""])[-1], operator_name(node.target), line)
 
 
 def _folded(node: Node, args: Args, kwargs: Kwargs) -> torch.Tensor | None:

@@ -1,7 +1,7 @@
 """Why a node stays outside the delegate, as data."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -10,7 +10,9 @@ from torch.fx import Node
 from pomona.backends.fx.operators import operator_name
 from pomona.backends.reasons import Kind, kind_of
 
-_FRAME = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+)[^\n]*(?:\n(?!\s*File ") +(?P<code>[^\n]*))?')
+_FRAME = re.compile(
+    r'File "(?P<file>[^\n]*)", line (?P<line>\d+)(?:, in )?(?P<function>[^\n]*)(?:\n(?!\s*File ") +(?P<code>[^\n]*))?'
+)
 _TORCH = str(Path(torch.__file__).parent) + "/"
 
 
@@ -21,6 +23,7 @@ class Source:
     file: str
     line: int
     code: str
+    function: str = field(default="", repr=False, compare=False)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -31,7 +34,9 @@ class Source:
         found = _FRAME.finditer(node.meta.get("stack_trace") or "")
         frames = [frame for frame in found if not frame["file"].startswith("<eval_with_key>")]  # Generated code.
         frames = [frame for frame in frames if not frame["file"].startswith(_TORCH)] or frames
-        return cls(frames[-1]["file"], int(frames[-1]["line"]), frames[-1]["code"] or "") if frames else None
+        if not frames:
+            return None
+        return cls(frames[-1]["file"], int(frames[-1]["line"]), frames[-1]["code"] or "", frames[-1]["function"])
 
 
 @dataclass(frozen=True)

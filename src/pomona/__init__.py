@@ -22,6 +22,7 @@ _HOMES = {
     "import_hlo": "frontends.hlo",
     "import_jax": "frontends.hlo",
     "load": "runtime_bridge.model",
+    "profile": "tools.profile.timing",
     "register_backends": "runtime_bridge.registry",
     "save": "runtime_bridge.saving",
     "stream": "tasks.generation",

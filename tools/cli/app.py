@@ -197,6 +197,28 @@ def _run(
     return run.run(calling.open_file(file, sidecar_dir), method, inputs or [], output)
 
 
+@command(app, "profile")
+def _profile(
+    terminal: "Terminal",
+    file: PteFile,
+    inputs: Annotated[list[Path] | None, typer.Argument(metavar="INPUT...", help=".npy, .npz or .safetensors.")] = None,
+    *,
+    trace: Annotated[Path | None, option("Write a trace that Perfetto opens.", metavar="FILE")] = None,
+    method: Annotated[str, option("The method to profile.")] = "forward",
+    runs: Annotated[int, option("How many calls to time.", min=1)] = 10,
+    sidecar_dir: SidecarDir = None,
+) -> "Report":
+    """Show where a call's time goes, by module, operator and source line."""
+    require_writable(trace, file, *inputs or (), *sidecars_near(file, sidecar_dir))
+    from pomona.tools.calling import open_file
+    from pomona.tools.profile.timing import profile_files
+
+    report = profile_files(open_file(file, sidecar_dir), method, runs, inputs or [])
+    if trace:
+        report.save_trace(trace)
+    return report
+
+
 @command(app, "generate")
 def _generate(
     terminal: "Terminal",

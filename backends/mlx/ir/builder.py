@@ -8,7 +8,7 @@ import sympy
 import torch
 
 from pomona.backends.fx.sizes import to_expression, to_sympy
-from pomona.backends.mlx.ir.values import Body, Leaf, Number, Shape, Size, Step, Value, nested
+from pomona.backends.mlx.ir.values import Body, Leaf, Number, Origin, Shape, Size, Step, Value, nested
 from pomona.backends.reasons import Kind
 from pomona.backends.table import Unsupported
 
@@ -24,6 +24,7 @@ class Builder:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.symbols: set[sympy.Symbol] = set()  # Those that have a value by this point of the graph.
+        self.origin = Origin(operator="(inputs)")  # Of the steps that are being recorded.
         self._known: ChainMap[object, Any] = ChainMap()
 
     def value(self, dtype: torch.dtype, shape: Sequence[Size], **facts: Any) -> Value:
@@ -48,7 +49,7 @@ class Builder:
     def statement(self, name: str, *arguments: object) -> Step:
         for expression in nested(arguments, sympy.Basic):
             to_expression(expression)  # Refuses now what the payload could not store.
-        self.steps.append(Step(name, arguments))
+        self.steps.append(Step(name, arguments, origin=self.origin))
         return self.steps[-1]
 
     def once(self, key: object, make: Callable[[], Leaf]) -> Leaf:

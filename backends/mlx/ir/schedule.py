@@ -31,7 +31,7 @@ def _with_sums_folded(steps: list[Step], yields: list[Value]) -> list[Step]:
         for product, other in (step.arguments, step.arguments[::-1]) if step.name == "add" else ():
             is_free = product.step in own and readers[product] == 1 and product.shape == other.shape
             if is_free and (factors := product.made_by("matmul")):
-                step.name, step.arguments = "addmm", (other, *factors)
+                step.name, step.arguments, step.origin = "addmm", (other, *factors), product.step.origin
                 folded.add(product.step)
                 break
     return [step for step in steps if step not in folded]
@@ -52,4 +52,5 @@ def _fused(chain: list[Step], needed: set[Value]) -> Step:
     made = [step.results[0] for step in chain]
     sources = dict.fromkeys(x for step in chain for x in nested(step.arguments, Value) if x not in made)
     results = [value for value in made if value in needed]
-    return Step("fused", (list(sources), Body(chain, results)), results)
+    origin = chain[-1].origin._replace(operator=" + ".join(dict.fromkeys(step.origin.operator for step in chain)))
+    return Step("fused", (list(sources), Body(chain, results)), results, origin=origin)

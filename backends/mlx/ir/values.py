@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import sympy
 import torch
@@ -75,12 +75,21 @@ class Value:
 Operand: TypeAlias = Value | Number
 
 
+class Origin(NamedTuple):
+    """What a profile says of a step."""
+
+    module: str = ""
+    operator: str = ""
+    source: str = ""
+
+
 @dataclass(eq=False)
 class Step:
     name: str
     arguments: tuple[Any, ...]
     results: list[Value] = field(default_factory=list)
     on_host: bool = False
+    origin: Origin = field(default_factory=Origin)
 
 
 @dataclass(eq=False)

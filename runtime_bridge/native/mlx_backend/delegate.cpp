@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "mlx_backend/timeline.h"
+
 namespace pomona::mlx {
 namespace {
 
@@ -80,6 +82,7 @@ struct State final : Buffer {
 
 Delegate::Delegate(Bytes payload, const et::NamedDataMap* store, Membership membership)
     : membership_(std::move(membership)),
+      checksum_(crc32(payload)),
       program_(decode(payload)),
       weights_(load_weights(program_, store, membership_.session().sidecar_dir)) {
   for (const auto& weight : program_.weights) reads_.push_back(weight.state.empty() ? "" : "mlx " + weight.state);
@@ -93,7 +96,11 @@ void Delegate::execute(et::Span<et::EValue*> arguments) {
   auto precision = whole_float32();
   Arrays inputs, outputs;  // Holding the inputs keeps MLX from computing into ExecuTorch's memory.
   Frame frame = begin(arguments, inputs);
-  program_.block.run(frame);
+  if (timeline::is_by_step()) {
+    timeline::run_by_step(program_.block, frame, checksum_);
+  } else {
+    program_.block.run(frame);
+  }
   for (size_t i = 0; i < program_.outputs.size(); ++i) {
     const mx::array& value = frame.at(program_.outputs[i]);
     et::EValue& output = *arguments[first_output + i];

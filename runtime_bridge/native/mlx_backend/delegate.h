@@ -18,6 +18,7 @@ class Delegate {
   void finish(Frame& frame, const Arrays& outputs, const Arrays& inputs);
 
   Membership membership_;
+  uint32_t checksum_;  // Of the payload, by which a profile tells the delegates apart.
   Program program_;
   std::vector<std::shared_ptr<mx::array>> weights_;
   std::vector<std::string> reads_, writes_;  // The session's names for each weight, if it is state, and each update.

@@ -76,12 +76,13 @@ void stop() {
 
 bool is_running() { return recorder().is_running; }
 
-void note_evaluation(const Arrays& wanted) {
+std::vector<Operation> note_evaluation(const Arrays& wanted) {
+  std::vector<Operation> operations;
   update([&](Record& record) {
-    Evaluation evaluation{{}, mx::env::enable_tf32()};
-    read(wanted, {}, evaluation.operations);
-    if (!evaluation.operations.empty()) record.evaluations.push_back(std::move(evaluation));
+    read(wanted, {}, operations);
+    if (!operations.empty()) record.evaluations.push_back({operations, mx::env::enable_tf32()});
   });
+  return operations;
 }
 
 void note_trace() {

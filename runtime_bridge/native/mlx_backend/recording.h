@@ -32,7 +32,7 @@ void stop();
 
 // The rest is for the interpreter, and does nothing unless a recording runs.
 bool is_running();
-void note_evaluation(const Arrays& wanted);
+std::vector<Operation> note_evaluation(const Arrays& wanted);  // Returns what it noted.
 void note_trace();
 void note_fused(const Arrays& results, const Arrays& inputs);
 // Metal makes `result` from `inputs` in the kernel `name`, where a CPU takes several steps. Returns `result`.

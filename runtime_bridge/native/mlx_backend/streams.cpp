@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "mlx_backend/recording.h"
+#include "mlx_backend/timeline.h"
 
 namespace pomona::mlx {
 namespace {
@@ -36,6 +37,7 @@ mx::config::ScopedUpdate whole_float32() {
 }
 
 void evaluate(Arrays arrays) {
+  if (timeline::is_running()) return timeline::evaluate(std::move(arrays));
   recording::note_evaluation(arrays);
   mx::eval(std::move(arrays));
 }

@@ -81,6 +81,7 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
   module.def("register_backends", register_backends);
   bind_recording(module.def_submodule("recording"));
+  bind_timeline(module.def_submodule("timeline"));
   module.def("bind", bind_sizes);
   using Path = std::filesystem::path;
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;

@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "mlx_backend/recording.h"
+#include "mlx_backend/timeline.h"
 
 namespace pomona::python {
 
@@ -21,7 +22,19 @@ void bind_recording(nanobind::module_ module) {
       .def_ro("evaluations", &Record::evaluations)
       .def_ro("fused", &Record::fused)
       .def_ro("traces", &Record::traces);
-  module.def("start", start).def("take", take).def("stop", stop);
+  module.def("start", start).def("take", take).def("stop", stop).def("is_running", is_running);
+}
+
+void bind_timeline(nanobind::module_ module) {
+  using namespace mlx::timeline;
+  nanobind::class_<Span>(module, "Span")
+      .def_ro("is_wait", &Span::is_wait)
+      .def_ro("payload", &Span::payload)
+      .def_ro("step", &Span::step)
+      .def_ro("start", &Span::start)
+      .def_ro("seconds", &Span::seconds)
+      .def_ro("operations", &Span::operations);
+  module.def("start", start).def("stop", stop);
 }
 
 }  // namespace pomona::python

@@ -6,5 +6,6 @@
 namespace pomona::python {
 
 void bind_recording(nanobind::module_ module);
+void bind_timeline(nanobind::module_ module);
 
 }  // namespace pomona::python
