@@ -17,6 +17,7 @@ from pomona.backends.fx.nodes import (
     is_tensor,
     keeps_order,
     op_of,
+    operand,
     overloads,
     val,
 )
@@ -56,10 +57,11 @@ _CHANGE = (Tensor("v") - _read(_DECAYED, "k")) * _Spread(Tensor("beta"), 3, -1)
 _UPDATED = _DECAYED + _Spread(Tensor("k"), 4, -1) * _Spread(_CHANGE, 4, -2)
 
 
-def _is_positive(rewriter: Rewriter, node: Node) -> bool:
-    """The kernels take the logarithm of a decay."""
-    source = rewriter.origin(node, lambda each: keeps_order(each) or op_of(each) in CASTS | PERMUTES | TRANSPOSES)
-    return op_of(source) in overloads("exp", "sigmoid")
+def _is_positive(node: Node) -> bool:
+    """The kernels take the logarithm of a decay. Not `origin`, which stops at whatever a loop reads."""
+    while keeps_order(node) or op_of(node) in CASTS | PERMUTES | TRANSPOSES | overloads("movedim.int", "flip"):
+        node = operand(node)
+    return op_of(node) in overloads("exp", "sigmoid")
 
 
 def _operands(rewriter: Rewriter, match: Match, given: dict[Node, Node]) -> list[Node] | None:
@@ -79,7 +81,7 @@ def _operands(rewriter: Rewriter, match: Match, given: dict[Node, Node]) -> list
         return None
     if not match.get("decay"):
         decay = rewriter.emit(aten.exp.default, decay)
-    elif not _is_positive(rewriter, decay):
+    elif not _is_positive(decay):
         return None
     return [state, q, k, v, decay if val(decay).ndim == 4 else rewriter.emit(aten.unsqueeze.default, decay, -1), beta]
 

@@ -73,7 +73,9 @@ def test_the_gated_delta_rule_reaches_the_backends_own_kernel(backend, gates, on
 
     def forward(x, state):
         q, k, v, decay, beta = x.split([4, 4, 5, gates, 1], -1)
-        return scan(step, state, (q, k * 0.3, v, (-decay.abs()).exp(), beta[..., 0].sigmoid()))
+        return scan(
+            step, state, (q, k * 0.3, v, (-decay.abs().transpose(0, 1)).exp().transpose(0, 1), beta[..., 0].sigmoid())
+        )
 
     calls = [(randn(n, 2, 3, 14 + gates), randn(2, 3, 4, 5)) for n in (6, 1)]
     lowered = check(backend, forward, *calls, dynamic=LENGTH)
