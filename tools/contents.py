@@ -169,8 +169,8 @@ def extract_file(path: Path, folder: Path, sidecar_dir: Path | None = None) -> l
 def _constant(program: schema.Program, method: str) -> bytes | None:
     """The bytes that a constant method returns, if the file has it."""
     for plan in program.execution_plan:
-        if plan.name == method and not plan.inputs:
-            tensor = plan.values[plan.outputs[0]].val
+        is_constant = plan.name == method and not plan.inputs and not plan.delegates
+        if is_constant and isinstance(tensor := plan.values[plan.outputs[0]].val, schema.Tensor):
             return bytes(program.constant_buffer[tensor.data_buffer_idx].storage[: tensor.sizes[0]])
     return None
 

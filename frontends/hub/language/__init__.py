@@ -43,7 +43,9 @@ def prepare(name: str, model: Pretrained, limits: Limits) -> Traceable:
     if theirs:
         ids = torch.tensor([list(itertools.islice(itertools.cycle(theirs(SAMPLE).input_ids), context))])
     count, length = min(_EXAMPLE_TOKENS, context), Dim("tokens", min=1, max=chunk)
-    trials = _trials(model, ids, {count, *_windows(model), *rotary.thresholds(model)}, chunk)
+    # A context that grew by default ends before frequencies change, so it needs no such trial of thousands of tokens.
+    thresholds = {each for each in rotary.thresholds(model) if each <= chunk}
+    trials = _trials(model, ids, {count, *_windows(model), *thresholds}, chunk)
 
     rotary.fix_frequencies(model, context)
     _use_linears(model)
@@ -116,10 +118,12 @@ def _trials(model: Pretrained, ids: Tensor, lengths: set[int], chunk: int) -> li
         chunk = min(chunk, _TOKENS_FOR_EXPERTS)
     trials = []
     for first, end in itertools.pairwise(sorted({0, 1, *ends})):
-        logits = model(input_ids=ids[:, :end], use_cache=False, logits_to_keep=end - first).logits[:, first - end :]
-        for start, stop in itertools.pairwise([*range(first, end, chunk), end]):
-            inputs = ids[:, start:stop], torch.arange(start, stop)
-            trials.append(Trial(f"token {stop} of a text", inputs, logits[:, [stop - 1 - first]]))
+        cuts = [*range(first, end, chunk), end]
+        lasts = torch.tensor(cuts[1:]) - 1
+        logits = model(input_ids=ids[:, :end], use_cache=False, logits_to_keep=lasts).logits
+        logits = logits[:, lasts] if logits.shape[1] == end else logits  # Some models always give all.
+        for (start, stop), expected in zip(itertools.pairwise(cuts), logits.split(1, 1), strict=True):
+            trials.append(Trial(f"token {stop} of a text", (ids[:, start:stop], torch.arange(start, stop)), expected))
     return trials
 
 
