@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from pomona.compile_specs.task import TEXT_GENERATION, Task
 from pomona.errors import PomonaError
@@ -79,8 +80,12 @@ def _choose(name: str, config: Config, task: str | None) -> tuple[type[Pretraine
         if task or _head(kind.__name__) == _head(architecture)
     ]
     named: Pretrained = getattr(transformers, architecture, None)
-    if task in (None, TEXT_GENERATION) and named and named is _MULTIMODAL.get(type(config), None):
-        found.insert(0, (named, TEXT_GENERATION))  # It is called with text alone.
+    # A multimodal model is called with text alone. Its text half, saved by itself, has a configuration in no mapping.
+    is_multimodal = named and named is _MULTIMODAL.get(type(config), None)
+    if task in (None, TEXT_GENERATION) and (
+        is_multimodal or architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    ):
+        found.insert(0, (named, TEXT_GENERATION))
     # A head of one family's own, such as DPR's or ELECTRA's discriminator, is in none of those mappings.
     if not task and named and not named.can_generate() and _head(architecture) != "ForMultipleChoice":
         found.append((named, _FEATURES))
