@@ -25,10 +25,10 @@ def new_path() -> Path:
     return Path(tempfile.mkdtemp(dir=_FOLDER.name), "model.pte")
 
 
-def lowered(exported: ExportedProgram, **options: Any) -> Path:
+def lowered(exported: ExportedProgram | dict[str, ExportedProgram], constants: Any = None, **options: Any) -> Path:
     """A .pte, lowered to MLX."""
     path = new_path()
-    edge = to_edge_transform_and_lower(exported, partitioner=[pomona.MLXPartitioner(**options)])
+    edge = to_edge_transform_and_lower(exported, partitioner=[pomona.MLXPartitioner(**options)], constant_methods=constants)
     pomona.save(edge.to_executorch(), path)
     return path
 

@@ -58,7 +58,8 @@ class Calls:
         self.evaluations, self.traces = record.evaluations, record.traces
         batches = [[each for each in evaluation.operations if each.on_device] for evaluation in self.evaluations]
         operations = [each for batch in batches for each in batch]
-        self.waits = sum(map(bool, batches))
+        awaited = [each.is_awaited for each, batch in zip(self.evaluations, batches, strict=True) if batch]
+        self.waits, self.early_starts = awaited.count(True), awaited.count(False)
         self.kernels = Counter(name for name in map(_primitive, operations) if name not in _VIEWS)
         self.on_host = Counter(each.name for one in self.evaluations for each in one.operations if not each.on_device)
         refused = {(each.name, *each.inputs) for each in (*operations, *record.fused) if not _has_kernel(each)}

@@ -14,6 +14,7 @@ from pomona.backends.fx import programs
 from pomona.backends.fx.operators import to_functional
 from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.mlx.ir.graph import Graph
+from pomona.backends.mlx.ir.pacing import paced
 from pomona.backends.mlx.ir.schedule import schedule
 from pomona.backends.mlx.ir.values import Body, Value
 from pomona.backends.mlx.payload import Encoder, WeightStore
@@ -70,7 +71,8 @@ def _lower(part: Part, store: WeightStore) -> dict[str, object]:
             g.require(condition, guard.message)
     yields = translate(g, program.graph_module, [values[node] for node in program.graph.find_nodes(op="placeholder")])
     updates = [names[target] for target in programs.writers(program)]
-    return Encoder(store, initial).program(inputs, schedule(Body(g.steps, yields)), updates)
+    written = [value for value, (name, _) in initial.items() if name in updates]
+    return Encoder(store, initial).program(inputs, paced(schedule(Body(g.steps, yields)), written), updates)
 
 
 def _inputs(g: Graph, program: ExportedProgram, values: dict[Node, Operand]) -> dict[str, Operand]:

@@ -70,6 +70,12 @@ Number number_in(const et::EValue& value, const std::string& name) {
   return int64_t{value.toBool()};
 }
 
+size_t bytes_in(const Program& program) {
+  size_t bytes = 0;
+  for (const auto& weight : program.weights) bytes += weight.nbytes;
+  return bytes;
+}
+
 struct State final : Buffer {
   mx::array value;
 
@@ -84,7 +90,8 @@ Delegate::Delegate(Bytes payload, const et::NamedDataMap* store, Membership memb
     : membership_(std::move(membership)),
       checksum_(crc32(payload)),
       program_(decode(payload)),
-      weights_(load_weights(program_, store, membership_.session().sidecar_dir)) {
+      weights_(load_weights(program_, store, membership_.session().sidecar_dir)),
+      wired_(bytes_in(program_)) {
   for (const auto& weight : program_.weights) reads_.push_back(weight.state.empty() ? "" : "mlx " + weight.state);
   for (const auto& update : program_.updates) writes_.push_back("mlx " + update.state);
   was_strided_.resize(program_.outputs.size());
@@ -94,16 +101,28 @@ void Delegate::execute(et::Span<et::EValue*> arguments) {
   size_t first_output = program_.inputs.size();
   if (arguments.size() != first_output + program_.outputs.size()) fail("The MLX payload belongs to another call.");
   auto precision = whole_float32();
-  Arrays inputs, outputs;  // Holding the inputs keeps MLX from computing into ExecuTorch's memory.
+  Arrays inputs;  // Holding these keeps MLX from computing into ExecuTorch's memory.
   Frame frame = begin(arguments, inputs);
+  if (!writes_.empty()) frame.begin_writing = [&] { begin_writing(frame); };
+  try {
+    run(frame, {arguments.data() + first_output, program_.outputs.size()}, inputs);
+  } catch (...) {
+    if (frame.submitted) evaluate({*frame.submitted});  // The device may still be reading the inputs.
+    throw;
+  }
+  trim_cache();
+}
+
+void Delegate::run(Frame& frame, et::Span<et::EValue*> results, const Arrays& inputs) {
   if (timeline::is_by_step()) {
     timeline::run_by_step(program_.block, frame, checksum_);
   } else {
     program_.block.run(frame);
   }
+  Arrays outputs;
   for (size_t i = 0; i < program_.outputs.size(); ++i) {
     const mx::array& value = frame.at(program_.outputs[i]);
-    et::EValue& output = *arguments[first_output + i];
+    et::EValue& output = *results[i];
     if (!output.isTensor() || dtype_of(output.toTensor()) != value.dtype()) fail("Output ", i, " has the wrong type.");
     resize_output(output.toTensor(), {value.shape().data(), value.ndim()});
     mx::array ordered = in_memory_order(value, output.toTensor());
@@ -117,7 +136,7 @@ void Delegate::execute(et::Span<et::EValue*> arguments) {
   }
   evaluate(outputs);
   for (size_t i = 0; i < outputs.size(); ++i) {
-    void* target = arguments[first_output + i]->toTensor().mutable_data_ptr();
+    void* target = results[i]->toTensor().mutable_data_ptr();
     if (outputs[i].size()) std::memcpy(target, outputs[i].data<uint8_t>(), outputs[i].nbytes());
   }
 }
@@ -148,17 +167,22 @@ Frame Delegate::begin(et::Span<et::EValue*> arguments, Arrays& inputs) {
   return frame;
 }
 
+// MLX writes in place only into a buffer that nothing refers to, so the checks have to pass first.
+void Delegate::begin_writing(Frame& frame) {
+  if (!frame.checks.empty()) frame.settle({});
+  Session& session = membership_.session();
+  session.begin_write();
+  for (const auto& name : writes_) session.buffer(name).reset();
+}
+
 void Delegate::finish(Frame& frame, const Arrays& outputs, const Arrays& inputs) {
   Arrays updated;
   for (const auto& update : program_.updates) updated.push_back(dense(frame.at(update.index)));
   frame.arrays.clear();
   if (updated.empty()) return frame.settle(outputs);
 
-  // MLX writes in place only into a buffer that nothing refers to, so the checks have to pass first.
-  if (!frame.checks.empty()) frame.settle({});
+  if (frame.begin_writing) begin_writing(frame);
   Session& session = membership_.session();
-  session.begin_write();
-  for (const auto& name : writes_) session.buffer(name).reset();
   Arrays wanted = outputs;
   wanted.insert(wanted.end(), updated.begin(), updated.end());
   frame.settle(std::move(wanted));

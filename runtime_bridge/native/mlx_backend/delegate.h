@@ -1,6 +1,7 @@
 // One loaded partition: its program, weights and state.
 #pragma once
 
+#include "mlx_backend/memory.h"
 #include "mlx_backend/weights.h"
 
 namespace pomona::mlx {
@@ -15,12 +16,15 @@ class Delegate {
 
  private:
   Frame begin(et::Span<et::EValue*> arguments, Arrays& inputs);
+  void run(Frame& frame, et::Span<et::EValue*> results, const Arrays& inputs);
+  void begin_writing(Frame& frame);
   void finish(Frame& frame, const Arrays& outputs, const Arrays& inputs);
 
   Membership membership_;
   uint32_t checksum_;  // Of the payload, by which a profile tells the delegates apart.
   Program program_;
   std::vector<std::shared_ptr<mx::array>> weights_;
+  Wired wired_;
   std::vector<std::string> reads_, writes_;  // The session's names for each weight, if it is state, and each update.
   // Only evaluation tells whether an output is dense. Most are, and a step to make sure costs a small model a
   // quarter of its time, so an output gets that step once it has needed it.

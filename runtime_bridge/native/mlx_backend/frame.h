@@ -22,13 +22,15 @@ struct Frame {
   std::vector<std::optional<mx::array>> arrays;
   std::vector<Number> scalars;
   std::vector<Check> checks;
+  std::function<void()> begin_writing;  // Has to be called before a new state is computed.
+  std::optional<mx::array> submitted;  // The last that the device has begun.
 
   const mx::array& at(size_t index) const {
     if (!arrays[index]) fail("The MLX payload is damaged: it reads a value that was never computed.");
     return *arrays[index];
   }
 
-  // Evaluates `wanted` and the pending checks in one go, and fails if a check does.
+  // Evaluates `wanted`, what was submitted and the pending checks in one go, and fails if a check does.
   void settle(Arrays wanted);
 };
 

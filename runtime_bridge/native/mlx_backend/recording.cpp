@@ -76,11 +76,11 @@ void stop() {
 
 bool is_running() { return recorder().is_running; }
 
-std::vector<Operation> note_evaluation(const Arrays& wanted) {
+std::vector<Operation> note_evaluation(const Arrays& wanted, bool is_awaited) {
   std::vector<Operation> operations;
   update([&](Record& record) {
     read(wanted, {}, operations);
-    if (!operations.empty()) record.evaluations.push_back({operations, mx::env::enable_tf32()});
+    if (!operations.empty()) record.evaluations.push_back({operations, mx::env::enable_tf32(), is_awaited});
   });
   return operations;
 }

@@ -17,6 +17,7 @@ struct Operation {
 struct Evaluation {
   std::vector<Operation> operations;
   bool allows_tf32;
+  bool is_awaited;
 };
 
 struct Record {
@@ -32,7 +33,7 @@ void stop();
 
 // The rest is for the interpreter, and does nothing unless a recording runs.
 bool is_running();
-std::vector<Operation> note_evaluation(const Arrays& wanted);  // Returns what it noted.
+std::vector<Operation> note_evaluation(const Arrays& wanted, bool is_awaited);  // Returns what it noted.
 void note_trace();
 void note_fused(const Arrays& results, const Arrays& inputs);
 // Metal makes `result` from `inputs` in the kernel `name`, where a CPU takes several steps. Returns `result`.

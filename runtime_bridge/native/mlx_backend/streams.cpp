@@ -38,8 +38,14 @@ mx::config::ScopedUpdate whole_float32() {
 
 void evaluate(Arrays arrays) {
   if (timeline::is_running()) return timeline::evaluate(std::move(arrays));
-  recording::note_evaluation(arrays);
+  recording::note_evaluation(arrays, true);
   mx::eval(std::move(arrays));
+}
+
+void submit(mx::array array) {
+  if (timeline::is_by_step()) return;
+  recording::note_evaluation({array}, false);
+  mx::async_eval({std::move(array)});
 }
 
 }  // namespace pomona::mlx

@@ -27,5 +27,7 @@ inline bool works_like_metal(mx::Stream stream) { return stream != host_stream()
 mx::config::ScopedUpdate whole_float32();
 
 void evaluate(Arrays arrays);
+// Starts the work, and does not wait for it.
+void submit(mx::array array);
 
 }  // namespace pomona::mlx

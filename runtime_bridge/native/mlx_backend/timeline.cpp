@@ -36,7 +36,7 @@ struct Timeline {
   }
 
   void wait_for(Arrays arrays, int owner) {
-    auto operations = recording::note_evaluation(arrays);
+    auto operations = recording::note_evaluation(arrays, true);
     double begun = now();
     mx::eval(std::move(arrays));
     spans.push_back({true, payload, owner, begun, now() - begun, std::move(operations)});

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from harness import Function, assert_same, check, export, lower
+from harness import Function, Rejected, assert_same, check, export, lower
 from torch import randn
 from torch.export import Dim
 
@@ -71,14 +71,35 @@ def llama(tmp_path_factory):
     return lower("mlx", export_pretrained(str(folder), max_context=200))
 
 
-def test_a_token_compiles_nothing_and_waits_once(llama):
+def test_a_token_compiles_nothing_starts_early_and_waits_once(llama):
     model, token = llama.load(), torch.tensor([[3]])
     model(token, torch.tensor([0]))
     for position in range(1, 140):
         calls = metal.read(model, token, torch.tensor([position]))
-        assert (calls.traces, calls.waits) == (0, 1)
+        assert (calls.traces, calls.early_starts, calls.waits) == (0, 1, 1)
     assert [calls.kernels[name] for name in ("Matmul", "AddMM", "RMSNorm", "ScaledDotProductAttention")] == [7, 6, 7, 3]
     assert calls.kernels.total() <= 3 * 12 + 4
+
+
+def test_a_graph_that_starts_early_keeps_its_state_in_place_and_whole():
+    def model(m, x, at, scores):
+        for cache, layer in zip((m.first, m.second), (m.layers[:8], m.layers[8:]), strict=True):
+            x = layer(cache.index_copy_(0, at, x)[:2])
+        return x, m.table(scores.long())
+
+    layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(20)))
+    caches = {name: torch.zeros(2**15, 256) for name in ("first", "second")}
+    late = Function(model, layers=layers, table=torch.nn.Embedding(2, 2), **caches)
+    good, bad = ([randn(2, 256), torch.tensor([0, 1]), torch.tensor([score])] for score in (1.0, 2.0))
+    assert kernels(check("mlx", late, good, Rejected(bad), good))["submit"] == 0  # Its last check comes too late.
+
+    good[2] = good[2].long()
+    early = Function(lambda m, x, at, ids: (m.table(ids), model(m, x, at, ids)), layers=layers, table=late.table, **caches)
+    loaded = check("mlx", early, good, Rejected([*good[:2], good[2] + 1]), good).load()
+    loaded(*good)
+    mx.reset_peak_memory()
+    assert metal.read(loaded, *good).early_starts == 2
+    assert mx.get_peak_memory() < mx.get_active_memory() + caches["first"].nbytes / 2
 
 
 def test_reading_a_value_that_the_device_computes_is_one_more_wait():

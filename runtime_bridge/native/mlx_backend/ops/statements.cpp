@@ -103,6 +103,16 @@ Step check_indices(Decoder& d, const Instruction& step) {
   };
 }
 
+// Lets the device begin while the host builds the rest. It drops the registers of the state that has been read.
+Step start(Decoder& d, const Instruction& step) {
+  if (!works_like_metal(step.stream)) return [](Frame&) {};
+  return [x = d.array(step.arguments.at(0)), spent = d.arrays(step.arguments.at(1))](Frame& frame) {
+    if (frame.begin_writing) std::exchange(frame.begin_writing, nullptr)();
+    for (size_t index : spent) frame.arrays[index].reset();
+    submit(frame.submitted.emplace(frame.at(x)));
+  };
+}
+
 Step cond(Decoder& d, const Instruction& step) {
   const Json& a = step.arguments;
   return [test = d.number(a.at(0)), then = Body(d, a.at(1)), otherwise = Body(d, a.at(2)), results = step.results](
@@ -202,6 +212,7 @@ Builders statements() {
           {"loop", loop},
           {"fused", fused},
           {"scan", scan},
+          {"submit", start},
           {"gated_delta", gated_delta},
           {"random_bits", random_bits}};
 }
