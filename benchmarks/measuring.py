@@ -28,7 +28,9 @@ def new_path() -> Path:
 def lowered(exported: ExportedProgram | dict[str, ExportedProgram], constants: Any = None, **options: Any) -> Path:
     """A .pte, lowered to MLX."""
     path = new_path()
-    edge = to_edge_transform_and_lower(exported, partitioner=[pomona.MLXPartitioner(**options)], constant_methods=constants)
+    edge = to_edge_transform_and_lower(
+        exported, partitioner=[pomona.MLXPartitioner(**options)], constant_methods=constants
+    )
     pomona.save(edge.to_executorch(), path)
     return path
 

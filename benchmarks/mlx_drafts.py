@@ -36,8 +36,7 @@ ON_TEXT = ("Correct any spelling mistakes in this text", "Quote this text exactl
 ON_CODE = ("Add type hints to this code", "Add a docstring to this code", "Rename items to entries in this code")
 PROMPTS = {
     "that edit, quote or reformat": [
-        f"{task}:\n\n{given}"
-        for task, given in (*itertools.product(ON_TEXT, TEXTS), *itertools.product(ON_CODE, CODE))
+        f"{task}:\n\n{given}" for task, given in (*itertools.product(ON_TEXT, TEXTS), *itertools.product(ON_CODE, CODE))
     ],
     "of free text": ["Why is the sky blue?", "Tell a story about a fox.", "How is bread made?", "Describe Lisbon."],
 }

@@ -28,4 +28,6 @@ def paced(body: Body, written: Collection[Value]) -> Body:
 
 
 def _may_fail(step: Step) -> bool:
-    return step.name in _MAY_FAIL or any(map(_may_fail, (x for body in nested(step.arguments, Body) for x in body.steps)))
+    return step.name in _MAY_FAIL or any(
+        map(_may_fail, (x for body in nested(step.arguments, Body) for x in body.steps))
+    )

@@ -23,7 +23,7 @@ struct Frame {
   std::vector<Number> scalars;
   std::vector<Check> checks;
   std::function<void()> begin_writing;  // Has to be called before a new state is computed.
-  std::optional<mx::array> submitted;  // The last that the device has begun.
+  std::optional<mx::array> submitted;   // The last that the device has begun.
 
   const mx::array& at(size_t index) const {
     if (!arrays[index]) fail("The MLX payload is damaged: it reads a value that was never computed.");

@@ -18,7 +18,7 @@ void bind_recording(nanobind::module_ module) {
   nanobind::class_<Evaluation>(module, "Evaluation")
       .def_ro("operations", &Evaluation::operations)
       .def_ro("allows_tf32", &Evaluation::allows_tf32)
-.def_ro("is_awaited", &Evaluation::is_awaited);
+      .def_ro("is_awaited", &Evaluation::is_awaited);
   nanobind::class_<Record>(module, "Record")
       .def_ro("evaluations", &Record::evaluations)
       .def_ro("fused", &Record::fused)

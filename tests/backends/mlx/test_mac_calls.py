@@ -94,7 +94,9 @@ def test_a_graph_that_starts_early_keeps_its_state_in_place_and_whole():
     assert kernels(check("mlx", late, good, Rejected(bad), good))["submit"] == 0  # Its last check comes too late.
 
     good[2] = good[2].long()
-    early = Function(lambda m, x, at, ids: (m.table(ids), model(m, x, at, ids)), layers=layers, table=late.table, **caches)
+    early = Function(
+        lambda m, x, at, ids: (m.table(ids), model(m, x, at, ids)), layers=layers, table=late.table, **caches
+    )
     loaded = check("mlx", early, good, Rejected([*good[:2], good[2] + 1]), good).load()
     loaded(*good)
     mx.reset_peak_memory()
