@@ -1,25 +1,29 @@
-"""The MLX backend with no Python in the process: the example, and the decoder under the sanitizers."""
+"""The backends with no Python in the process: the example, and the decoders under the sanitizers."""
 
+import random
 import struct
 import subprocess
 import sys
 from pathlib import Path
 
 import mlx_samples
+import msgpack
 import pytest
 import torch
+from coreai_samples import FORMATS, mutate
 from harness import assert_same, export, lower
 
 import pomona
+from pomona.compile_specs.coreai_pte import SavedProgram
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.slow
 
 
 def built(source, program):
-    cmake, folder = Path(sys.executable).with_name("cmake"), ROOT / "build" / program
+    cmake, folder = Path(sys.executable).with_name("cmake"), ROOT / "build" / Path(source).name
     subprocess.run([cmake, "-S", ROOT / source, "-B", folder, f"-DPython_EXECUTABLE={sys.executable}"], check=True)
-    subprocess.run([cmake, "--build", folder, "--parallel", "2"], check=True)
+    subprocess.run([cmake, "--build", folder, "--target", program, "--parallel", "2"], check=True)
     return folder / program
 
 
@@ -37,10 +41,27 @@ def test_the_example_runs_a_model_with_a_sidecar_and_an_operator_outside(tmp_pat
     assert "libtorch" not in linked
 
 
+def assert_survived(program, payloads):
+    stream = b"".join(struct.pack("<I", len(each)) + each for each in payloads)
+    accepted, refused = map(
+        int, subprocess.check_output([built("tests/fuzz", program)], input=stream, timeout=600).split()
+    )
+    assert accepted + refused == len(payloads)
+    assert min(accepted, refused) > 100
+
+
 def test_the_decoder_survives_mutated_payloads_under_the_sanitizers():
     (payload,) = lower("mlx", mlx_samples.exported()).payloads
-    stream = b"".join(struct.pack("<I", len(each)) + each for each in mlx_samples.mutations(payload, 15_000))
-    counts = subprocess.check_output([built("tests/fuzz", "fuzz_decoder")], input=stream, timeout=600)
-    accepted, refused = map(int, counts.split())
-    assert accepted + refused == 15_000
-    assert min(accepted, refused) > 100
+    assert_survived("fuzz_decoder", list(mlx_samples.mutations(payload, 15_000)))
+
+
+def test_the_manifest_decoder_survives_mutated_payloads_of_each_version_under_the_sanitizers():
+    chance, payloads = random.Random(0), []
+    for name in ("v1", "v2_cache", "v3", "v3_cache", "v3_sidecar"):
+        payload = SavedProgram(FORMATS / f"coreai_{name}.pte").file.program.backend_delegate_data[0].data
+        payloads += mlx_samples.mutations(payload, 900)
+        for _ in range(1100):
+            mutate(body := msgpack.unpackb(payload[mlx_samples.HEADER :]), chance)
+            payloads.append(mlx_samples.sealed(payload, msgpack.packb(body)))
+    assert len(payloads) == 10_000
+    assert_survived("fuzz_manifest", payloads)

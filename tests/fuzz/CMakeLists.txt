@@ -1,8 +1,10 @@
 cmake_minimum_required(VERSION 3.28)
-project(fuzz_decoder LANGUAGES CXX)
+project(fuzz LANGUAGES CXX)
 
-add_compile_options(-O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
 add_link_options(-fsanitize=address,undefined)
 add_subdirectory(../.. pomona)
 add_executable(fuzz_decoder decoder.cpp)
 target_link_libraries(fuzz_decoder PRIVATE pomona::mlx)
+add_executable(fuzz_manifest manifest.cpp)
+target_link_libraries(fuzz_manifest PRIVATE pomona::coreai)

@@ -1,22 +1,8 @@
-// Decodes each payload on standard input (a 32-bit length, then its bytes), and counts the outcomes.
-// Anything but success or a pomona::Error ends the process, as does any finding of the sanitizers.
-
-#include <iostream>
-#include <vector>
+// Decodes each MLX payload on standard input.
 
 #include "mlx_backend/program.h"
+#include "payloads.h"
 
 int main() {
-  size_t accepted = 0, refused = 0;
-  for (uint32_t length; std::cin.read(reinterpret_cast<char*>(&length), sizeof length);) {
-    std::vector<uint8_t> payload(length);  // Its own allocation, so that a read past the end is seen.
-    std::cin.read(reinterpret_cast<char*>(payload.data()), length);
-    try {
-      pomona::mlx::decode(payload);
-      ++accepted;
-    } catch (const pomona::Error&) {
-      ++refused;
-    }
-  }
-  std::cout << accepted << " " << refused << std::endl;
+  try_each_payload([](pomona::Bytes payload) { pomona::mlx::decode(payload); });
 }
