@@ -54,8 +54,8 @@ std::string in_one_line(const std::string& text) {
   return line;
 }
 
-// The model that an earlier run has specialized, if the system still has it.
-Handle resume(const std::string& name) {
+// Of the model that an earlier run has specialized. Empty if there is none.
+std::vector<uint8_t> kept_bookmark(const std::string& name) {
   std::vector<uint8_t> bookmark;
   auto read = [&](const fs::path& folder) {
     if (!fs::is_regular_file(folder / kBookmarkFile)) return false;
@@ -63,11 +63,8 @@ Handle resume(const std::string& name) {
     bookmark.assign(file.bytes().begin(), file.bytes().end());
     return !bookmark.empty();
   };
-  try {
-    return cache::find(name, read) ? driver::resume(bookmark) : nullptr;
-  } catch (const Declined&) {
-    return nullptr;
-  }
+  cache::find(name, read);
+  return bookmark;
 }
 
 void keep_bookmark(const std::string& name, const Array& bookmark) {
@@ -98,9 +95,17 @@ struct Loader {
   // With a bookmark, the system's specialized model is the only copy beside the .pte.
   void load_inline(const Asset& asset, std::optional<InlineAsset>& files, LoadedAsset& loaded) const {
     std::string name = device.program ? short_digest(key(asset) + " " + device.program) + ".bookmark" : "";
-    if (device.program && (loaded.model = resume(name))) return;
+    if (auto kept = device.program ? kept_bookmark(name) : std::vector<uint8_t>(); !kept.empty()) {
+      files.reset();  // A phone has no room for the weights twice.
+      try {
+        loaded.model = driver::resume(kept);
+        return;
+      } catch (const Declined&) {  // The system has purged it.
+        files.emplace(asset, store);
+      }
+    }
     loaded.entry.emplace(files->extract());
-    files.reset();  // Core AI needs the memory.
+    files.reset();
     Array bookmark;
     loaded.model = load(asset, loaded.entry->path(), device.program ? &bookmark : nullptr);
     if (!bookmark.data) return;
