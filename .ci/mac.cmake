@@ -14,6 +14,7 @@ function(link_without_xcode)
   if(NOT TARGET _native)
     return()
   endif()
+  target_sources(_native PRIVATE ${native}/c/model.cpp) # Otherwise only the Swift package builds it.
   # MLX names Xcode's frameworks, which only its own library calls.
   set_property(TARGET mlx PROPERTY INTERFACE_LINK_LIBRARIES "")
   # nanobind lists the symbols that may stay undefined in a form that zig rejects, so a stub library defines them.

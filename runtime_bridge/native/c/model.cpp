@@ -1,0 +1,151 @@
+#include "c/model.h"
+
+#include <executorch/runtime/platform/runtime.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/kernels.h"
+#include "core/model.h"
+#include "coreai/backend.h"
+#include "coreai/driver.h"
+
+struct PomonaModel {
+  std::unique_ptr<pomona::Model> model;
+};
+
+namespace pomona {
+namespace {
+
+template <typename Work>
+char* reporting(Work work, const std::string& prefix = "") try {
+  work();
+  return nullptr;
+} catch (const std::exception& error) {
+  return strdup((prefix + error.what()).c_str());
+}
+
+Value from_c(const PomonaValue& value) {
+  // clang-format off
+  switch (value.kind) {
+    case kPomonaBool: return value.whole != 0;
+    case kPomonaInt: return value.whole;
+    case kPomonaDouble: return value.number;
+    case kPomonaText: return std::string(value.text);
+    case kPomonaTensor: return coreai::array_of(value.array);
+    default: return {};
+  }
+  // clang-format on
+}
+
+PomonaValue to_c(const Value& value) {
+  PomonaValue result{};
+  result.kind = PomonaKind(value.index());  // They are in one order.
+  if (auto* flag = std::get_if<bool>(&value)) result.whole = *flag;
+  if (auto* whole = std::get_if<int64_t>(&value)) result.whole = *whole;
+  if (auto* number = std::get_if<double>(&value)) result.number = *number;
+  if (auto* text = std::get_if<std::string>(&value)) result.text = text->c_str();
+  if (auto* array = std::get_if<Array>(&value)) result.array = coreai::lent(*array);
+  return result;
+}
+
+void give_text(const Value& text, void* context, PomonaValueReceiver receive) {
+  PomonaValue value = to_c(text);
+  receive(context, &value);
+}
+
+// The method's inputs in order, with None for an optional one that was left out.
+std::vector<Value> arranged(const Model& model, const std::string& method, std::span<const PomonaValue> given) {
+  const Signature* signature = model.signature(method);
+  std::vector<std::string> names;
+  for (size_t i = 0; i < model.input_count(method); ++i) {
+    names.push_back(signature ? signature->inputs.at(i).name : std::to_string(i));
+  }
+  std::vector<Value> inputs(names.size());
+  std::vector<bool> is_settled(names.size());
+  bool fits = true;
+  for (size_t i = 0; i < given.size() && fits; ++i) {
+    size_t place = given[i].name ? std::find(names.begin(), names.end(), given[i].name) - names.begin() : i;
+    fits = place < names.size();
+    if (fits) inputs[place] = from_c(given[i]), is_settled[place] = true;
+  }
+  if (signature) {
+    for (size_t place : signature->optional_inputs) is_settled.at(place) = true;
+  }
+  if (fits && std::find(is_settled.begin(), is_settled.end(), false) == is_settled.end()) return inputs;
+  bool are_named = !given.empty() && given[0].name;
+  fail(method, " takes ", names.size(), " input(s) (", joined(names, ", ", std::identity()), "), got ",
+       are_named ? joined(given, ", ", [](const PomonaValue& each) { return each.name; }) : message(given.size()), ".");
+}
+
+void lack_core_ai(PomonaDevice*, PomonaReply* reply) {
+  reply->fail(reply, "Core AI needs OS 27 or later, on a device and not a simulator, and an app built with its SDK.");
+}
+
+}  // namespace
+}  // namespace pomona
+
+using namespace pomona;
+
+char* pomona_register_backends(const PomonaDriver* driver) {
+  return reporting([&] {
+    et::runtime_init();
+    capture_log();
+    register_kernels();
+    PomonaDriver lacking{};
+    lacking.device = lack_core_ai;
+    if (coreai::register_backend(driver ? *driver : lacking) != et::Error::Ok) {
+      fail("ExecuTorch did not accept pomona's backends.");
+    }
+  });
+}
+
+char* pomona_model_load(const char* path, const char* sidecar_dir, const char* compute, PomonaModel** loaded) {
+  auto load = [&] {
+    if (!std::filesystem::is_regular_file(path)) {
+      fail(std::filesystem::is_directory(path) ? "it is a folder." : "there is no such file.");
+    }
+    *loaded = new PomonaModel{std::make_unique<Model>(path, sidecar_dir, compute)};
+  };
+  return reporting(load, message(path, ": "));
+}
+
+char* pomona_model_fork(const PomonaModel* self, PomonaModel** twin) {
+  return reporting([&] { *twin = new PomonaModel{self->model->fork()}; });
+}
+
+void pomona_model_free(PomonaModel* self) { delete self; }
+
+void pomona_model_methods(const PomonaModel* self, void* context, PomonaValueReceiver receive) {
+  for (const auto& name : self->model->methods()) give_text(name, context, receive);
+}
+
+void pomona_model_assets(const PomonaModel* self, void* context, PomonaValueReceiver receive) {
+  for (const auto& [names, kind] : self->model->session().coreai.assets) give_text(kind, context, receive);
+}
+
+char* pomona_model_run(PomonaModel* self, const char* method, const PomonaValue* inputs, size_t count, void* context,
+                       PomonaValueReceiver receive) {
+  return reporting([&] {
+    Model& model = *self->model;
+    const std::vector<Value> results = model.run(method, arranged(model, method, {inputs, count}));
+    const Signature* signature = model.signature(method);
+    const size_t changed = signature ? signature->mutated_inputs.size() : 0;
+    // A method that returns nothing is lowered with an output that eager does not have.
+    for (size_t i = 0; i < (signature ? changed + signature->outputs.size() : results.size()); ++i) {
+      std::string name = std::to_string(i);
+      if (signature)
+        name = (i < changed ? signature->inputs[signature->mutated_inputs[i]] : signature->outputs[i - changed]).name;
+      PomonaValue value = to_c(results.at(i));
+      value.name = name.c_str();
+      value.is_changed_input = i < changed;
+      receive(context, &value);
+    }
+  });
+}
+
+char* pomona_model_reset(PomonaModel* self) {
+  return reporting([&] { self->model->reset(); });
+}
+
+void pomona_seed(uint64_t value) { seed(value); }
