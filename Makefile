@@ -6,7 +6,7 @@ CPP := $(shell find runtime_bridge examples tests -name '*.cpp' -o -name '*.h')
 # A worker for each core, so each computes on one thread. A file's tests stay together, since they share fixtures.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 VECLIB_MAXIMUM_THREADS=1 $(BIN)/pytest -n auto --dist loadfile
 
-.PHONY: demo test test-all check-mac lint format docs bench bench-device clean
+.PHONY: demo test test-all swift test-swift check-mac lint format docs bench bench-device clean
 
 demo: $(INSTALLED)
 	@mkdir -p build
@@ -18,7 +18,14 @@ test: $(INSTALLED)
 
 test-all: $(INSTALLED)
 	$(PYTEST) -m '' --mlx-calls=linux
-	$(PYTEST) -m '' --mlx-calls=mac -k 'not coreai'
+	$(PYTEST) -m '' --mlx-calls=mac -k 'not coreai and not swift'
+
+swift: $(INSTALLED)
+	$(BIN)/python .ci/link_wheels.py
+
+test-swift: $(INSTALLED)
+	swift --version
+	$(BIN)/pytest -m slow -rs tests/runtime_bridge/swift
 
 check-mac: $(INSTALLED)
 	$(BIN)/python .ci/check_mac.py
@@ -46,7 +53,7 @@ bench-device: $(INSTALLED)
 	$(BIN)/python benchmarks/report.py build/device-report.md --device
 
 clean:
-	rm -rf .venv build
+	rm -rf .venv build .build
 
 $(INSTALLED): pyproject.toml CMakeLists.txt $(filter runtime_bridge/%,$(CPP))
 	@sh .ci/install '$(PYTHON)'

@@ -60,6 +60,7 @@ def test_the_linked_versions_are_pinned_and_checked(monkeypatch):
     for name, version in LINKED_VERSIONS.items():
         for pins in (settings["project"]["dependencies"], settings["build-system"]["requires"]):
             assert {re.search(r"==([\d.]+)", pin)[1] for pin in pins if pin.startswith(name)} == {version}
+    assert f'"swiftpm-{LINKED_VERSIONS["executorch"]}"' in (ROOT / "Package.swift").read_text()
     monkeypatch.setitem(LINKED_VERSIONS, "mlx", "0.1.0")
     with pytest.raises(pomona.PomonaError, match=r"built against mlx 0\.1\.0"):
         native.__wrapped__()

@@ -1,0 +1,103 @@
+"""The Swift package, its tests and its example. `make test-swift` runs these."""
+
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from coreai.runtime import SpecializationOptions
+
+import pomona
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[2]
+BUILD = ROOT / "build" / "swift"
+# The Swift is optimized, as in an app, since only then does a wrong lifetime show. The C++ would take minutes more.
+OPTIONS = ["--scratch-path", BUILD, "-debug-info-format", "none", "-Xswiftc", "-O"]
+PROMPT = [5, 9, 2]
+ON_LINUX = sys.platform == "linux"
+BACKENDS = ["mlx", "coreai"] if ON_LINUX or SpecializationOptions.is_supported() else ["mlx"]
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("swift"), reason="needs Swift")]
+on_a_mac = pytest.mark.skipif(ON_LINUX, reason="needs Xcode")
+
+
+@pytest.fixture(scope="module")
+def built():
+    subprocess.run([sys.executable, ROOT / ".ci/link_wheels.py"], check=True)
+    subprocess.run(["swift", "build", "--build-tests", *OPTIONS], cwd=ROOT, check=True)
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cases")
+    runpy.run_path(str(HERE / "cases.py"))["write"](folder, BACKENDS)
+    return folder
+
+
+@pytest.fixture
+def variables(built, cases, tmp_path):
+    (tmp_path / "specialized").mkdir()
+    stand_in = {"STAND_IN_PYTHON": sys.executable, "STAND_IN_SPECIALIZED": tmp_path / "specialized"}
+    return {**os.environ, **stand_in, "POMONA_SWIFT_CASES": cases, "POMONA_CACHE_DIR": tmp_path}
+
+
+def generated(path, variables, prompt=PROMPT):
+    command = [BUILD / "debug" / "generate", path, "8", *map(str, prompt)]
+    return [int(token) for token in subprocess.check_output(command, env=variables, timeout=300).split()]
+
+
+def test_the_packages_own_tests_pass(variables):
+    command = ["swift", "test", "--skip-build", "--disable-xctest", *OPTIONS]
+    subprocess.run(command, cwd=ROOT, env=variables, check=True, timeout=900)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_example_gives_the_tokens_that_python_gives(cases, variables, backend):
+    fresh, stored = list(cases.glob(f"language_{backend}*.pte")), list(cases.glob(f"formats/{backend}_*_language.pte"))
+    assert fresh and stored
+    for path in fresh + stored:
+        prompt = PROMPT * 25 if path in fresh else PROMPT  # The long one takes a call of each length.
+        expected = pomona.generate(pomona.load(path), prompt, max_tokens=8, temperature=0).tokens
+        assert len(expected) > 2
+        assert generated(path, variables, prompt) == expected
+
+
+def test_the_example_links_no_python(built):
+    linked = subprocess.check_output([*(["ldd"] if ON_LINUX else ["otool", "-L"]), BUILD / "debug" / "generate"])
+    assert b"libmlx" in linked
+    assert b"libpython" not in linked
+    assert b"libtorch" not in linked
+
+
+@pytest.mark.skipif(not ON_LINUX, reason="looks into the stand-in")
+def test_a_model_is_specialized_once_and_stored_once_and_again_after_a_purge(cases, variables, tmp_path):
+    def run():
+        tokens = generated(cases / "language_coreai.pte", variables)
+        assert [entry.suffix for entry in (tmp_path / "coreai").iterdir()] == [".bookmark"]
+        (specialized,) = (tmp_path / "specialized").iterdir()
+        return tokens, specialized
+
+    tokens, specialized = run()
+    assert specialized.name.startswith("gpu dynamic")
+    assert run() == (tokens, specialized)
+    shutil.rmtree(specialized)
+    assert run()[0] == tokens
+
+
+@on_a_mac
+def test_the_stand_in_declares_what_the_sdk_does():
+    sdk = Path(subprocess.check_output(["xcrun", "--show-sdk-path"], text=True).strip())
+    files = list(sdk.glob("System/Library/SubFrameworks/CoreAI*.framework/Modules/*/*.swiftinterface"))
+    if not files:
+        pytest.skip("needs the SDK of OS 27")
+    assert runpy.run_path(str(HERE / "interface.py"))["differences"](files) == []
+
+
+@on_a_mac
+def test_xcode_builds_the_package_for_an_iphone(built):
+    command = ["xcodebuild", "build", "-quiet", "-scheme", "Pomona", "-destination", "generic/platform=iOS"]
+    subprocess.run([*command, "-derivedDataPath", ROOT / "build" / "xcode"], cwd=ROOT, check=True)
