@@ -6,6 +6,7 @@ With --device it also runs the quick tests and those of Apple's tools, and times
 import argparse
 import itertools
 import platform
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -46,6 +47,7 @@ def device_jobs(scratch: Path) -> dict[str, list[str | Path] | str]:
     """A command for each section, or the reason why it is skipped."""
     return {
         "Tests": [sys.executable, "-m", "pytest", "-m", "not slow or apple", "-q", "-rfEs", "--disable-warnings"],
+        "The Swift package": ["make", "test-swift"] if shutil.which("swift") else "Skipped: it needs Swift.",
         "Every backend on MiniLM": [*POMONA, "bench", ENCODER],
         **form_jobs(scratch),
         "Core ML": [*POMONA, "verify", ENCODER, "--backend", "coreml"] if sys.platform == "darwin" else NEEDS_A_MAC,

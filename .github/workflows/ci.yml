@@ -21,4 +21,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      # The runners' default Xcode is not their newest, and only the SDK of OS 27 has Core AI.
+      - if: runner.os == 'macOS'
+        run: echo "DEVELOPER_DIR=$(ls -d /Applications/Xcode_*.app | sort -V | tail -1)/Contents/Developer" >> "$GITHUB_ENV"
       - run: bash .ci/run
