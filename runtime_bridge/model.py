@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,6 +12,7 @@ from pomona.errors import PomonaError
 from pomona.runtime_bridge import shutdown
 from pomona.runtime_bridge.method import Method
 from pomona.runtime_bridge.placement import Placement
+from pomona.runtime_bridge.queued import Choice, Queued
 from pomona.runtime_bridge.registry import native
 
 
@@ -71,6 +72,18 @@ class Model:
         with shutdown.waiting_for_it:
             leaves = found.leaves(inputs, named)
             return found.result(self._in_turn(self._native.run, method, found.inputs(leaves)), leaves)
+
+    def can_queue(self, method: str) -> bool:
+        """Whether `queue` serves this method of a language model."""
+        return native().Pass.serves(self._native, method)
+
+    def queue(self, method: str, inputs: Sequence[object], earlier: Queued | None, choice: Choice) -> Queued:
+        """Start a pass, whose token the device chooses. The token of an `earlier` one replaces the first input."""
+        with shutdown.waiting_for_it:
+            values = self._find(method).inputs(inputs)
+            return Queued(
+                self._in_turn(native().Pass.queue, self._native, method, values, earlier and earlier.native, *choice)
+            )
 
     def reset(self) -> None:
         """Restore every mutated buffer, such as a KV cache, to the value that it was exported with."""

@@ -2,8 +2,8 @@
 
 import functools
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,9 +12,11 @@ import torch
 from pomona.compile_specs.task import SCORE, Decoding
 from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import Model
+from pomona.runtime_bridge.queued import Choice, Queued
 
 _CHUNK = 512  # It bounds a call's activations, and is enough to keep a GPU busy.
 _FEW_SIZES = (1, 4, 16, 64, 256)
+_NOT_FINITE = "The model's logits are not finite. Export it with a wider dtype."
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
@@ -35,6 +37,13 @@ class _State:
     def copy(self) -> "_State":
         return replace(self, model=self.model.fork(), tokens=[*self.tokens])
 
+    def inputs(self, ids: list[int], start: int) -> list[torch.Tensor]:
+        """For a call that reads `ids`, which count as held from now on."""
+        stop = start + len(ids)
+        self.tokens[start:] = ids
+        self.last_start, self.furthest = start, max(self.furthest, stop) if start else stop
+        return [torch.from_numpy(np.array([ids], np.int64)), torch.from_numpy(np.arange(start, stop, dtype=np.int64))]
+
     def start_for(self, tokens: list[int], decoding: Decoding) -> int:
         """The latest position from which it can read `tokens`. The last one is always read, for its logits."""
         shared = min(shared_length(self.tokens, tokens), len(tokens) - 1)
@@ -53,6 +62,7 @@ class Decoder:
         self._scored = call_sizes(model, replace(decoding, method=SCORE)) if SCORE in model.methods else ()
         self._state = _State(model.fork())
         self._kept: _State | None = None
+        self.can_run_ahead = model.can_queue(decoding.method)
 
     def reusable(self, tokens: list[int]) -> int:
         """How many of `tokens` need not be read again."""
@@ -92,6 +102,37 @@ class Decoder:
         with self._afresh_if_it_fails():
             return self._call(SCORE, tokens[start:] + draft, start)[-len(draft) - 1 :]
 
+    def run_ahead(
+        self, tokens: list[int], choice: Callable[[], Choice], goes_on: Callable[[], bool]
+    ) -> Generator[int, None, None]:
+        """The tokens that follow, as the device chooses them. Each pass is queued before the last one's token is read.
+
+        `goes_on` says whether another token is wanted after the one that is due.
+        """
+        start = len(tokens) - 1
+        if self._state.start_for(tokens, self.decoding) < start:
+            self.read(tokens[:start])
+        due: Queued | None = None
+        try:
+            with self._afresh_if_it_fails():
+                due = self._queue(tokens[-1], start, None, choice())
+            while due:
+                with self._afresh_if_it_fails():
+                    start += 1
+                    last, due = due, self._queue(0, start, due, choice()) if goes_on() else None
+                    if (token := last.token()) < 0:
+                        raise PomonaError(_NOT_FINITE)
+                self._state.tokens[start:] = [token] if due else []
+                yield token
+        finally:
+            if due:  # The answer has ended, so a failure of this pass concerns only the state.
+                with suppress(PomonaError), self._afresh_if_it_fails():
+                    due.token()
+
+    def _queue(self, token: int, position: int, earlier: Queued | None, choice: Choice) -> Queued:
+        self.passes += 1
+        return self._state.model.queue(self.decoding.method, self._state.inputs([token], position), earlier, choice)
+
     @contextmanager
     def _afresh_if_it_fails(self) -> Iterator[None]:
         try:
@@ -102,15 +143,11 @@ class Decoder:
             raise
 
     def _call(self, method: str, ids: list[int], start: int) -> np.ndarray:
-        state, stop = self._state, start + len(ids)
-        inputs = np.array([ids], np.int64), np.arange(start, stop, dtype=np.int64)
-        logits = state.model.run(method, *map(torch.from_numpy, inputs))
-        state.tokens[start:] = ids
-        state.last_start, state.furthest = start, max(state.furthest, stop) if start else stop
+        logits = self._state.model.run(method, *self._state.inputs(ids, start))
         self.passes += 1
         rows = logits.float().numpy().reshape(-1, logits.shape[-1])
         if not np.isfinite(rows.max()):
-            raise PomonaError("The model's logits are not finite. Export it with a wider dtype.")
+            raise PomonaError(_NOT_FINITE)
         return rows
 
 

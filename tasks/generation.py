@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from typing import TypedDict, Unpack
 
@@ -13,6 +13,7 @@ from pomona.runtime_bridge.model import Model
 from pomona.tasks.decoder import Decoder
 from pomona.tasks.drafts import Drafter, Lookup, SmallerModel
 from pomona.tasks.language import Language, Prompt
+from pomona.tasks.passes import Passes
 from pomona.tasks.sampling import Sampling
 from pomona.tasks.text import Transcript
 
@@ -71,38 +72,23 @@ class Request:
         self.max_tokens, self.sampling = int(most), Sampling.of(language.decoding.sampling, asked)
         self.prompt, self.lasting = language.encode(prompt)
 
-    def tokens(self, decoder: Decoder) -> Iterator[int]:
+    def tokens(self, decoder: Decoder) -> Generator[int, None, None]:
         """The new tokens, up to and with a stop token, or until `max_tokens` or the end of the context."""
-        decoding, seen = decoder.decoding, [*self.prompt]
-        end, random = min(len(seen) + self.max_tokens, decoding.context), np.random.default_rng(self.sampling.seed)
+        decoding, text = decoder.decoding, [*self.prompt]
+        end = min(len(text) + self.max_tokens, decoding.context)
         forgets = decoding.is_recurrent or (decoding.ring is not None and end > decoding.ring)
-        rows, draft = decoder.read(seen, self.lasting if forgets else 0)[None], list[int]()
-        with self._drafter(end, rows.shape[-1]) as drafter:
-            while True:
-                # Each token is drawn from the model's own logits, as it would be with no draft, and then compared.
-                for logits, guess in zip(rows, [*draft, None], strict=True):
-                    seen.append(self.sampling.choose(logits, seen, random))
-                    yield seen[-1]
-                    if seen[-1] in decoding.stop_ids or len(seen) == end:
-                        return
-                    if drafter:
-                        drafter.note(seen, guess)
-                    if seen[-1] != guess:
-                        break
-                rows, draft = self._pass(decoder, drafter, seen, end)
-
-    def _pass(
-        self, decoder: Decoder, drafter: Drafter | None, seen: list[int], end: int
-    ) -> tuple[np.ndarray, list[int]]:
-        """The logits that follow the text and each token of a draft, and that draft."""
-        if not drafter or not decoder.draft_lengths:
-            return decoder.read(seen)[None], []
-        chances = drafter.chances(seen, min(decoder.draft_lengths[-1], end - len(seen) - 1))
-        length, since = self.costs.best_length(chances, decoder.draft_lengths), time.perf_counter()
-        draft = drafter.draft(seen, length)
-        rows = decoder.score(seen, draft) if draft else decoder.read(seen)[None]
-        self.costs.note(length, time.perf_counter() - since)
-        return rows, draft
+        logits = decoder.read(text, self.lasting if forgets else 0)
+        with (
+            self._drafter(end, len(logits)) as drafter,
+            closing(Passes(decoder, self.sampling, drafter, self.costs, text, end).tokens(logits)) as chosen,
+        ):
+            for token, guess in chosen:
+                text.append(token)
+                yield token
+                if token in decoding.stop_ids or len(text) == end:
+                    return
+                if drafter:
+                    drafter.note(text, guess)
 
     @contextmanager
     def _drafter(self, end: int, vocabulary: int) -> Iterator[Drafter | None]:
@@ -157,16 +143,18 @@ def _answer(
     transcript, tokens, seconds = Transcript(request.tokenizer, request.stops), [], []
     with lent as decoder:
         reused, earlier, since = decoder.reusable(request.prompt), decoder.passes, time.perf_counter()
-        for token in request.tokens(decoder):
-            seconds.append(time.perf_counter() - since)
-            tokens.append(token)
-            piece = transcript.add(token)
-            on_text(transcript.text)
-            if piece:
-                yield piece
-            if transcript.has_stopped:
-                break
-            since = time.perf_counter()  # The time that the caller takes is not the model's.
+        with closing(request.tokens(decoder)) as chosen:  # It has to end before another answer gets the decoder.
+            for token in chosen:
+                seconds.append(time.perf_counter() - since)
+                tokens.append(token)
+                since, piece = time.perf_counter(), transcript.add(token)
+                on_text(transcript.text)
+                if piece:
+                    paused = time.perf_counter()
+                    yield piece
+                    since += time.perf_counter() - paused  # The time that the caller takes is not the model's.
+                if transcript.has_stopped:
+                    break
         passes, stop_ids = decoder.passes - earlier, decoder.decoding.stop_ids
     if piece := transcript.finish(tokens):
         on_text(transcript.text)
@@ -196,7 +184,7 @@ def generate(model: Model, prompt: Prompt, **options: Unpack[Options]) -> Genera
     return stream(model, prompt, **options).finish()
 
 
-def generate_tokens(model: Model, prompt: Prompt, max_tokens: int) -> Iterator[int]:
+def generate_tokens(model: Model, prompt: Prompt, max_tokens: int) -> Generator[int, None, None]:
     """The tokens of `generate` as they come, with the likeliest taken each time, and one pass for each."""
     language = Language.of(model)
     request = Request(

@@ -7,6 +7,9 @@ from numbers import Integral, Real
 import numpy as np
 
 from pomona.errors import PomonaError
+from pomona.runtime_bridge.queued import Choice
+
+_LEAST_TEMPERATURE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -38,13 +41,19 @@ class Sampling:
         drawn = {"temperature": 1.0} if asked.keys() & {"top_k", "top_p"} else {}
         return cls(**{**drawn, **own, **asked})  # type: ignore[arg-type]
 
+    def for_device(self, seen: list[int], random: np.random.Generator) -> Choice:
+        """The same choice as that of `choose`, from the same draw."""
+        top_k, draw = min(self.top_k, 2**31 - 1), random.random() if self.temperature >= _LEAST_TEMPERATURE else 0
+        settings = float(self.temperature), int(top_k), float(self.top_p), float(self.repetition_penalty), draw
+        return Choice(seen if self.repetition_penalty != 1 else [], settings)
+
     def choose(self, logits: np.ndarray, seen: list[int], random: np.random.Generator) -> int:
         """It changes `logits`. NumPy has no threads to wake, which would cost more than all of this."""
         if self.repetition_penalty != 1:
             old = logits[seen]
             logits[seen] = np.where(old > 0, old / self.repetition_penalty, old * self.repetition_penalty)
         best = int(logits.argmax())
-        if self.temperature < 1e-6:
+        if self.temperature < _LEAST_TEMPERATURE:
             return best
         scores = (logits - logits[best]) / np.float32(self.temperature)
         # Below this a token is never drawn in practice, and its weight would be a slow subnormal number.

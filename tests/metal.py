@@ -34,7 +34,8 @@ _VIEWS = {
 _KERNELS |= dict.fromkeys(_VIEWS, _ANY)
 # These are compiled when they first run, so the wheel's library does not name them. Metal has no 64-bit atomics.
 _KERNELS |= dict.fromkeys(["Gather", "GatherAxis", "Compiled"], _ANY)
-_KERNELS |= {f"Scatter{how}": _ANY - {"int64", "uint64", "complex64"} for how in ("", " Sum", " Prod", " Max", " Min")}
+_SCATTERS = [f"Scatter{how}" for how in ("", " Sum", " Prod", " Max", " Min", "Axis")]
+_KERNELS |= dict.fromkeys(_SCATTERS, _ANY - {"int64", "uint64", "complex64"})
 # A kernel is named for the dtype of its first input, but for these.
 _BY_RESULT = {"Arange", "Quantize", "Select"}
 
@@ -55,7 +56,7 @@ class Calls:
 
     def __init__(self):
         record = native().recording.take()
-        self.evaluations, self.traces = record.evaluations, record.traces
+        self.evaluations, self.traces, self.drains = record.evaluations, record.traces, record.drains
         batches = [[each for each in evaluation.operations if each.on_device] for evaluation in self.evaluations]
         operations = [each for batch in batches for each in batch]
         awaited = [each.is_awaited for each, batch in zip(self.evaluations, batches, strict=True) if batch]

@@ -217,6 +217,14 @@ const Signature* Model::signature(const std::string& method) const {
 
 size_t Model::input_count(const std::string& method) const { return find(method).dim_orders.size(); }
 
+bool Model::is_one_delegate(const std::string& method, const char* backend) const {
+  et::MethodMeta meta = find(method).loaded->method_meta();
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"  // It is experimental.
+  return meta.num_instructions() == 1 && meta.uses_backend(backend);
+#pragma GCC diagnostic pop
+}
+
 std::vector<Value> Model::run(const std::string& name, std::vector<Value> inputs) {
   Method& method = find(name);
   if (inputs.size() != method.dim_orders.size()) fail(name, " takes ", method.dim_orders.size(), " input(s).");

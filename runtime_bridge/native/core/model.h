@@ -21,6 +21,7 @@ class Model {
   // Null if no partitioner of ours lowered the method.
   const Signature* signature(const std::string& method) const;
   size_t input_count(const std::string& method) const;
+  bool is_one_delegate(const std::string& method, const char* backend) const;
 
   // Checks the inputs, which may have any strides and are only read. The results last until the next call.
   std::vector<Value> run(const std::string& method, std::vector<Value> inputs);

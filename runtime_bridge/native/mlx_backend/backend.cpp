@@ -101,7 +101,7 @@ void allow_interruption() {
 }
 
 et::Error register_backend() {
-  static const et::Error result = et::register_backend({"PomonaMLX", new Backend});
+  static const et::Error result = et::register_backend({kBackendName, new Backend});
   return result;
 }
 

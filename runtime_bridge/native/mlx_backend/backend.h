@@ -5,6 +5,8 @@
 
 namespace pomona::mlx {
 
+inline constexpr const char* kBackendName = "PomonaMLX";
+
 // Registers the backend with ExecuTorch. Later calls do nothing.
 executorch::runtime::Error register_backend();
 

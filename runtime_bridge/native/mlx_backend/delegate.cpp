@@ -1,11 +1,13 @@
 #include "mlx_backend/delegate.h"
 
 #include <mlx/ops.h>
+#include <mlx/primitives.h>
 
 #include <algorithm>
 #include <cstring>
 
 #include "mlx_backend/timeline.h"
+#include "mlx_backend/tokens/pass.h"
 
 namespace pomona::mlx {
 namespace {
@@ -54,7 +56,11 @@ mx::array in_logical_order(const mx::array& stored, const Tensor& tensor) {
   return mx::transpose(stored, axes, host_stream());
 }
 
-mx::Stream stream_for(const mx::array& value) { return value.dtype() == mx::float64 ? host_stream() : device_stream(); }
+// Where `value` is made. State that the host computes can then be read by the next call with no wait for the device.
+mx::Stream stream_for(const mx::array& value) {
+  if (value.has_primitive()) return value.primitive().stream();
+  return mx::issubdtype(value.dtype(), mx::integer) || value.dtype() == mx::float64 ? host_stream() : device_stream();
+}
 
 mx::array in_memory_order(const mx::array& value, const Tensor& tensor) {
   auto order = memory_order(tensor);
@@ -119,6 +125,7 @@ void Delegate::run(Frame& frame, et::Span<et::EValue*> results, const Arrays& in
   } else {
     program_.block.run(frame);
   }
+  if (frame.pass) return finish(frame, {frame.at(program_.outputs.at(0))}, {});
   Arrays outputs;
   for (size_t i = 0; i < program_.outputs.size(); ++i) {
     const mx::array& value = frame.at(program_.outputs[i]);
@@ -145,6 +152,7 @@ Frame Delegate::begin(et::Span<et::EValue*> arguments, Arrays& inputs) {
   Session& session = membership_.session();
   session.require_whole();
   Frame frame;
+  frame.pass = Pass::take();
   frame.arrays.resize(program_.arrays);
   frame.scalars.resize(program_.symbols);
   for (size_t i = 0; i < program_.inputs.size(); ++i) {
@@ -155,7 +163,8 @@ Frame Delegate::begin(et::Span<et::EValue*> arguments, Arrays& inputs) {
     } else if (given.isTensor() && dtype_of(given.toTensor()) == input.dtype &&
                size_t(given.toTensor().dim()) == input.rank) {
       inputs.push_back(borrowed(given.toTensor(), *input.dtype));
-      frame.arrays[input.index] = in_logical_order(inputs.back(), given.toTensor());
+      mx::array stored = frame.pass ? frame.pass->input(frame, input.name, inputs.back()) : inputs.back();
+      frame.arrays[input.index] = in_logical_order(stored, given.toTensor());
     } else {
       fail("Input '", input.name, "' has to be a tensor of ", *input.dtype, " with ", input.rank, " dimensions.");
     }
@@ -169,7 +178,7 @@ Frame Delegate::begin(et::Span<et::EValue*> arguments, Arrays& inputs) {
 
 // MLX writes in place only into a buffer that nothing refers to, so the checks have to pass first.
 void Delegate::begin_writing(Frame& frame) {
-  if (!frame.checks.empty()) frame.settle({});
+  if (!frame.checks.empty() && !frame.pass) frame.settle({});
   Session& session = membership_.session();
   session.begin_write();
   for (const auto& name : writes_) session.buffer(name).reset();
@@ -179,13 +188,17 @@ void Delegate::finish(Frame& frame, const Arrays& outputs, const Arrays& inputs)
   Arrays updated;
   for (const auto& update : program_.updates) updated.push_back(dense(frame.at(update.index)));
   frame.arrays.clear();
-  if (updated.empty()) return frame.settle(outputs);
-
   if (frame.begin_writing) begin_writing(frame);
+  if (frame.pass) {
+    frame.pass->queue(frame, outputs[0], updated);
+  } else {
+    Arrays wanted = outputs;
+    wanted.insert(wanted.end(), updated.begin(), updated.end());
+    frame.settle(std::move(wanted));
+  }
+  if (updated.empty()) return;
+
   Session& session = membership_.session();
-  Arrays wanted = outputs;
-  wanted.insert(wanted.end(), updated.begin(), updated.end());
-  frame.settle(std::move(wanted));
   for (size_t i = 0; i < updated.size(); ++i) {
     mx::array& value = updated[i];
     auto shares_memory = [&](const mx::array& input) { return input.data_shared_ptr() == value.data_shared_ptr(); };

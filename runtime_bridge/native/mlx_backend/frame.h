@@ -18,10 +18,20 @@ struct Check {
   const std::string* message;
 };
 
+// A token that the device chooses, with the number that it is certain to stay below.
+struct Chosen {
+  mx::array token;
+  int64_t vocabulary;
+};
+
+class Pass;
+
 struct Frame {
   std::vector<std::optional<mx::array>> arrays;
   std::vector<Number> scalars;
   std::vector<Check> checks;
+  Pass* pass = nullptr;                 // Set for a call that is only queued.
+  std::optional<Chosen> chosen;         // An input, which the host cannot read without a wait.
   std::function<void()> begin_writing;  // Has to be called before a new state is computed.
   std::optional<mx::array> submitted;   // The last that the device has begun.
 

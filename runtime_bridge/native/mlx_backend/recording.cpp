@@ -3,6 +3,7 @@
 #include <mlx/primitives.h>
 #include <mlx/utils.h>
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <sstream>
@@ -24,6 +25,7 @@ struct Recorder {
   std::mutex lock;
   Record record;
   std::unordered_map<uintptr_t, Kernel> kernels;  // By the id of the result, until that is read.
+  std::optional<mx::array> newest;                // Of what the device has been given and is not known to have ended.
 };
 
 Recorder& recorder() {
@@ -33,11 +35,13 @@ Recorder& recorder() {
 
 std::string dtype_name(const mx::array& x) { return (std::ostringstream() << x.dtype()).str(); }
 
-// Appends what it takes to compute `pending`, other than the arrays in `seen`.
-void read(Arrays pending, std::unordered_set<uintptr_t> seen, std::vector<Operation>& operations) {
+// Appends what it takes to compute `pending`, other than the arrays in `seen`. Returns whether that needs the newest.
+bool read(Arrays pending, std::unordered_set<uintptr_t> seen, std::vector<Operation>& operations) {
+  bool needs_newest = false;
   while (!pending.empty()) {
     mx::array x = std::move(pending.back());
     pending.pop_back();
+    needs_newest |= recorder().newest && recorder().newest->id() == x.id();
     if (x.status() != mx::array::Status::unscheduled || !x.has_primitive() || !seen.insert(x.id()).second) continue;
     for (const auto& sibling : x.siblings()) seen.insert(sibling.id());
     auto kernel = recorder().kernels.extract(x.id());
@@ -51,6 +55,7 @@ void read(Arrays pending, std::unordered_set<uintptr_t> seen, std::vector<Operat
     }
     operations.push_back(std::move(operation));
   }
+  return needs_newest;
 }
 
 void update(auto change) {
@@ -66,6 +71,7 @@ void start() { recorder().is_running = true; }
 Record take() {
   std::lock_guard guard(recorder().lock);
   recorder().kernels.clear();
+  recorder().newest.reset();
   return std::exchange(recorder().record, {});
 }
 
@@ -79,7 +85,14 @@ bool is_running() { return recorder().is_running; }
 std::vector<Operation> note_evaluation(const Arrays& wanted, bool is_awaited) {
   std::vector<Operation> operations;
   update([&](Record& record) {
-    read(wanted, {}, operations);
+    bool needs_newest = read(wanted, {}, operations);
+    bool uses_device = std::ranges::any_of(operations, &Operation::on_device);
+    if (is_awaited && (uses_device || needs_newest)) {
+      ++record.drains;
+      recorder().newest.reset();
+    } else if (uses_device) {
+      recorder().newest = wanted.front();
+    }
     if (!operations.empty()) record.evaluations.push_back({operations, mx::env::enable_tf32(), is_awaited});
   });
   return operations;

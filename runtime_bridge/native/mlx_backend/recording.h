@@ -24,6 +24,7 @@ struct Record {
   std::vector<Evaluation> evaluations;
   std::vector<Operation> fused;  // What went into compiled kernels.
   size_t traces = 0;             // How often MLX's compiler ran.
+  size_t drains = 0;             // How often the host waited for all that the device had been given.
 };
 
 // Records the calls of every thread. `take` returns what has come since the last time.

@@ -42,10 +42,10 @@ void evaluate(Arrays arrays) {
   mx::eval(std::move(arrays));
 }
 
-void submit(mx::array array) {
+void submit(Arrays arrays) {
   if (timeline::is_by_step()) return;
-  recording::note_evaluation({array}, false);
-  mx::async_eval({std::move(array)});
+  recording::note_evaluation(arrays, false);
+  mx::async_eval(std::move(arrays));
 }
 
 }  // namespace pomona::mlx

@@ -28,6 +28,6 @@ mx::config::ScopedUpdate whole_float32();
 
 void evaluate(Arrays arrays);
 // Starts the work, and does not wait for it.
-void submit(mx::array array);
+void submit(Arrays arrays);
 
 }  // namespace pomona::mlx

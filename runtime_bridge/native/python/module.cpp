@@ -18,6 +18,7 @@
 #include "mlx_backend/backend.h"
 #include "python/coreai_driver.h"
 #include "python/interruption.h"
+#include "python/passes.h"
 #include "python/recording.h"
 #include "python/values.h"
 
@@ -97,6 +98,7 @@ NB_MODULE(_native, module) {
       .def("run", run)
       .def("reset", &Model::reset, Unlocked())
       .def("fork", &Model::fork, Unlocked());
+  bind_passes(module);
 }
 
 }  // namespace pomona::python

@@ -22,7 +22,8 @@ void bind_recording(nanobind::module_ module) {
   nanobind::class_<Record>(module, "Record")
       .def_ro("evaluations", &Record::evaluations)
       .def_ro("fused", &Record::fused)
-      .def_ro("traces", &Record::traces);
+      .def_ro("traces", &Record::traces)
+      .def_ro("drains", &Record::drains);
   module.def("start", start).def("take", take).def("stop", stop).def("is_running", is_running);
 }
 

@@ -28,6 +28,7 @@ _KERNELS = [
     ),
     *((name, f"v_copy{_DTYPE}") for name in ("AsType", "Concatenate", "Contiguous", "Full", "Pad", "SliceUpdate")),
     *((name, f"gemv_{_DTYPE}") for name in ("Matmul", "AddMM")),
+    *((name, f"c_block_sort_{_DTYPE}") for name in ("Sort", "Partition")),
     ("Arange", f"arange{_DTYPE}"),
     ("ArgReduce", f"argmax_{_DTYPE}"),
     ("ArgSort", f"carg_block_sort_{_DTYPE}"),

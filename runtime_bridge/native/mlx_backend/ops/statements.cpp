@@ -94,8 +94,10 @@ Step check_indices(Decoder& d, const Instruction& step) {
   const Json& a = step.arguments;
   return [x = d.array(a.at(0)), low = d.number(a.at(1)), high = d.number(a.at(2)),
           message = a.at(3).get<std::string>()](Frame& frame) {
-    mx::array indices = readable(frame.at(x), mx::int64);
     int64_t first = integer(low(frame)), end = integer(high(frame));
+    const auto& chosen = frame.chosen;
+    if (chosen && chosen->token.id() == frame.at(x).id() && first <= 0 && chosen->vocabulary <= end) return;
+    mx::array indices = readable(frame.at(x), mx::int64);
     for (size_t i = 0; i < indices.size(); ++i) {
       int64_t index = indices.data<int64_t>()[i];
       if (index < first || index >= end) fail(filled(filled(message, index), end));
@@ -109,7 +111,7 @@ Step start(Decoder& d, const Instruction& step) {
   return [x = d.array(step.arguments.at(0)), spent = d.arrays(step.arguments.at(1))](Frame& frame) {
     if (frame.begin_writing) std::exchange(frame.begin_writing, nullptr)();
     for (size_t index : spent) frame.arrays[index].reset();
-    submit(frame.submitted.emplace(frame.at(x)));
+    submit({frame.submitted.emplace(frame.at(x))});
   };
 }
 

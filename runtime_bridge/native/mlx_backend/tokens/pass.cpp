@@ -1,0 +1,66 @@
+#include "mlx_backend/tokens/pass.h"
+
+#include <mlx/ops.h>
+
+#include <cmath>
+#include <memory>
+#include <utility>
+
+#include "mlx_backend/backend.h"
+#include "mlx_backend/weights.h"
+
+namespace pomona::mlx {
+namespace {
+
+thread_local Pass* queueing = nullptr;
+
+}  // namespace
+
+bool Pass::serves(const Model& model, const std::string& method) {
+  return model.signature(method) && model.is_one_delegate(method, kBackendName) && works_like_metal(device_stream());
+}
+
+Pass::Pass(Model& model, const std::string& method, std::vector<Value> inputs, const Pass* earlier,
+           const std::vector<int64_t>& seen, Sampling sampling)
+    : first_input_(model.signature(method)->inputs.at(0).name),
+      earlier_(earlier ? earlier->chosen_ : std::nullopt),
+      seen_(seen.begin(), {int(seen.size())}, mx::int64),
+      sampling_(sampling) {
+  std::unique_ptr<Pass, void (*)(Pass*)> scope(queueing = this, [](Pass*) { queueing = nullptr; });
+  model.run(method, std::move(inputs));
+  if (earlier_) fail("The method ", method, " does not read its input '", first_input_, "'.");
+}
+
+int64_t Pass::token() {
+  Arrays wanted{chosen_->token, *largest_};
+  for (const auto& fault : faults_) wanted.push_back(fault.failed);
+  evaluate(std::move(wanted));
+  for (auto& fault : faults_) {
+    if (fault.failed.item<bool>()) fail(fault.message);
+  }
+  return std::isfinite(largest_->item<float>()) ? chosen_->token.item<int64_t>() : -1;
+}
+
+Pass* Pass::take() { return std::exchange(queueing, nullptr); }
+
+mx::array Pass::input(Frame& frame, const std::string& name, const mx::array& borrowed) {
+  if (!earlier_ || name != first_input_) return copied(borrowed.data<uint8_t>(), borrowed.shape(), borrowed.dtype());
+  frame.chosen = std::exchange(earlier_, std::nullopt);
+  return frame.chosen->token;
+}
+
+void Pass::queue(Frame& frame, const mx::array& logits, Arrays state) {
+  mx::Stream s = device_stream();
+  mx::array row = mx::reshape(logits, {logits.shape(-1)}, s);
+  mx::array seen = frame.chosen ? mx::concatenate({seen_, mx::flatten(frame.chosen->token, s)}, s) : seen_;
+  chosen_ = Chosen{mx::reshape(mx::astype(choose(s, row, seen, sampling_), mx::int64, s), {1, 1}, s), row.shape(0)};
+  largest_ = mx::astype(mx::max(row, s), mx::float32, s);
+  state.insert(state.begin(), {chosen_->token, *largest_});
+  for (const auto& check : frame.checks) {
+    faults_.push_back({check.failed, *check.message});
+    state.push_back(check.failed);
+  }
+  submit(std::move(state));
+}
+
+}  // namespace pomona::mlx

@@ -1,0 +1,64 @@
+"""Which pass over the weights comes next: one that checks a draft, or plain ones, queued ahead where they can be."""
+
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing
+
+import numpy as np
+
+from pomona.tasks.decoder import Decoder
+from pomona.tasks.drafts import Costs, Drafter
+from pomona.tasks.sampling import Sampling
+
+
+class Passes:
+    """Whoever takes a token appends it to `text` before taking the next, and stops at `end` at the latest."""
+
+    def __init__(
+        self, decoder: Decoder, sampling: Sampling, drafter: Drafter | None, costs: Costs, text: list[int], end: int
+    ) -> None:
+        self._decoder, self._sampling, self._costs, self._text, self._end = decoder, sampling, costs, text, end
+        self._drafter = drafter if decoder.draft_lengths else None
+        self._random = np.random.default_rng(sampling.seed)
+
+    def tokens(self, logits: np.ndarray) -> Generator[tuple[int, int | None], None, None]:
+        """From the `logits` that follow the text: each token, with what a draft had guessed for it."""
+        yield from self._drawn(logits[None], [])
+        while True:
+            length, since = self._draft_length(), time.perf_counter()
+            if not length and self._decoder.can_run_ahead:
+                yield from self._ahead()
+                continue
+            draft = self._drafter.draft(self._text, length) if self._drafter else []
+            rows = self._decoder.score(self._text, draft) if draft else self._decoder.read(self._text)[None]
+            self._costs.note(length, time.perf_counter() - since)
+            yield from self._drawn(rows, draft)
+
+    def _drawn(self, rows: np.ndarray, draft: list[int]) -> Iterator[tuple[int, int | None]]:
+        """Each token is drawn from the model's own logits, as it would be with no draft, and then compared."""
+        for logits, guess in zip(rows, [*draft, None], strict=True):
+            token = self._sampling.choose(logits, self._text, self._random)
+            yield token, guess
+            if token != guess:
+                return
+
+    def _ahead(self) -> Iterator[tuple[int, None]]:
+        """Until a draft would pay."""
+        tokens = self._decoder.run_ahead(
+            self._text,
+            lambda: self._sampling.for_device(self._text, self._random),
+            lambda: len(self._text) + 1 < self._end and not self._draft_length(),
+        )
+        with closing(tokens):
+            since = time.perf_counter()
+            for token in tokens:
+                self._costs.note(0, time.perf_counter() - since)
+                yield token, None
+                since = time.perf_counter()
+
+    def _draft_length(self) -> int:
+        if not self._drafter:
+            return 0
+        lengths = self._decoder.draft_lengths
+        chances = self._drafter.chances(self._text, min(lengths[-1], self._end - len(self._text) - 1))
+        return self._costs.best_length(chances, lengths) if chances else 0
