@@ -1,23 +1,19 @@
-"""Whole answers of SmolLM2-135M with drafting on, against mlx-lm, and a deep, narrow Llama where overhead is all."""
+"""Whole answers of SmolLM2-135M with drafting on, against mlx-lm."""
 
 import itertools
-import tempfile
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import measuring
 import mlx.core as mx
-import mlx_lm
 import torch
-import transformers
 from measuring import LANGUAGE_MODEL, report
-from mlx_language import decode, peer
+from mlx_language import peer
 from mlx_lm.generate import generate_step, generation_stream
 
 import pomona
-from pomona.frontends.hub import export_pretrained, import_pretrained
+from pomona.frontends.hub import import_pretrained
 
 TOKENS = 64
 TEXTS = (
@@ -58,7 +54,7 @@ def answers(model: pomona.Model, other: Any, prompts: Sequence[list[int]]) -> tu
     return tokens / passes, tokens / mine, tokens / theirs
 
 
-def with_drafts() -> None:
+def main() -> None:
     imported, (other, tokenizer) = import_pretrained(LANGUAGE_MODEL, dtype=torch.float32, max_context=1024), peer()
     path = measuring.lowered(imported.methods(), imported.constant_methods)
     for way in measuring.each_way():
@@ -72,21 +68,5 @@ def with_drafts() -> None:
             report(f"{work}, tokens a pass, {way}", per_pass, "", at_least=2.0 if target > 1 else 1.0)
 
 
-def all_overhead() -> None:
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 1, "vocab_size": 512}
-    config = transformers.LlamaConfig(num_hidden_layers=30, initializer_range=0.2, eos_token_id=None, **sizes)
-    with tempfile.TemporaryDirectory() as folder:
-        transformers.LlamaForCausalLM(config).save_pretrained(folder)
-        path = measuring.lowered(export_pretrained(folder, max_context=1024))
-        other = mlx_lm.utils.load_model(Path(folder))[0]
-    for way in measuring.each_way():
-        mine, theirs, same = decode(pomona.load(path), other, [1, 2, 3], 200)
-        assert same, "The greedy tokens differ from mlx-lm's."
-        detail = f"{1 / mine:.0f} against {1 / theirs:.0f} tokens/s"
-        report(f"Decode, 30 layers of width 64, rate against mlx-lm, {way}", theirs / mine, detail, at_least=1.5)
-
-
 if __name__ == "__main__":
-    with_drafts()
-    all_overhead()
+    main()

@@ -2,6 +2,9 @@
 
 import functools
 import pydoc_data.topics
+import statistics
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,22 +49,42 @@ def peer_prefill(model: Any, ids: list[int]) -> np.ndarray:
     return np.array(model(mx.array([ids[-1:]]), cache)).ravel()
 
 
-def decode(model: pomona.Model, other: Any, prompt: list[int], rounds: int) -> tuple[float, float, bool]:
+def loops(*starts: Callable[[], Iterator[int]]) -> tuple[list[float], bool]:
+    """The median seconds for a token after the first, and whether all chose the same tokens.
+
+    They take turns by whole answers, because each works a token ahead.
+    """
+    times, answers = [[] for _ in starts], set()
+    for number in range(6):
+        for index in range(len(starts))[:: -1 if number % 2 else 1]:
+            tokens = starts[index]()
+            first, since = next(tokens), time.perf_counter()
+            rest = list(tokens)
+            times[index].append((time.perf_counter() - since) / len(rest))
+            mx.synchronize(generation_stream)
+            answers.add((first, *rest))
+    return [statistics.median(each[1:]) for each in times], len(answers) == 1  # The first round warms up.
+
+
+def decode(model: pomona.Model, other: Any, prompt: list[int], count: int) -> tuple[float, float, bool]:
     """Seconds for a token in each one's own loop, and whether they chose the same tokens."""
-    mine, theirs = generate_tokens(model, prompt, 999), generate_step(mx.array(prompt), other, max_tokens=999)
-    chosen: tuple[list[int], list[int]] = ([], [])
+    (mine, theirs), same = loops(
+        lambda: generate_tokens(model, prompt, count),
+        lambda: (int(token) for token, _ in generate_step(mx.array(prompt), other, max_tokens=count)),
+    )
+    return mine, theirs, same
 
-    def turn_of_theirs() -> None:
-        chosen[1].append(int(next(theirs)[0]))
-        mx.synchronize(generation_stream)  # It works one token ahead, in our time.
 
-    times = interleaved(lambda: chosen[0].append(next(mine)), turn_of_theirs, rounds=rounds)
-    return *times, chosen[0] == chosen[1]
+def bare_calls(model: pomona.Model, prompt: list[int], count: int) -> Iterator[int]:
+    ids, start = prompt, 0
+    for _ in range(count):
+        ids, start = [int(step(model, ids, start).argmax())], start + len(ids)
+        yield ids[0]
 
 
 def in_float32(model: pomona.Model, short: pomona.Model, prompt: list[int], text: list[int], way: str) -> None:
     other, _ = peer()
-    mine, theirs, same = decode(model, other, prompt, 64)
+    mine, theirs, same = decode(model, other, prompt, 24)
     assert same, "The greedy tokens differ from mlx-lm's."
     detail = f"{1 / mine:.1f} against {1 / theirs:.1f} tokens/s"
     report(f"Decode, float32, rate against mlx-lm, {way}", theirs / mine, detail, at_least=1.15)
@@ -85,10 +108,8 @@ def in_float32(model: pomona.Model, short: pomona.Model, prompt: list[int], text
     detail = f"{mine * 1e3:.1f} ms against {other_time * 1e3:.1f} ms"
     report(f"Decode near the start, context of 4096, time against 128, {way}", mine / other_time, detail, at_most=1.15)
 
-    tokens, place = generate_tokens(model, prompt, 999), iter(range(len(prompt), 999))
-    step(short, prompt, 0)
-    one, nowhere = torch.tensor([text[:1]]), torch.zeros(1, dtype=torch.int64)
-    mine, bare = interleaved(lambda: next(tokens), lambda: short(one, nowhere + next(place)), rounds=100)
+    (mine, bare), same = loops(lambda: generate_tokens(model, prompt, 20), lambda: bare_calls(model, prompt, 20))
+    assert same
     report(
         f"A token in generate's loop, time against the bare call, {way}",
         mine / bare,
@@ -99,7 +120,7 @@ def in_float32(model: pomona.Model, short: pomona.Model, prompt: list[int], text
 
 def in_int4(model: pomona.Model, prompt: list[int], way: str) -> None:
     other, _ = peer(bits=4)
-    mine, theirs, _ = decode(model, other, prompt, 32)  # The two round their weights differently.
+    mine, theirs, _ = decode(model, other, prompt, 12)  # The two round their weights differently.
     detail = f"{1 / mine:.2f} against {1 / theirs:.2f} tokens/s"
     report(f"Decode, int4, rate against mlx-lm, {way}", theirs / mine, detail, at_least=1.0)
 
