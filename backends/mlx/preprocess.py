@@ -71,6 +71,8 @@ def _lower(part: Part, store: WeightStore) -> dict[str, object]:
             g.require(condition, guard.message)
     yields = translate(g, program.graph_module, [values[node] for node in program.graph.find_nodes(op="placeholder")])
     updates = [names[target] for target in programs.writers(program)]
+    for value in yields[: len(updates)]:
+        g.for_host(value)  # So that the next call can check its positions while the device still works.
     written = [value for value, (name, _) in initial.items() if name in updates]
     return Encoder(store, initial).program(inputs, paced(schedule(Body(g.steps, yields)), written), updates)
 

@@ -1,4 +1,4 @@
-"""Rotary embeddings whose frequencies depend on the length of the text."""
+"""Rotary embeddings whose frequencies depend on the length of the text, or that are made for images too."""
 
 import copy
 from collections.abc import Iterator
@@ -42,6 +42,27 @@ def _fix(module: Pretrained, length: int) -> nn.Module:
     module(torch.zeros(1), torch.tensor([[length - 1]]))  # Each call sets the frequencies for its length.
     module.rope_type = "default"
     return module
+
+
+class _OneGrid(nn.Module):
+    def __init__(self, rotary: Pretrained) -> None:
+        super().__init__()
+        self.inv_freq, self.scale = nn.Buffer(rotary.inv_freq.float(), persistent=False), rotary.attention_scaling
+
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+        angles = (position_ids[0] if position_ids.ndim == 3 else position_ids)[..., None].float() * self.inv_freq
+        angles = torch.cat([angles, angles], -1)
+        return (angles.cos() * self.scale).to(x.dtype), (angles.sin() * self.scale).to(x.dtype)
+
+
+def use_one_grid(model: Pretrained) -> None:
+    """A token of text has one position in time, height and width alike. Written so, its RoPE reaches the kernel."""
+    given = torch.zeros(1), torch.arange(4).expand(3, 1, 4)
+    for name, module in list(model.named_modules()):
+        if hasattr(module, "mrope_section") and getattr(module, "rope_type", None) == "default":
+            plain = _OneGrid(module)
+            if all(map(torch.equal, plain(*given), module(*given))):  # Some lay their frequencies out in another way.
+                model.set_submodule(name, plain)
 
 
 class _ShortAndLong(nn.Module):

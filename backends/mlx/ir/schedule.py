@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from itertools import groupby
 
 from pomona.backends.mlx.ir.graph import ELEMENTWISE
+from pomona.backends.mlx.ir.rotations import with_rotations_joined
 from pomona.backends.mlx.ir.values import Body, Step, Value, nested, reads
 
 # Metal gives a kernel 31 buffers, and MLX stops fusing past a depth of 11.
@@ -15,7 +16,7 @@ def schedule(body: Body) -> Body:
     """Works from the last step back, so that what is needed later is always known."""
     needed = set(body.yields)
     kept: list[Step] = []
-    for step in reversed(body.steps):
+    for step in reversed(with_rotations_joined(body.steps)):
         if step.results and step.name not in ("cond", "loop", "scan") and needed.isdisjoint(step.results):
             continue
         step.arguments = tuple(schedule(part) if isinstance(part, Body) else part for part in step.arguments)

@@ -52,6 +52,7 @@ def gather_mm(g: Graph, x: Value, weights: Value, chosen: Value) -> Value:
     chosen = checked(g, chosen, count, "index", from_end=True)
     if limits(chosen)[0] < 0:
         chosen = g.where(chosen < 0, chosen + count, chosen)
+    chosen = g.cast(chosen, torch.uint32)  # Or each product would do it.
     if packed := g.move_axis(weights, -1, -2).made_by("dequantize"):
         return g.emit("gather_qmm", x, *packed, chosen, dtype=x.dtype, shape=shape)
     return g.emit("gather_mm", x, weights, chosen, dtype=x.dtype, shape=shape)

@@ -48,6 +48,7 @@ def prepare(name: str, model: Pretrained, limits: Limits) -> Traceable:
     trials = _trials(model, ids, {count, *_windows(model), *thresholds}, chunk)
 
     rotary.fix_frequencies(model, context)
+    rotary.use_one_grid(model)
     _use_linears(model)
     model.set_experts_implementation("batched_mm")
     module = CachedLanguageModel(model, context, habits, rotary.rotate_both_ways(model)).eval()

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers.activations import ACT2FN
 
 from pomona.frontends.hub.checkpoint import Pretrained
 from pomona.frontends.hub.language.interfaces import Cache
@@ -43,15 +44,31 @@ def _gated_delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """All are [batch, tokens, heads, ...]. `g` is the logarithm of a decay, for each head or each feature of a key."""
     q, k, v, g, beta = (each.float() for each in (query, key, value, g, beta))
+    width = q.shape[-1]
     if use_qk_l2norm_in_kernel:
-        q, k = (each * torch.rsqrt((each * each).sum(-1, keepdim=True) + 1e-6) for each in (q, k))
+        q, k = (functional.rms_norm(each, [width], eps=1e-6 / width) * width**-0.5 for each in (q, k))
     if (repeats := v.shape[2] // k.shape[2]) > 1:
         q, k = (each.repeat_interleave(repeats, 2) for each in (q, k))
     state = v.new_zeros(v.shape[0], *k.shape[2:], v.shape[3]) if initial_state is None else initial_state
     decay = g.exp() if g.ndim == k.ndim else g.exp()[..., None]
-    inputs = [each.transpose(0, 1) for each in (q * q.shape[-1] ** -0.5, k, v, decay, beta)]
+    inputs = [each.transpose(0, 1) for each in (q * width**-0.5, k, v, decay, beta)]
     state, outputs = _scan(_delta_step, state, inputs)
     return outputs.transpose(0, 1).to(query.dtype), state
+
+
+def _convolution(
+    layer: nn.Conv1d,
+    x: Tensor,
+    cache: Cache,
+    layer_idx: int,
+    activation: str | None = None,
+    state_idx: int = 0,
+    **unused: object,
+) -> Tensor:
+    """Only at the new tokens. It then has no padding, which Metal's depthwise kernel does not take."""
+    inputs = cache.update_conv_state(x, layer_idx, state_idx, conv_kernel_size=layer.kernel_size[0])[..., 1:]
+    y = functional.conv1d(inputs.to(layer.weight.dtype), layer.weight, layer.bias, groups=x.shape[1])
+    return (y if activation is None else ACT2FN[activation](y)).to(x.dtype)
 
 
 def _selective_step(state: Tensor, decay: Tensor, x: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,6 +112,7 @@ def _mamba2(mixer: Pretrained, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, cach
 
 # By the name that each has in the modules of all families that use it.
 _OURS = {
+    "causal_conv1d_forward": _convolution,
     "torch_chunk_gated_delta_rule": _gated_delta_rule,
     "chunk_kimi_delta_attention": _gated_delta_rule,
     "mamba_scan_forward": _mamba,

@@ -1,7 +1,6 @@
 #include "mlx_backend/delegate.h"
 
 #include <mlx/ops.h>
-#include <mlx/primitives.h>
 
 #include <algorithm>
 #include <cstring>
@@ -56,11 +55,7 @@ mx::array in_logical_order(const mx::array& stored, const Tensor& tensor) {
   return mx::transpose(stored, axes, host_stream());
 }
 
-// Where `value` is made. State that the host computes can then be read by the next call with no wait for the device.
-mx::Stream stream_for(const mx::array& value) {
-  if (value.has_primitive()) return value.primitive().stream();
-  return mx::issubdtype(value.dtype(), mx::integer) || value.dtype() == mx::float64 ? host_stream() : device_stream();
-}
+mx::Stream stream_for(const mx::array& value) { return value.dtype() == mx::float64 ? host_stream() : device_stream(); }
 
 mx::array in_memory_order(const mx::array& value, const Tensor& tensor) {
   auto order = memory_order(tensor);
@@ -186,7 +181,7 @@ void Delegate::begin_writing(Frame& frame) {
 
 void Delegate::finish(Frame& frame, const Arrays& outputs, const Arrays& inputs) {
   Arrays updated;
-  for (const auto& update : program_.updates) updated.push_back(dense(frame.at(update.index)));
+  for (const auto& update : program_.updates) updated.push_back(frame.at(update.index));
   frame.arrays.clear();
   if (frame.begin_writing) begin_writing(frame);
   if (frame.pass) {
@@ -203,7 +198,10 @@ void Delegate::finish(Frame& frame, const Arrays& outputs, const Arrays& inputs)
     mx::array& value = updated[i];
     auto shares_memory = [&](const mx::array& input) { return input.data_shared_ptr() == value.data_shared_ptr(); };
     bool is_borrowed = value.size() && std::ranges::any_of(inputs, shares_memory);
-    if (is_borrowed) value = copied(value.data<uint8_t>(), value.shape(), value.dtype());
+    if (is_borrowed) {
+      evaluate({value = dense(value)});
+      value = copied(value.data<uint8_t>(), value.shape(), value.dtype());
+    }
     session.buffer(writes_[i]) = std::make_unique<State>(value);
   }
   session.end_write(true);

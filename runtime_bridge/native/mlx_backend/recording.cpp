@@ -25,7 +25,7 @@ struct Recorder {
   std::mutex lock;
   Record record;
   std::unordered_map<uintptr_t, Kernel> kernels;  // By the id of the result, until that is read.
-  std::optional<mx::array> newest;                // Of what the device has been given and is not known to have ended.
+  std::unordered_set<uintptr_t> newest;           // Of what the device has been given and is not known to have ended.
 };
 
 Recorder& recorder() {
@@ -41,7 +41,7 @@ bool read(Arrays pending, std::unordered_set<uintptr_t> seen, std::vector<Operat
   while (!pending.empty()) {
     mx::array x = std::move(pending.back());
     pending.pop_back();
-    needs_newest |= recorder().newest && recorder().newest->id() == x.id();
+    needs_newest |= x.status() != mx::array::Status::unscheduled && recorder().newest.contains(x.id());
     if (x.status() != mx::array::Status::unscheduled || !x.has_primitive() || !seen.insert(x.id()).second) continue;
     for (const auto& sibling : x.siblings()) seen.insert(sibling.id());
     auto kernel = recorder().kernels.extract(x.id());
@@ -71,7 +71,7 @@ void start() { recorder().is_running = true; }
 Record take() {
   std::lock_guard guard(recorder().lock);
   recorder().kernels.clear();
-  recorder().newest.reset();
+  recorder().newest.clear();
   return std::exchange(recorder().record, {});
 }
 
@@ -87,11 +87,12 @@ std::vector<Operation> note_evaluation(const Arrays& wanted, bool is_awaited) {
   update([&](Record& record) {
     bool needs_newest = read(wanted, {}, operations);
     bool uses_device = std::ranges::any_of(operations, &Operation::on_device);
-    if (is_awaited && (uses_device || needs_newest)) {
-      ++record.drains;
-      recorder().newest.reset();
-    } else if (uses_device) {
-      recorder().newest = wanted.front();
+    bool drains = is_awaited && (uses_device || needs_newest);
+    record.drains += drains;
+    if (drains || uses_device) recorder().newest.clear();
+    for (const auto& x : wanted) {
+      if (!is_awaited && x.has_primitive() && works_like_metal(x.primitive().stream()))
+        recorder().newest.insert(x.id());
     }
     if (!operations.empty()) record.evaluations.push_back({operations, mx::env::enable_tf32(), is_awaited});
   });

@@ -11,12 +11,14 @@ import torch
 import torch.nn.functional as F
 import transformers
 from harness import Function, Rejected, assert_same, check, export, lower
+from small_families import small_model
 from torch import randn
 from torch.export import Dim
 
 import pomona
 from pomona.backends.mlx import register_lowering
 from pomona.backends.mlx.ops.attention import scalable
+from pomona.compile_specs.envelope import MLX_PAYLOAD
 from pomona.frontends.hub import export_pretrained
 
 from .test_kernels import kernels
@@ -78,7 +80,28 @@ def test_a_token_compiles_nothing_starts_early_and_waits_once(llama):
         calls = metal.read(model, token, torch.tensor([position]))
         assert (calls.traces, calls.early_starts, calls.waits) == (0, 1, 1)
     assert [calls.kernels[name] for name in ("Matmul", "AddMM", "RMSNorm", "ScaledDotProductAttention")] == [7, 6, 7, 3]
-    assert calls.kernels.total() <= 3 * 12 + 4
+    assert calls.kernels.total() <= 3 * 11 + 4
+
+
+def test_a_choice_of_state_by_a_position_copies_nothing():
+    def model(m, x, at):
+        found = torch.where(at == 0, 0, torch.where(at > 0, m.last, m.earlier))
+        m.earlier.copy_(found)
+        m.last.copy_((found.T @ x).T)
+        m.kept.copy_(x.T)  # A view of the caller's memory.
+        return found + m.kept
+
+    model = Function(model, **{name: randn(40, 40) for name in ("last", "earlier", "kept")})
+    calls = [[randn(40, 40) / 6, torch.tensor([at])] for at in (1, 2, -1, 3, 0, 1)]
+    assert "Select" not in metal.read(check("mlx", model, *calls).load(), *calls[0]).kernels
+
+
+def test_rope_over_several_grids_and_a_cached_convolution_reach_metals_quick_kernels(tmp_path):
+    small_model("qwen3_5_text").save_pretrained(tmp_path)
+    lowered = lower("mlx", export_pretrained(str(tmp_path), max_context=50))
+    steps = [step for payload in lowered.payloads for step in MLX_PAYLOAD.open(payload)["steps"]]
+    assert {(*arguments[3], *arguments[4]) for name, _, arguments, *_ in steps if name == "convolution"} == {(0, 0)}
+    assert kernels(lowered)["rope"] and not kernels(lowered)["cos"]
 
 
 def test_a_graph_that_starts_early_keeps_its_state_in_place_and_whole():

@@ -7,11 +7,13 @@ import torch
 
 from pomona.backends.decompositions import semantics
 from pomona.backends.mlx.ir.dtypes import common_type, floating, operands_of, promoted, widened
-from pomona.backends.mlx.ir.graph import Graph
+from pomona.backends.mlx.ir.graph import Graph, broadcast_shapes, numel
 from pomona.backends.mlx.ir.values import Number, Operand, Value
 from pomona.backends.mlx.table import lowering
 
 aten = torch.ops.aten
+
+_WORTH_A_READ = 1024  # Elements.
 
 _REAL_FUNCTIONS = {
     **{name: name for name in ("sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log", "log2", "log10", "log1p")},
@@ -158,7 +160,12 @@ def clamp(g: Graph, x: Value, min: Operand | None = None, max: Operand | None = 
 
 @lowering(aten.where.self)
 def where(g: Graph, test: Value, x: Value, y: Value) -> Value:
-    return g.where(g.cast(test, torch.bool), *promoted(g, x, y))
+    """A choice between whole arrays that the host can make, as by a position, needs no kernel and no copy."""
+    test, (x, y) = g.cast(test, torch.bool), promoted(g, x, y)
+    shape = broadcast_shapes(test.shape, x.shape, y.shape)
+    if not test.light or numel(test.shape) != 1 or not isinstance(size := numel(shape), int) or size < _WORTH_A_READ:
+        return g.where(test, x, y)
+    return g.cond(g.item(test), lambda: [g.broadcast(x, shape)], lambda: [g.broadcast(y, shape)])[0]
 
 
 @lowering(aten.hypot)

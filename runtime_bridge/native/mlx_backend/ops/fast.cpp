@@ -100,6 +100,7 @@ A attention(S s, A q, A k, A v, float scale, bool causal, MaybeArray mask) {
 A attention_with_sinks(S s, A q, A k, A v, float scale, bool causal, MaybeArray mask, MaybeArray sinks) {
   static const std::string kCausal = "causal", kNone;
   static constexpr const char* kKernel = "ScaledDotProductAttention";
+  causal = causal && q.shape(2) > 1;  // The last query sees all keys.
   auto attend = [&](const A& queries) {
     return mx::fast::scaled_dot_product_attention(queries, k, v, scale, -1, causal ? kCausal : kNone, mask, sinks,
                                                   false, s);
