@@ -79,6 +79,7 @@ class DelegatePartitioner(Partitioner):
         if self.take_over_mutable_buffer:
             buffers.gather(program, shared, self.plan)
         prepare.drop_unused_tensors(program)
+        prepare.drop_gradients(program)
         prepare.shield(program, (node for nodes in plan.partitions for node in nodes))
         return program
 

@@ -99,6 +99,16 @@ def drop_unused_tensors(program: ExportedProgram) -> None:
     program.graph_module.recompile()
 
 
+def drop_gradients(program: ExportedProgram) -> None:
+    """ExecuTorch's passes would trace a loop's backward pass too, and that fails for a dynamic batch."""
+    for name, tensor in program.state_dict.items():
+        if tensor.requires_grad:
+            program.state_dict[name] = torch.nn.Parameter(tensor, requires_grad=False)
+    for node in program.graph.find_nodes(op="placeholder"):
+        if isinstance(example := node.meta.get("val"), torch.Tensor) and example.requires_grad:
+            node.meta["val"] = example.detach()
+
+
 def shield(program: ExportedProgram, claimed: Iterable[Node]) -> None:
     """Hide the claimed ATen operators that the edge dialect would reject for being outside Core ATen."""
     foreign = {inner for node in claimed for inner in with_bodies(node) if _is_foreign(inner)}

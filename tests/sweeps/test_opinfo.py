@@ -9,6 +9,7 @@ from harness import on_both
 
 SLICES = 40
 BATCH = 50
+MOST_REFUSED = 0.15  # Of a slice's samples.
 
 
 def names(part):
@@ -24,6 +25,7 @@ def sweep(backend, part, counts, **options):
     outcome = sum((opinfo.run(backend, batch, **options) for batch in batches), opinfo.Outcome())
     print(f"Samples: {outcome.whole} delegated whole, {outcome.partly} not, {outcome.refused} refused.")
     assert not outcome.faults, "\n".join(outcome.faults)
+    assert outcome.refused <= MOST_REFUSED * len(found), "So many refusals would hide a fault."
     return outcome
 
 

@@ -140,7 +140,7 @@ class Call:
         if state.ring:
             is_served = is_served & ((cursor.furthest <= state.ring) | (self.start + ROLLBACK >= cursor.furthest))
         fits = (is_served | self._is_fresh) & (self.end <= state.context)
-        torch._assert_async(((self.positions == self.steps + self.start) & fits).all(), state.rule())
+        torch.ops.aten._assert_async.msg(((self.positions == self.steps + self.start) & fits).all(), state.rule())
 
 
 class Store(ABC):

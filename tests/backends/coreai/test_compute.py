@@ -12,7 +12,7 @@ from harness import assert_same, export, lower
 from torch.export import Dim
 
 from pomona import PomonaError
-from pomona.frontends.hub.language import CachedLanguageModel
+from pomona.frontends.hub.language.cached import CachedLanguageModel, Habits
 
 LAYERS, HEADS, CONTEXT = 2, 4, 300
 
@@ -26,15 +26,17 @@ def llama(compute, **options):
     torch.manual_seed(0)
     heads = {"num_attention_heads": HEADS, "num_key_value_heads": 2, "num_hidden_layers": LAYERS}
     config = transformers.LlamaConfig(vocab_size=50, hidden_size=64, intermediate_size=96, **heads)
-    model = CachedLanguageModel(transformers.LlamaForCausalLM(config).half().eval().requires_grad_(False), CONTEXT)
+    source = transformers.LlamaForCausalLM(config).half().eval().requires_grad_(False)
+    model = CachedLanguageModel(source, CONTEXT, Habits(takes_positions=True))
     length, eager = Dim("n", min=1, max=CONTEXT), copy.deepcopy(model).float()
     exported = export(model, tokens(0, 1, 2), [{1: length}, {0: length}])
     lowered = lower("coreai", exported, compute=compute, **options)
     assert lowered.calls == (1, 0)
     loaded = lowered.load()
-    for inputs in (tokens(0, 1, 2, 3), tokens(4), tokens(253, 254, 255, 256), tokens(299), tokens(2)):
+    fours = [tokens(*range(start, start + 4)) for start in range(5, 297, 4)]
+    for inputs in (tokens(0, 1, 2, 3), tokens(4), *fours, tokens(297), tokens(298), tokens(299), tokens(2)):
         assert_same(loaded(*inputs), eager(*inputs).half())
-    return lowered, loaded, eager
+    return lowered, loaded
 
 
 def operators(text):
@@ -46,7 +48,7 @@ def products(text):
 
 
 def test_the_gpu_gets_joined_half_products_composites_and_a_slice_for_the_cache():
-    lowered, loaded, eager = llama("gpu")
+    lowered, loaded = llama("gpu")
     found = functions(lowered)
     usual = operators(found["main_consecutive"])
     assert (usual["batch_matmul"], usual["conv2d"]) == (4 * LAYERS + 1, 0)
@@ -56,17 +58,18 @@ def test_the_gpu_gets_joined_half_products_composites_and_a_slice_for_the_cache(
     assert called == {"rms_norm": 2 * LAYERS + 1, "rope": 2 * LAYERS, "scaled_dot_product_attention": LAYERS}
     # Other positions go to the general function.
     assert operators(found["main"])["scatter_along_axis"] == 2 * LAYERS
-    assert_same(loaded(*tokens(7, 5, 6)), eager(*tokens(7, 5, 6)).half())
+    with pytest.raises(PomonaError, match="count up in ones"):
+        loaded(*tokens(2, 0, 1))
 
 
 def test_the_cpu_gets_one_function_with_wide_products():
-    lowered, *_ = llama("cpu")
+    lowered, _ = llama("cpu")
     assert [variant.function for variant in manifests(lowered)[0].variants] == ["main"]
     assert all("f16" not in line for line in products(functions(lowered)["main"]))
 
 
 def test_the_neural_engine_gets_static_channels_first_convolutions_and_finite_masks():
-    lowered, loaded, _ = llama("neural-engine", input_enumerations=[{1: [1, 4]}, None])
+    lowered, loaded = llama("neural-engine", input_enumerations=[{1: [1, 4]}, None])
     found = functions(lowered)
     assert set(found) == {"main_1_1_upto256", "main_1_1", "main_4_4_consecutive_upto256", "main_4_4_consecutive"}
     for text in found.values():

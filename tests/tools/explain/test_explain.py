@@ -18,8 +18,7 @@ HOSTILE = "</script><img src=x onerror=alert(1)>[bold]\x1b[2J"
 
 
 def test_equal_layers_make_one_row_and_nothing_is_converted(monkeypatch):
-    monkeypatch.delattr(PomonaMLX, "preprocess_multimethod")
-    monkeypatch.delattr(PomonaMLX, "preprocess")
+    monkeypatch.setattr(PomonaMLX, "convert", None)
     report = pomona.explain(export(Stack(30), [torch.randn(2, 32)]), pomona.MLXPartitioner(exclude="aten.tanh"))
     (group,) = report.refusals
     assert (group.operator, group.count, group.modules) == ("aten.tanh.default", 30, ["layers.*"])

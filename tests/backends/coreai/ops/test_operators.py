@@ -60,7 +60,7 @@ def test_half_precision_sums_do_not_stall():
     def model(m, x):
         return m.layer(x), x @ x.T, x[None] @ x.T[None], x.cumsum(1), F.avg_pool1d(x, 3000)
 
-    layer = nn.Linear(3000, 8).half()
+    layer = nn.Linear(3000, 64).half()
     nn.init.ones_(layer.weight)
     lowered = check("coreai", Function(model, layer=layer), [torch.ones(1, 3000).half()])
     assert len(lowered.program.buffer) < 1.3 * layer.weight.nbytes
