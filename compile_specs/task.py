@@ -1,7 +1,7 @@
 """What a file is for, and all that a caller needs to know to use it so. It travels inside the .pte."""
 
 from dataclasses import asdict, dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -11,9 +11,11 @@ from pomona.errors import PomonaError
 
 METHOD = "task"  # A constant method, which returns the sealed descriptor as a tensor of bytes.
 TASK = Format("task descriptor", b"PTSK", 1)
-TEXT_GENERATION = "text-generation"
+TEXT_GENERATION, EMBEDDING = "text-generation", "sentence-similarity"
 # A decoder's file may have this method too. It reads a few tokens as the decoder does, and gives the logits of each.
 SCORE, MOST_SCORED = "score", 16
+# An encoder-decoder's file has the first of these methods, and Whisper's has both.
+ENCODE, LOG_MEL = "encode", "log_mel"
 
 Constant: TypeAlias = torch.Tensor | int | list[int]
 Setting: TypeAlias = "str | float | list[Setting] | dict[str, Setting] | None"
@@ -57,6 +59,56 @@ class Decoding:
 
 
 @dataclass(frozen=True)
+class Rules:
+    """The tokens that a model's own settings force or forbid. A length counts the tokens that start an answer."""
+
+    forced_first: int | None = None
+    forced_last: int | None = None  # For an answer that reaches its limit.
+    suppressed: list[int] = field(default_factory=list)
+    suppressed_first: list[int] = field(default_factory=list)
+    min_length: int = 0
+    no_repeat_ngram: int = 0
+
+
+@dataclass(frozen=True)
+class Speech:
+    """Whisper's method `log_mel(samples [1, window]) -> features [1, bins, frames]`, and its special tokens."""
+
+    sampling_rate: int
+    window: int  # In samples,
+    hop: int  # as are the step from one frame to the next,
+    reach: int  # how far a frame reads to either side,
+    tick: int  # and the step from one timestamp to the next.
+    no_timestamps_id: int  # The tokens after it are the timestamps.
+    max_first_timestamp: int | None = None
+    transcribe_id: int | None = None
+    languages: dict[str, int] = field(default_factory=dict)  # By code, and then by name. Empty if it is English only.
+
+    @property
+    def codes(self) -> dict[int | None, str]:
+        """By each language's token."""
+        return {token: code for code, token in reversed(self.languages.items())} or {None: "en"}
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The method `encode` reads a source into the state that the decoder attends to. An answer then starts at 0."""
+
+    length: int  # The most tokens of a source, or its frames.
+    start_id: int
+    rules: Rules = field(default_factory=Rules)
+    speech: Speech | None = None
+
+
+_PARTS = {"decoding": Decoding, "encoding": Encoding, "rules": Rules, "speech": Speech}
+
+
+def _with_parts(fields: dict[str, Any]) -> dict[str, Any]:
+    parts = {name: kind(**_with_parts(fields[name])) for name, kind in _PARTS.items() if fields.get(name)}
+    return {**fields, **parts}
+
+
+@dataclass(frozen=True)
 class Task:
     """A field that is added later needs a default, which the older files then get."""
 
@@ -66,6 +118,7 @@ class Task:
     labels: list[str] = field(default_factory=list)  # Of a classifier, by the place of their logits.
     preprocessing: dict[str, Setting] = field(default_factory=dict)  # The settings of the model's own processor.
     left_out: list[str] = field(default_factory=list)  # The parts of a multimodal checkpoint, such as "vision".
+    encoding: Encoding | None = None
 
     def constant_methods(self) -> dict[str, Constant]:
         sealed = torch.frombuffer(bytearray(TASK.seal(asdict(self))), dtype=torch.uint8)
@@ -77,11 +130,13 @@ class Task:
     def from_bytes(cls, data: bytes) -> "Task":
         body = TASK.open(data)
         try:
-            return cls(**{**body, "decoding": body["decoding"] and Decoding(**body["decoding"])})
-        except (TypeError, KeyError) as error:
+            return cls(**_with_parts(body))
+        except (TypeError, AttributeError) as error:
             raise PomonaError(f"The {TASK.name} is damaged: {error}.") from error
 
     def __str__(self) -> str:
         details = [self.family, self.decoding and f"a context of {self.decoding.context} tokens"]
-        details.append(f"{len(self.labels)} labels" if self.labels else None)
+        if self.encoding and not self.encoding.speech:
+            details.append(f"a source of {self.encoding.length} tokens")
+        details.append(f"{len(self.labels)} label{'s' * (len(self.labels) > 1)}" if self.labels else None)
         return ", ".join([self.name, *(str(each) for each in details if each)])

@@ -1,4 +1,4 @@
-"""A language model's tokenizer and chat template, in a form that travels inside the .pte."""
+"""A model's tokenizer and chat template, in a form that travels inside the .pte."""
 
 import functools
 import json
@@ -54,6 +54,10 @@ class Tokenizer:
         loaded.no_truncation()
         loaded.no_padding()
         return loaded
+
+    def __str__(self) -> str:
+        template = ", with a chat template" if self.chat_template else ""
+        return f"{type(self.backend.model).__name__} of {self.backend.get_vocab_size()} tokens{template}"
 
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text).ids

@@ -38,6 +38,8 @@ class Request:
     task: str | None = None
     bits: Mapping[str, int | str] | None = None
     calibration: Calibration = True
+    image_size: tuple[int, int] | None = None
+    max_seconds: float | None = None
 
 
 def is_pretrained(name: str) -> bool:
@@ -56,9 +58,11 @@ def open_model(name: str, request: Request, progress: Callable[[str], object] = 
         given = {key: value for key, value in vars(request).items() if value is not None}
         return import_pretrained(name, **given, progress=progress)
     require_file(path)
-    if request.max_context or request.max_batch or request.compress or request.task:
+    limits = request.max_context, request.max_batch, request.image_size, request.max_seconds
+    if any(limits) or request.compress or request.task:
         raise PomonaError(
-            f"--task, --max-context, --max-batch and --palettize are for Hugging Face models. {name} is already traced."
+            "--task, --max-context, --max-batch, --image-size, --max-seconds and --palettize are for Hugging Face "
+            f"models. {name} is already traced."
         )
     if suffix not in (".pt2", *hlo.SUFFIXES):
         raise PomonaError(

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from pomona.compile_specs.task import SCORE, Decoding
+from pomona.compile_specs.task import ENCODE, SCORE, Decoding
 from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import Model
 from pomona.runtime_bridge.queued import Choice, Queued
@@ -63,6 +63,18 @@ class Decoder:
         self._state = _State(model.fork())
         self._kept: _State | None = None
         self.can_run_ahead = model.can_queue(decoding.method)
+
+    @property
+    def model(self) -> Model:
+        """For the methods that use no state."""
+        return self._state.model
+
+    def encode(self, *source: torch.Tensor) -> None:
+        """Have an encoder-decoder read a source. No text that it has read before still holds."""
+        self._state, self._kept = _State(self._state.model), None
+        with self._afresh_if_it_fails():
+            self._state.model.run(ENCODE, *source)
+        self.passes += 1
 
     def reusable(self, tokens: list[int]) -> int:
         """How many of `tokens` need not be read again."""

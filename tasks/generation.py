@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
-from typing import TypedDict, Unpack
+from typing import TypedDict, Unpack, cast
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from pomona.tasks.drafts import Drafter, Lookup, SmallerModel
 from pomona.tasks.language import Language, Prompt
 from pomona.tasks.passes import Passes
 from pomona.tasks.sampling import Sampling
+from pomona.tasks.seq2seq.audio import Audio
+from pomona.tasks.seq2seq.sources import Source, source_of
 from pomona.tasks.text import Transcript
 
 MAX_TOKENS = 256
@@ -52,7 +54,7 @@ class Generation:
 class Request:
     """A prompt and its options, checked, so that a fault in them shows before anything runs."""
 
-    def __init__(self, language: Language, prompt: Prompt, options: Options) -> None:
+    def __init__(self, language: Language, prompt: Prompt | Audio | Source, options: Options) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise PomonaError(f"There is no option {min(unknown)!r}. There are {', '.join(Options.__annotations__)}.")
         asked = {name: value for name, value in options.items() if value is not None}
@@ -70,17 +72,22 @@ class Request:
         self.costs = language.costs[self.draft.path if self.draft else None]
         self.tokenizer = language.require_tokenizer() if self.stops else language.tokenizer
         self.max_tokens, self.sampling = int(most), Sampling.of(language.decoding.sampling, asked)
-        self.prompt, self.lasting = language.encode(prompt)
+        # An encoder-decoder's prompt is its source, which also says how the answer starts, and what it may hold.
+        self.source = source_of(language, prompt) if language.encoding else None
+        self.prompt, self.lasting = ([], 0) if self.source else language.encode(cast(Prompt, prompt))
 
     def tokens(self, decoder: Decoder) -> Generator[int, None, None]:
         """The new tokens, up to and with a stop token, or until `max_tokens` or the end of the context."""
+        if self.source:
+            self.prompt = self.source.open(decoder)
         decoding, text = decoder.decoding, [*self.prompt]
         end = min(len(text) + self.max_tokens, decoding.context)
         forgets = decoding.is_recurrent or (decoding.ring is not None and end > decoding.ring)
         logits = decoder.read(text, self.lasting if forgets else 0)
+        rule = self.source.restrict if self.source and self.source.has_rules else None
         with (
             self._drafter(end, len(logits)) as drafter,
-            closing(Passes(decoder, self.sampling, drafter, self.costs, text, end).tokens(logits)) as chosen,
+            closing(Passes(decoder, self.sampling, drafter, self.costs, text, end, rule).tokens(logits)) as chosen,
         ):
             for token, guess in chosen:
                 text.append(token)
@@ -102,6 +109,8 @@ class Request:
 def _draft_for(language: Language, draft: object) -> Model:
     if not isinstance(draft, Model):
         raise PomonaError(f"draft must be the result of pomona.load(), not {type(draft).__name__}.")
+    if language.encoding or Language.of(draft).encoding:
+        raise PomonaError("An encoder-decoder model neither takes nor makes drafts.")
     own, other = language.tokenizer, Language.of(draft).tokenizer
     if own and other and own.backend.get_vocab(False) != other.backend.get_vocab(False):
         raise PomonaError(f"{draft.path} cannot draft for {language.path}, because their tokenizers differ.")
@@ -142,7 +151,8 @@ def _answer(
 ) -> Generator[str, None, Generation]:
     transcript, tokens, seconds = Transcript(request.tokenizer, request.stops), [], []
     with lent as decoder:
-        reused, earlier, since = decoder.reusable(request.prompt), decoder.passes, time.perf_counter()
+        reused = 0 if request.source else decoder.reusable(request.prompt)
+        earlier, since = decoder.passes, time.perf_counter()
         with closing(request.tokens(decoder)) as chosen:  # It has to end before another answer gets the decoder.
             for token in chosen:
                 seconds.append(time.perf_counter() - since)
@@ -161,23 +171,25 @@ def _answer(
         yield piece
     if transcript.has_stopped:
         reason = "stop string"
-    elif tokens[-1] in stop_ids:
+    elif tokens[-1] in stop_ids and not (request.source and request.source.was_cut):
         reason = "stop token"
     else:
         reason = "max tokens" if len(tokens) == request.max_tokens else "end of context"
-    count = len(request.prompt)
+    count = request.source.length if request.source else len(request.prompt)
     rates = (count - reused) / seconds[0], (len(tokens) - 1) / sum(seconds[1:]) if seconds[1:] else None
     return Generation(transcript.text, tokens, count, reused, passes, reason, *rates)
 
 
-def stream(model: Model, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+def stream(model: Model, prompt: Prompt | Audio, **options: Unpack[Options]) -> Stream:
     """The text of `generate`, piece by piece."""
     language = Language.of(model)
     return Stream(Request(language, prompt, options), language.lender.lend(model))
 
 
-def generate(model: Model, prompt: Prompt, **options: Unpack[Options]) -> Generation:
+def generate(model: Model, prompt: Prompt | Audio, **options: Unpack[Options]) -> Generation:
     """Continue a text or a list of token ids, or answer a list of messages through the model's chat template.
+
+    An encoder-decoder answers its prompt, which for Whisper is one window of audio.
 
     It has a state of its own, apart from the model's, and reads only what that does not hold from the last call.
     """

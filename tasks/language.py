@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeAlias, cast
 
 from pomona.compile_specs import task, tokenizer
-from pomona.compile_specs.task import Decoding, Task
+from pomona.compile_specs.task import Decoding, Encoding, Task
 from pomona.compile_specs.tokenizer import Message, Tokenizer
 from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import Model
@@ -37,6 +37,7 @@ class Language:
     decoding: Decoding
     tokenizer: Tokenizer | None
     lender: Lender  # For `generate` and `stream`.
+    encoding: Encoding | None = None  # Of an encoder-decoder.
     # By the draft model's path. None is for drafts from the text itself.
     costs: dict[Path | None, Costs] = field(default_factory=lambda: defaultdict(Costs))
 
@@ -54,7 +55,9 @@ class Language:
                 raise PomonaError(f"{model.path} is not a language model: {found}.")
             if words and not described:
                 decoding = replace(decoding, stop_ids=words.stop_ids)
-            _KNOWN[model] = cls(model.path, decoding, words, Lender(decoding))
+            _KNOWN[model] = cls(
+                model.path, decoding, words, Lender(decoding), described.encoding if described else None
+            )
         return _KNOWN[model]
 
     def require_tokenizer(self) -> Tokenizer:
@@ -92,9 +95,9 @@ class Language:
         return ids, shared_length(ids, later)
 
     def _fitting(self, ids: list[int]) -> list[int]:
-        if not 0 < len(ids) < self.decoding.context:
+        most = self.encoding.length if self.encoding else self.decoding.context - 1
+        if not 0 < len(ids) <= most:
             advice = " Export it with a larger --max-context." if ids else ""
-            most = self.decoding.context - 1
             raise PomonaError(f"The prompt has {len(ids)} tokens, and {self.path} takes from 1 to {most}.{advice}")
         return ids
 

@@ -1,7 +1,7 @@
 """Which pass over the weights comes next: one that checks a draft, or plain ones, queued ahead where they can be."""
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 
 import numpy as np
@@ -15,8 +15,10 @@ class Passes:
     """Whoever takes a token appends it to `text` before taking the next, and stops at `end` at the latest."""
 
     def __init__(
-        self, decoder: Decoder, sampling: Sampling, drafter: Drafter | None, costs: Costs, text: list[int], end: int
+        self, decoder: Decoder, sampling: Sampling, drafter: Drafter | None, costs: Costs, text: list[int], end: int, rule: Callable[[np.ndarray, list[int], int], None] | None = None,
     ) -> None:
+        """`rule` rules tokens out of the logits that follow a text, so with one the host has to choose."""
+        self._rule = rule
         self._decoder, self._sampling, self._costs, self._text, self._end = decoder, sampling, costs, text, end
         self._drafter = drafter if decoder.draft_lengths else None
         self._random = np.random.default_rng(sampling.seed)
@@ -26,7 +28,7 @@ class Passes:
         yield from self._drawn(logits[None], [])
         while True:
             length, since = self._draft_length(), time.perf_counter()
-            if not length and self._decoder.can_run_ahead:
+            if not length and self._decoder.can_run_ahead and not self._rule:
                 yield from self._ahead()
                 continue
             draft = self._drafter.draft(self._text, length) if self._drafter else []
@@ -37,6 +39,8 @@ class Passes:
     def _drawn(self, rows: np.ndarray, draft: list[int]) -> Iterator[tuple[int, int | None]]:
         """Each token is drawn from the model's own logits, as it would be with no draft, and then compared."""
         for logits, guess in zip(rows, [*draft, None], strict=True):
+            if self._rule:
+                self._rule(logits, self._text, self._end)
             token = self._sampling.choose(logits, self._text, self._random)
             yield token, guess
             if token != guess:

@@ -24,7 +24,7 @@ from pomona.frontends.failures import require_file
 from pomona.tools.reports import Report, facts, in_bytes, table, text
 
 _MLX = "PomonaMLX"
-_STATE_SHOWN = 4
+_STATE_SHOWN, _LABELS_SHOWN = 4, 32
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,7 @@ class Contents(Report):
     assets: list[AssetInfo]
     sidecars: list[Sidecar]
     task: Task | None
+    tokenizer: str | None = None  # What kind it is.
     extracted: list[Path] = field(default_factory=list)
 
     def __rich__(self) -> RenderableType:
@@ -86,7 +87,7 @@ class Contents(Report):
             text(f"{self.file}: {in_bytes(self.size)}{data * bool(self.delegate_data_size)}")
         ]
         if self.task:
-            parts.append(facts({"Task": self.task, "Left out": ", ".join(self.task.left_out)}))
+            parts.append(_task_facts(self.task, self.tokenizer))
         for method in self.methods:
             parts += [text(""), text(method.name, "bold"), Padding(_method_facts(method), (0, 0, 0, 2), expand=False)]
         if self.assets:
@@ -100,6 +101,21 @@ class Contents(Report):
             rest = {"Sidecars": "\n".join(sidecars), "Extracted": "\n".join(map(str, self.extracted))}
             parts += [text(""), facts(rest)]
         return Group(*parts)
+
+
+def _task_facts(task: Task, tokenizer: str | None) -> RenderableType:
+    more = f" and {len(task.labels) - _LABELS_SHOWN} more, which --json lists" if task.labels[_LABELS_SHOWN:] else ""
+    speech = task.encoding and task.encoding.speech
+    return facts(
+        {
+            "Task": task,
+            "Left out": ", ".join(task.left_out),
+            "Tokenizer": tokenizer,
+            "Languages": speech and " ".join(sorted(speech.codes.values())),
+            "Labels": ", ".join(task.labels[:_LABELS_SHOWN]) + more,
+            "Preprocessing": "\n".join(f"{name}: {json.dumps(value)}" for name, value in task.preprocessing.items()),
+        }
+    )
 
 
 def _method_facts(method: MethodInfo) -> RenderableType:
@@ -134,7 +150,8 @@ def inspect_file(path: Path, sidecar_dir: Path | None = None) -> Contents:
     hidden = task.constant_methods() if task else {}  # They only say what the task does.
     plans = [plan for plan in program.execution_plan if plan.name not in hidden]
     methods, data_size = [_method(saved, plan) for plan in plans], sum(map(len, named.buffers)) if named else 0
-    return Contents(path, path.stat().st_size, data_size, methods, assets, sidecars, task)
+    words = _tokenizer(program)
+    return Contents(path, path.stat().st_size, data_size, methods, assets, sidecars, task, words and str(words))
 
 
 def extract_file(path: Path, folder: Path, sidecar_dir: Path | None = None) -> list[Path]:
@@ -148,8 +165,7 @@ def extract_file(path: Path, folder: Path, sidecar_dir: Path | None = None) -> l
     texts = {"manifest.json": json.dumps(manifests, indent=2)}
     if described := _constant(saved.file.program, TASK_METHOD):
         texts["task.json"] = json.dumps(asdict(Task.from_bytes(described)), indent=2)
-    if stored := _constant(saved.file.program, METHOD):
-        tokenizer = Tokenizer.from_tensor(torch.frombuffer(bytearray(stored), dtype=torch.uint8))
+    if tokenizer := _tokenizer(saved.file.program):
         settings = {
             **tokenizer.special_tokens,
             "chat_template": tokenizer.chat_template,
@@ -164,6 +180,11 @@ def extract_file(path: Path, folder: Path, sidecar_dir: Path | None = None) -> l
         with replacing(folder / name) as file:
             file.write(content.encode())
     return assets + [folder / name for name in texts]
+
+
+def _tokenizer(program: schema.Program) -> Tokenizer | None:
+    stored = _constant(program, METHOD)
+    return Tokenizer.from_tensor(torch.frombuffer(bytearray(stored), dtype=torch.uint8)) if stored else None
 
 
 def _constant(program: schema.Program, method: str) -> bytes | None:

@@ -45,7 +45,10 @@ def answer(
 ) -> Answer:
     """Through the chat template if there is one and `chat` allows, and else as a plain continuation."""
     prompt: Prompt = text
-    if _language(model).require_tokenizer().chat_template and chat:
+    language = _language(model)
+    if language.encoding and language.encoding.speech:
+        raise PomonaError(f"{model.path} takes audio, and no text. Use `pomona transcribe`.")
+    if language.require_tokenizer().chat_template and chat:
         opening = [] if system is None else [{"role": "system", "content": system}]
         prompt = [*opening, {"role": "user", "content": text}]
     elif system is not None:

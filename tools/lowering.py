@@ -1,6 +1,7 @@
 """Lower a program to a file with any partitioner, and say whether this machine can run it."""
 
 import io
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -26,15 +27,16 @@ def lower_to_file(
     partitioner: Partitioner,
     path: Path,
     constant_methods: dict[str, Any] | None = None,
+    by_method: Mapping[str, Partitioner] | None = None,
 ) -> None:
-    """Sidecars go beside the file."""
+    """Sidecars go beside the file. `by_method` has a variant of `partitioner` for each method."""
     # Our partitioners see to it themselves that a buffer outside the delegate starts from its value.
     passes = [] if isinstance(partitioner, DelegatePartitioner) else [InitializedMutableBufferPass([""])]
     sidecars = pomona.coreai_sidecar_dir(path.parent) if backend_id(partitioner) == COREAI else nullcontext()
     with sidecars, reported_as(f"Lowering to {backend_name(partitioner)} failed"):
         edge = to_edge_transform_and_lower(
             program,
-            partitioner=[partitioner],
+            partitioner={name: [each] for name, each in by_method.items()} if by_method else [partitioner],
             constant_methods=constant_methods,
             compile_config=EdgeCompileConfig(_check_ir_validity=False),
         )

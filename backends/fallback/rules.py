@@ -14,7 +14,9 @@ from pomona.backends.fx.effects import written
 from pomona.backends.fx.nodes import (
     MAYBE_IDENTITIES,
     METADATA_ASSERT,
+    PERMUTES,
     SIZED_VIEWS,
+    TRANSPOSES,
     arguments,
     aten,
     is_tensor,
@@ -56,6 +58,17 @@ def separate_written_value(rewriter: Rewriter, node: Node) -> Node | None:
     if not may_be_state and sum(op_of(user) is aten.copy_.default for user in source.users) < 2:
         return None
     node.update_arg(1, rewriter.emit(aten.clone.default, source, like=source))
+    return node
+
+
+@rule(TRANSPOSES | PERMUTES, required=True)
+def copy_transposed_result(rewriter: Rewriter, node: Node) -> Node | None:
+    """torch compares a returned view's sizes with its base's, and so ties two sizes that are equal in the example."""
+    output = rewriter.graph.output_node()
+    if output not in node.users or sum(not isinstance(size, int) for size in val(node).shape) < 2:
+        return None
+    with rewriter.graph.inserting_before(output):
+        output.replace_input_with(node, rewriter.emit(aten.clone.default, node, like=node))
     return node
 
 

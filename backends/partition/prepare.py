@@ -29,7 +29,7 @@ def every_call(program: ExportedProgram) -> list[Node]:
 
 def functionalized(program: ExportedProgram, exclusions: Exclusions) -> ExportedProgram:
     """With no write in place, and a tag on each node that the user keeps outside."""
-    mend(program, rules.drop_metadata_check, rules.separate_written_value)
+    mend(program, rules.drop_metadata_check, rules.separate_written_value, rules.copy_transposed_result)
     _tag(program, exclusions)
     mend(program, rules.make_loop)
     program = program.run_decompositions({})

@@ -1,4 +1,4 @@
-"""Export a Hugging Face model, by its id or from a folder: a language model, a text encoder or an image classifier."""
+"""Export a Hugging Face model, by its id or from a folder, for the task that it was made for."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from pomona.compile_specs.signature import OPTIONAL_KEY
 from pomona.compile_specs.task import SCORE, Constant, Task
 from pomona.compile_specs.tokenizer import METHOD, Tokenizer
-from pomona.frontends.failures import reported_as, require_extra
+from pomona.errors import PomonaError
+from pomona.frontends.failures import require_extra
 from pomona.frontends.hub.scoring import scoring_program
 from pomona.frontends.quantization.corpus import read_text
 from pomona.frontends.quantization.loss import Loss
@@ -32,12 +32,19 @@ class Imported:
     trials: dict[str, list[Tensor]] = field(default_factory=dict)
     task: Task | None = None
     quantized: Summary | None = None
+    # An encoder-decoder's methods that come before `program`, in order. They share their state with it.
+    earlier: "dict[str, Imported]" = field(default_factory=dict)
+
+    @property
+    def stages(self) -> "dict[str, Imported]":
+        """The methods that the file cannot do without, in the order of their use."""
+        return {**self.earlier, "forward": self}
 
     def methods(self) -> dict[str, ExportedProgram]:
-        """For `to_edge_transform_and_lower`. A language model gets a second one, which checks drafts."""
-        decoding = self.task and self.task.decoding
+        """For `to_edge_transform_and_lower`. A causal language model gets one more, which checks drafts."""
+        decoding = self.task.decoding if self.task and not self.earlier else None
         scoring = decoding and scoring_program(self.program, decoding)
-        return {"forward": self.program, **({SCORE: scoring} if scoring else {})}
+        return {**{name: each.program for name, each in self.stages.items()}, **({SCORE: scoring} if scoring else {})}
 
     @property
     def constant_methods(self) -> dict[str, Constant] | None:
@@ -48,7 +55,10 @@ class Imported:
 
 def export_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> ExportedProgram:
     """The program alone, with the options of `import_pretrained`: dtype, max_context, quantize and the rest."""
-    return import_pretrained(name_or_folder, **options).program
+    imported = import_pretrained(name_or_folder, **options)
+    if imported.earlier:
+        raise PomonaError(f"{name_or_folder} takes several methods. Lower those of import_pretrained(...).methods().")
+    return imported.program
 
 
 def import_pretrained(
@@ -58,6 +68,8 @@ def import_pretrained(
     dtype: torch.dtype | None = None,
     max_context: int | None = None,
     max_batch: int = 8,
+    image_size: tuple[int, int] | None = None,
+    max_seconds: float | None = None,
     quantize: str | None = None,
     group_size: int = 32,
     bits: Mapping[str, int | str] | None = None,
@@ -69,9 +81,10 @@ def import_pretrained(
 
     The program is compared with the model in transformers, and one that differs is refused. `task` names another
     head than the model's own. `dtype` is by default the checkpoint's. `max_context` is the most tokens, by default
-    1024, or more for a language model whose cache stays small. `quantize` is "int3" to "int6", or "int8", and `bits`
-    has other widths, or "float", by module. `calibration` is a text file, or False to round to nearest. `compress`
-    changes the module in place before export, as `pomona.backends.coreai.palettize` does.
+    1024, or more for a language model whose cache stays small. `image_size` fixes a picture's height and width,
+    and `max_seconds` is the longest sound, by default 60. `quantize` is "int3" to "int6", or "int8", and `bits` has
+    other widths, or "float", by module. `calibration` is a text file, or False to round to nearest. `compress` changes
+    the module in place before export, as `pomona.backends.coreai.palettize` does.
     """
     require_extra("hub", "transformers", f"Loading {name_or_folder} as a Hugging Face model")
     from pomona.frontends.hub import compression, pretrained, traceable
@@ -79,20 +92,19 @@ def import_pretrained(
     name = os.fspath(name_or_folder)
     recipe = Recipe.of(quantize, group_size, bits, calibration)
     source = None if isinstance(calibration, bool) else (Path(calibration), read_text(Path(calibration)))
-    loaded, described = pretrained.load(name, task, dtype, traceable.Limits(max_context, max_batch))
-    module, loss, summary = loaded.module, None, None
+    limits = traceable.Limits(max_context, max_batch, image_size, max_seconds)
+    loaded, described = pretrained.load(name, task, dtype, limits)
+    loss, summary, state = None, None, dict[str, Tensor]()
     text = compression.UserText.of(*source, name, loaded) if source else bool(calibration)
     if compress:
-        traceable.require_faithful(name, module, loaded.trials)
-        loss = compression.compress(loaded, compress)
-    with reported_as(f"torch.export cannot trace {name}"), torch.no_grad():
-        program = torch.export.export(module, loaded.example, dynamic_shapes=loaded.dynamic)
-    for node in program.graph.find_nodes(op="placeholder"):
-        if node.name in loaded.optional:
-            node.meta["custom"] = {OPTIONAL_KEY: True}
-    if not compress:
-        traceable.require_faithful(name, program.module(), loaded.trials)
+        for each in loaded.methods.values():
+            traceable.require_faithful(name, each.module, each.trials, state)
+        loss = compression.compress(loaded, compress, described)
+    programs = {
+        method: traceable.traced(name, each, None if compress else state) for method, each in loaded.methods.items()
+    }
     if recipe:
-        summary, loss = compression.quantize(program, loaded, recipe, text, progress)
-    trials = {each.label: [*each.inputs] for each in loaded.trials}
-    return Imported(program, loaded.tokenizer, loss, trials, described, summary)
+        summary, loss = compression.quantize([*programs.values()], loaded, described, recipe, text, progress)
+    trials = {method: {each.label: [*each.inputs] for each in own.trials} for method, own in loaded.methods.items()}
+    earlier = {method: Imported(programs[method], trials=trials[method]) for method in loaded.earlier}
+    return Imported(programs["forward"], loaded.tokenizer, loss, trials["forward"], described, summary, earlier)

@@ -1,11 +1,14 @@
-"""Read a Hugging Face model's configuration, weights and tokenizer, without its remote code."""
+"""Read a Hugging Face model's configuration, weights and processors, without its remote code."""
 
+import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from pomona.compile_specs.tokenizer import Tokenizer
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
 
@@ -15,6 +18,14 @@ Pretrained = Any
 Processor = Any
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+def read_json(name: str, file: str) -> Any:
+    """One of the model's files, or None if it has no such file."""
+    with reported_as(f"{file} of {name} cannot be read"):
+        path = transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+        return json.loads(Path(path).read_bytes()) if path else None
 
 
 def read_config(name: str) -> Config:
@@ -43,3 +54,26 @@ def read_tokenizer(name: str) -> Processor | None:
         return None
     with reported_as(f"The tokenizer of {name} cannot be loaded"):
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def portable(tokenizer: Processor | None, stop_ids: Sequence[int] = ()) -> Tokenizer | None:
+    """As the file holds it. One that is written in Python, as Marian's is, has no such form."""
+    return Tokenizer.of(tokenizer, [*stop_ids]) if hasattr(tokenizer, "backend_tokenizer") else None
+
+
+def read_image_processor(name: str, config: Config) -> Processor | None:
+    if config.model_type != "timm_wrapper" and not _has_processor(name):  # timm's is in its configuration.
+        return None
+    with reported_as(f"The image processor of {name} cannot be loaded"):
+        return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+
+
+def read_feature_extractor(name: str) -> Processor | None:
+    if not _has_processor(name):
+        return None
+    with reported_as(f"The feature extractor of {name} cannot be loaded"):
+        return transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+
+
+def _has_processor(name: str) -> bool:
+    return any(read_json(name, file) is not None for file in _PROCESSOR_FILES)

@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +13,13 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
-from pomona.compile_specs.tokenizer import Tokenizer
+from pomona.compile_specs.task import EMBEDDING, ENCODE, TEXT_GENERATION, Task
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
 from pomona.frontends.hub import rotary
-from pomona.frontends.hub.checkpoint import read_tokenizer
 from pomona.frontends.hub.language.cached import CachedLanguageModel
 from pomona.frontends.hub.language.state import State
-from pomona.frontends.hub.text import TextModel
+from pomona.frontends.hub.seq2seq.halves import Decoder
 from pomona.frontends.hub.traceable import Traceable
 from pomona.frontends.quantization import affine, corpus
 from pomona.frontends.quantization.calibration import AsQuantized, WideProducts, quantized
@@ -35,73 +35,80 @@ class UserText:
 
     @classmethod
     def of(cls, path: Path, text: str, name: str, loaded: Traceable) -> "UserText":
-        tokenizer, context = loaded.tokenizer, loaded.decoding and loaded.decoding.chunk
-        if isinstance(loaded.module, TextModel) and (theirs := read_tokenizer(name)):
-            tokenizer, context = Tokenizer.of(theirs, []), loaded.dynamic[0][1].max
-        if not (tokenizer and context):
-            raise PomonaError(f"{name} has no tokenizer, so it cannot be calibrated on the text of {path}.")
-        return cls(path.name, corpus.Corpus.of(path, text, tokenizer, context))
+        if not loaded.tokenizer or not _reads_only_text(loaded):
+            cause = "takes more than text" if loaded.tokenizer else "has no tokenizer"
+            raise PomonaError(f"{name} {cause}, so it cannot be calibrated on the text of {path}.")
+        return cls(path.name, corpus.Corpus.of(path, text, loaded.tokenizer, loaded.dynamic[0][1].max))
+
+
+def _reads_only_text(loaded: Traceable) -> bool:
+    return not any(value.is_floating_point() for each in loaded.methods.values() for value in each.example)
 
 
 def quantize(
-    program: ExportedProgram,
+    programs: list[ExportedProgram],
     loaded: Traceable,
+    task: Task,
     recipe: Recipe,
     calibration: UserText | bool,
     progress: Callable[[str], object],
 ) -> tuple[Summary, Loss]:
-    """Change `program`, which was exported from `loaded`."""
-    selection, own = select(program, recipe), calibration if isinstance(calibration, UserText) else None
+    """Change `programs`, which were exported from `loaded`."""
+    selection, own = select(programs, recipe), calibration if isinstance(calibration, UserText) else None
     with _in_batches(loaded.module), reported_as("Quantizing failed"):
         parts = {own.name: own.tokens.passages} if own else {}
         wanted = corpus.TOKENS // corpus.LENGTH - sum(map(len, parts.values()))
-        if calibration and loaded.decoding and wanted:
+        if calibration and loaded.decoding and not loaded.encoding and wanted:
             progress("Writing text to calibrate on")
             parts["the model's own text"] = _written(loaded, wanted, min(corpus.LENGTH, loaded.decoding.chunk))
         progress("Calibrating" if parts else "Quantizing")
         packed = quantized(selection.weights, _call(loaded, torch.cat([*parts.values()])) if parts else None)
         progress("Measuring the loss")
-        text, texts = (f"the end of {own.name}", own.tokens.held_out) if own else _sample(loaded)
-        calls = (
-            (
-                _under(WideProducts(), loaded, ids),
-                _under(AsQuantized(packed), loaded, ids),
-                ids if loaded.decoding else None,
-            )
-            for ids in texts
-        )
-        loss = Loss.between(calls, text)
-    affine.replace_weights(program, packed)
-    _release_checkpoint(program)
+        text, texts = (f"the end of {own.name}", own.tokens.held_out) if own else _sample(loaded, task)
+        calls = ((_under(WideProducts(), loaded, ids), _under(AsQuantized(packed), loaded, ids), ids) for ids in texts)
+        loss = _loss(task, calls, text)
+    for program in programs:
+        affine.replace_weights(program, packed)
+    _release_checkpoint(programs)
     described = " and ".join(f"{ids.numel():,} tokens of {name}" for name, ids in parts.items())
     return selection.summary(described or None), loss
 
 
-def _release_checkpoint(program: ExportedProgram) -> None:
+def _release_checkpoint(programs: list[ExportedProgram]) -> None:
     """Its file stays mapped, with all the float weights, for as long as any one tensor lies in it."""
     copies: dict[object, Tensor] = {}
-    for name, tensor in program.state_dict.items():
+    for program, name, tensor in [(each, *entry) for each in programs for entry in each.state_dict.items()]:
         if not tensor.untyped_storage().resizable():
             if place(tensor) not in copies:
                 copies[place(tensor)] = copy.deepcopy(tensor) if isinstance(tensor, nn.Parameter) else tensor.clone()
             program.state_dict[name] = copies[place(tensor)]
 
 
-def compress(loaded: Traceable, change: Callable[[nn.Module], object]) -> Loss:
+def compress(loaded: Traceable, change: Callable[[nn.Module], object], task: Task) -> Loss:
     """`change` works on the module in place."""
-    text, (ids,) = _sample(loaded)
+    text, texts = _sample(loaded, task)
     with _in_batches(loaded.module):
-        before = _under(WideProducts(), loaded, ids)
+        before = [_under(WideProducts(), loaded, ids) for ids in texts]
     change(loaded.module)
     with _in_batches(loaded.module):
-        return Loss.between([(before, _under(WideProducts(), loaded, ids), ids if loaded.decoding else None)], text)
+        return _loss(
+            task, zip(before, (_under(WideProducts(), loaded, ids) for ids in texts), texts, strict=True), text
+        )
 
 
-def _sample(loaded: Traceable) -> tuple[str | None, list[Tensor | None]]:
+def _loss(task: Task, calls: Iterable[tuple[Outputs, Outputs, Tensor | None]], text: str | None) -> Loss:
+    """Only a causal model's logits tell how well it predicts the text."""
+    calls = ((before, after, ids if task.name == TEXT_GENERATION else None) for before, after, ids in calls)
+    return (Loss.of_embeddings if task.name == EMBEDDING else Loss.between)(calls, text)
+
+
+def _sample(loaded: Traceable, task: Task) -> tuple[str | None, list[Tensor | None]]:
     """What to measure the loss on, and its name. None stands for the example."""
-    if not (loaded.decoding and loaded.tokenizer):
+    if not loaded.tokenizer or task.name not in (TEXT_GENERATION, EMBEDDING):
         return None, [None]
-    return "English", [torch.tensor([loaded.tokenizer.encode(SAMPLE)[: loaded.decoding.chunk]])]
+    texts = re.split(r"(?<=\.)\s+", SAMPLE) if task.name == EMBEDDING else [SAMPLE]
+    name = f"{len(texts)} English sentences" if texts[1:] else "English"
+    return name, [torch.tensor([loaded.tokenizer.encode(each)[: loaded.dynamic[0][1].max]]) for each in texts]
 
 
 @contextmanager
@@ -137,6 +144,9 @@ def _call(loaded: Traceable, ids: Tensor | None) -> Callable[[], object]:
     if isinstance(module, CachedLanguageModel):
         ids = loaded.example[0] if ids is None else ids
         return functools.partial(_reader(module, max(ids.shape[1], 2)).logits, ids, torch.arange(ids.shape[1]), keep=0)
+    if isinstance(module, Decoder):  # A text serves as the source, and as the answer.
+        source, answer = (loaded.earlier[ENCODE].example[0], loaded.example[0]) if ids is None else (ids, ids)
+        return lambda: module.model(source, decoder_input_ids=answer, use_cache=False).logits
     inputs = loaded.example if ids is None else (ids, torch.ones_like(ids), torch.zeros_like(ids))
     return functools.partial(module, *inputs[: len(loaded.example)])
 

@@ -1,5 +1,7 @@
 """Find a Hugging Face model's class through transformers' own mappings, and hand it to the module of its task."""
 
+import functools
+import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,11 +11,12 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from pomona.compile_specs.task import TEXT_GENERATION, Task
+from pomona.compile_specs.task import EMBEDDING, TEXT_GENERATION, Task
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
-from pomona.frontends.hub import images, language, text
+from pomona.frontends.hub import encoders, language, seq2seq
 from pomona.frontends.hub.checkpoint import Config, Pretrained, read_config, read_weights
+from pomona.frontends.hub.encoders import sentences
 from pomona.frontends.hub.traceable import Limits, Traceable
 
 Prepare = Callable[[str, Pretrained, Limits], Traceable]
@@ -21,6 +24,7 @@ Prepare = Callable[[str, Pretrained, Limits], Traceable]
 
 @dataclass(frozen=True)
 class Kind:
+    task: str
     mapping: Any  # From a configuration's class to a model's, or to several.
     prepare: Prepare
 
@@ -29,55 +33,86 @@ class Kind:
         return found if isinstance(found, tuple) else (found,)
 
 
-_FEATURES = "feature-extraction"
+_FEATURES, _SPEECH = "feature-extraction", "automatic-speech-recognition"
 _MULTIMODAL: Any = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
-# By the names of transformers' pipelines.
-TASKS = {
-    TEXT_GENERATION: Kind(transformers.MODEL_FOR_CAUSAL_LM_MAPPING, language.prepare),
-    "image-classification": Kind(transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, images.prepare),
-    "text-classification": Kind(transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, text.prepare),
-    "token-classification": Kind(transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, text.prepare),
-    "question-answering": Kind(transformers.MODEL_FOR_QUESTION_ANSWERING_MAPPING, text.prepare),
-    "fill-mask": Kind(transformers.MODEL_FOR_MASKED_LM_MAPPING, text.prepare),
-    _FEATURES: Kind(transformers.MODEL_MAPPING, text.prepare),
+_CALLED_ONCE = {
+    "text-classification": ["SEQUENCE_CLASSIFICATION"],
+    "token-classification": ["TOKEN_CLASSIFICATION"],
+    "question-answering": ["QUESTION_ANSWERING"],
+    "fill-mask": ["MASKED_LM"],
+    "image-classification": ["IMAGE_CLASSIFICATION"],
+    "object-detection": ["OBJECT_DETECTION"],
+    "image-segmentation": [f"{each}_SEGMENTATION" for each in ("IMAGE", "SEMANTIC", "INSTANCE", "UNIVERSAL")],
+    "depth-estimation": ["DEPTH_ESTIMATION"],
+    "zero-shot-image-classification": ["ZERO_SHOT_IMAGE_CLASSIFICATION"],
+    "backbone": ["BACKBONE"],
+    "audio-classification": ["AUDIO_CLASSIFICATION"],
+    _SPEECH: ["CTC"],
 }
+# By the names of transformers' pipelines.
+KINDS = [
+    Kind(TEXT_GENERATION, transformers.MODEL_FOR_CAUSAL_LM_MAPPING, language.prepare),
+    Kind("text2text-generation", transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, seq2seq.prepare_text),
+    Kind(_SPEECH, {transformers.WhisperConfig: transformers.WhisperForConditionalGeneration}, seq2seq.prepare_speech),
+    *(
+        Kind(task, getattr(transformers, f"MODEL_FOR_{head}_MAPPING"), encoders.prepare)
+        for task, heads in _CALLED_ONCE.items()
+        for head in heads
+    ),
+    Kind(_FEATURES, transformers.MODEL_MAPPING, encoders.prepare),
+    Kind(_FEATURES, transformers.MODEL_FOR_TEXT_ENCODING_MAPPING, encoders.prepare),  # T5's encoder by itself.
+]
+TASKS = list(dict.fromkeys([*(kind.task for kind in KINDS), EMBEDDING]))
+_LABELLED = ("classification", "detection", "segmentation")
+_FOR_TRAINING = ("masked_spec_embed", "mask_token")  # Checkpoints often lack these.
 
 
 def load(name: str, task: str | None, dtype: torch.dtype | None, limits: Limits) -> tuple[Traceable, Task]:
     if task is not None and task not in TASKS:
         raise PomonaError(f"The task must be one of {', '.join(TASKS)}, not {task!r}.")
     config = read_config(name)
-    kind, chosen = _choose(name, config, task)
-    model, missing = read_weights(kind, name, dtype)
-    if task is None and _has_lost_its_head(model, missing):
-        return load(name, _FEATURES, dtype, limits)
-    if missing := [key for key in missing if not (text.is_headless(model) and key.startswith("pooler."))]:
-        raise PomonaError(f"{name} lacks {len(missing)} weight(s) of {kind.__name__}, such as {missing[0]}.")
+    if task in (None, EMBEDDING) and sentences.is_embedder(name):
+        whole, model = sentences.read(name, dtype)
+        prepare, task = functools.partial(sentences.prepare, name, whole), EMBEDDING
+    else:
+        chosen, kind = _choose(name, config, task)
+        model, missing = read_weights(chosen, name, dtype)
+        if task is None and _has_lost_its_head(model, missing):
+            return load(name, _FEATURES, dtype, limits)
+        if encoders.is_headless(model) and any(key.startswith("pooler.") for key in missing):
+            model.pooler = None  # It is a leftover of pretraining, and often not stored.
+            missing = [key for key in missing if not key.startswith("pooler.")]
+        if missing := [key for key in missing if not key.endswith(_FOR_TRAINING)]:
+            raise PomonaError(f"{name} lacks {len(missing)} weight(s) of {chosen.__name__}, such as {missing[0]}.")
+        prepare, task = functools.partial(kind.prepare, name), kind.task
     with reported_as(f"{name} fails on a sample input"), torch.no_grad():
-        traceable = TASKS[chosen].prepare(name, model, limits)
-    return traceable, _described(chosen, config, traceable)
+        traceable = prepare(model, limits)
+    return traceable, _described(task, config, traceable)
 
 
 def _described(task: str, config: Config, traceable: Traceable) -> Task:
-    names = config.id2label if task.endswith("classification") else {}
-    others = [key for key in config.sub_configs if getattr(config, key) not in (None, config.get_text_config())]
-    left_out = [key.removesuffix("_config") for key in others] if config.get_text_config() is not config else []
-    labels = [str(names[place]) for place in sorted(names)]
-    return Task(task, config.model_type, traceable.decoding, labels, left_out=left_out if traceable.decoding else [])
+    names = config.id2label if task.endswith(_LABELLED) and not task.startswith("zero-shot") else {}
+    labels = traceable.labels or [str(names.get(place, "")) for place in range(max(names, default=-1) + 1)]
+    left_out = []
+    if task == TEXT_GENERATION and config.get_text_config() is not config:
+        others = [key for key in config.sub_configs if getattr(config, key) not in (None, config.get_text_config())]
+        left_out = [key.removesuffix("_config") for key in others]
+    decoding, encoding = traceable.decoding, traceable.encoding
+    return Task(task, config.model_type, decoding, labels, traceable.preprocessing, left_out, encoding)
 
 
-def _choose(name: str, config: Config, task: str | None) -> tuple[type[Pretrained], str]:
-    """The class to load, and its task."""
+def _choose(name: str, config: Config, task: str | None) -> tuple[type[Pretrained], Kind]:
+    """The class to load, and its kind."""
     architecture = (config.architectures or [""])[0]
     if task is None and config.model_type == "timm_wrapper":
         task = "image-classification"
     elif task is None and not architecture:
         task = _FEATURES
     found = [
-        (kind, each)
-        for each in ([task] if task else TASKS)
-        for kind in TASKS[each].classes(config)
-        if task or _head(kind.__name__) == _head(architecture)
+        (each, kind)
+        for kind in KINDS
+        for each in kind.classes(config)
+        if (kind.task == task if task else _head(each.__name__) == _head(architecture))
     ]
     named: Pretrained = getattr(transformers, architecture, None)
     # A multimodal model is called with text alone. Its text half, saved by itself, has a configuration in no mapping.
@@ -85,19 +120,25 @@ def _choose(name: str, config: Config, task: str | None) -> tuple[type[Pretraine
     if task in (None, TEXT_GENERATION) and (
         is_multimodal or architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     ):
-        found.insert(0, (named, TEXT_GENERATION))
+        found.insert(0, (named, KINDS[0]))
     # A head of one family's own, such as DPR's or ELECTRA's discriminator, is in none of those mappings.
     if not task and named and not named.can_generate() and _head(architecture) != "ForMultipleChoice":
-        found.append((named, _FEATURES))
-    for kind, each in found:
-        takes_other = TASKS[each].prepare is text.prepare and kind.main_input_name != "input_ids"
-        if not (config.is_encoder_decoder or takes_other):
-            return kind, each
+        found.append((named, KINDS[-1]))
+    for each, kind in found:
+        if not (config.is_encoder_decoder and _needs_an_answer(each, kind)):
+            return each, kind
     raise PomonaError(
-        f"{name} is a {architecture or config.model_type}, and {f'for {task} ' if task else ''}not a causal language "
-        "model, a text encoder or an image classifier that pomona can take whole. "
-        "Name another task with --task, or export it with torch.export and give the .pt2."
+        f"{name} is a {architecture or config.model_type}, and {f'for {task} ' if task else ''}not a model that "
+        "pomona can take whole. Name another task with --task, or export it with torch.export and give the .pt2."
     )
+
+
+def _needs_an_answer(each: type[Pretrained], kind: Kind) -> bool:
+    """Of an encoder-decoder: whether this class would be half of it, or could not be called with a source alone."""
+    if kind.prepare is not encoders.prepare:
+        return kind.task == TEXT_GENERATION
+    is_bare = kind.task == _FEATURES and "decoder_input_ids" in inspect.signature(each.forward).parameters
+    return is_bare or (each.can_generate() and kind.task != "fill-mask")
 
 
 def _head(architecture: str) -> str:

@@ -16,7 +16,8 @@ def replace_weights(program: ExportedProgram, packed: Mapping[Weight, Packed]) -
     specs = dict(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
     named = {spec.target: node for node, spec in specs.items()}
     for weight, parts in packed.items():
-        specs.update(_replace(program, [named[name] for name in weight.names], weight, parts))
+        if any(name in named and named[name].users for name in weight.names):  # It may be another method's.
+            specs.update(_replace(program, [named[name] for name in weight.names], weight, parts))
     program.graph_signature.input_specs[:] = [specs[node] for node in program.graph.find_nodes(op="placeholder")]
     program.graph_module.recompile()
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ Outputs = list[Tensor]
 
 @dataclass(frozen=True)
 class Loss:
-    """`text` is what it was measured on, if not the example. The fields after it are for a language model."""
+    """`text` is what it was measured on, if not the example. The four fields after it are for a language model."""
 
     relative_error: float  # The norm of the change in the outputs, over the norm of the outputs.
     text: str | None = None
@@ -35,8 +35,15 @@ class Loss:
     float_perplexity: float | None = None
     perplexity: float | None = None
     same_top_token: float | None = None  # The share of positions.
+    cosine: float | None = None  # For an embedder: between each embedding and its float form, on average,
+    least_cosine: float | None = None  # and at worst.
 
     def __str__(self) -> str:
+        if self.cosine is not None:
+            return (
+                f"the embeddings of {self.text or 'the example'} keep a cosine of {self.cosine:.4f} with the float "
+                f"model's, and {self.least_cosine:.4f} at least"
+            )
         if not (self.perplexity and self.float_perplexity):
             return f"the outputs on {self.text or 'the example'} move by {self.relative_error:.2%} of their norm"
         return (
@@ -64,6 +71,14 @@ class Loss:
             return cls(error, text)
         perplexities = (torch.tensor([old_surprise, new_surprise]) / predicted).exp().tolist()
         return cls(error, text, tokens, perplexities[0], perplexities[1], same / tokens)
+
+    @classmethod
+    def of_embeddings(cls, calls: Iterable[tuple[Outputs, Outputs, Tensor | None]], text: str | None = None) -> "Loss":
+        """Each row of a call's last output is one embedding."""
+        calls = list(calls)
+        rows = [[each[-1].float().flatten(1) for each in (before, after)] for before, after, _ in calls]
+        cosines = torch.cat([torch.cosine_similarity(*pair) for pair in rows])
+        return replace(cls.between(calls, text), cosine=float(cosines.mean()), least_cosine=float(cosines.min()))
 
 
 def surprise(logits: Tensor, ids: Tensor) -> float:

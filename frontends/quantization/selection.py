@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -88,23 +89,27 @@ class Summary:
         return "\n".join(lines)
 
 
-def select(program: ExportedProgram, recipe: Recipe) -> Selection:
-    ties: dict[object, dict[str, Node]] = defaultdict(dict)
-    for node in program.graph.find_nodes(op="placeholder"):
-        name = program.graph_signature.inputs_to_parameters.get(node.name)
-        if name and (tensor := program.state_dict[name]).ndim > 1 and tensor.numel():
-            ties[place(tensor)][name] = node
-    every_name = [name for nodes in ties.values() for name in nodes]
+def select(programs: ExportedProgram | Sequence[ExportedProgram], recipe: Recipe) -> Selection:
+    """Several programs are the methods of one model, in the order of their use."""
+    programs = [programs] if isinstance(programs, ExportedProgram) else programs
+    ties: dict[object, dict[Node, str]] = defaultdict(dict)
+    tensors, order = {}, {node: at for at, node in enumerate(node for each in programs for node in each.graph.nodes)}
+    for program in programs:
+        parameters = program.graph_signature.inputs_to_parameters
+        for node in program.graph.find_nodes(op="placeholder"):
+            if (name := parameters.get(node.name)) and (tensor := program.state_dict[name]).ndim > 1 and tensor.numel():
+                ties[place(tensor)][node], tensors[place(tensor)] = name, tensor.detach()
+    every_name = [name for nodes in ties.values() for name in nodes.values()]
     for pattern in recipe.by_module:
         if not matches(pattern, every_name):
             known = ", ".join(list(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in every_name))[:12])
             raise PomonaError(f"Bits are given for {pattern!r}, which matches no weight. The model has {known}.")
-    users = {key: [user for node in nodes.values() for user in node.users] for key, nodes in ties.items()}
-    experts = {len(node.meta["val"]) for nodes in ties.values() for node in nodes.values() if _expert_sides(node)}
+    users = {key: [order[user] for node in nodes for user in node.users] for key, nodes in ties.items()}
+    experts = {len(node.meta["val"]) for nodes in ties.values() for node in nodes if _expert_sides(node)}
     weights, left = [], []
     for key in sorted((key for key in ties if users[key]), key=lambda key: max(users[key])):
-        names, nodes = list(ties[key]), list(ties[key].values())
-        tensor = program.state_dict[names[0]].detach()
+        names, nodes = list(dict.fromkeys(ties[key].values())), list(ties[key])
+        tensor = tensors[key]
         found = _judge(names, nodes, tensor, recipe, experts)
         if isinstance(found, str):
             left.append(Left(names[0], tensor.nbytes, found))

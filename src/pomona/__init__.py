@@ -26,6 +26,7 @@ _HOMES = {
     "register_backends": "runtime_bridge.registry",
     "save": "runtime_bridge.saving",
     "stream": "tasks.generation",
+    "transcribe": "tasks.transcription",
     "verify": "tools.verify.check",
 }
 

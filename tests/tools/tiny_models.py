@@ -54,3 +54,62 @@ def byte_tokenizer(folder, template=TEMPLATE):
     )
     tokenizer.save_pretrained(folder)
     return tokenizer
+
+
+HALVES = {"vocab_size": 288, "d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "init_std": 0.5}
+HALVES |= {
+    f"{half}_{size}": n for half in ("encoder", "decoder") for size, n in (("ffn_dim", 32), ("attention_heads", 2))
+}
+T5 = {
+    "vocab_size": 288,
+    "d_model": 32,
+    "d_kv": 8,
+    "d_ff": 32,
+    "num_layers": 1,
+    "num_heads": 2,
+    "initializer_factor": 3.0,
+}
+T5 |= {"num_decoder_layers": 2}
+BART = {**HALVES, "max_position_embeddings": 64}
+SEQ2SEQ = {
+    **dict.fromkeys(("t5", "mt5", "umt5"), T5),
+    **dict.fromkeys(("bart", "mbart", "marian", "pegasus", "m2m_100"), BART),
+}
+
+
+def seq2seq(folder, family, **rules):
+    settings = {**SEQ2SEQ[family], **IDS, "decoder_start_token_id": 0}
+    model = save(folder, transformers.AutoModelForSeq2SeqLM, family, **settings)
+    model.generation_config.update(**rules)
+    model.save_pretrained(folder)
+    return model, byte_tokenizer(folder, None)
+
+
+def whisper(folder):
+    """Its window is 2 seconds. After the words come the special tokens, and then the timestamps."""
+    marks = ["<|endoftext|>", "<|startoftranscript|>", "<|en|>", "<|de|>", "<|transcribe|>", "<|notimestamps|>"]
+    words = {f"{'Ġ' * (at % 2)}{letter}": at for at, letter in enumerate("abcdefghijklmnopqrstuvwxyz")}
+    tokenizer = transformers.WhisperTokenizer(words, [], extra_special_tokens=marks[1:])
+    stop, start, english, german, task, plain = tokenizer.convert_tokens_to_ids(marks)
+    extractor = transformers.WhisperFeatureExtractor(feature_size=16, chunk_length=2)
+    transformers.WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
+    ids = {"pad_token_id": stop, "bos_token_id": stop, "eos_token_id": stop, "decoder_start_token_id": start}
+    sizes = {"vocab_size": plain + 102, "num_mel_bins": 16, "max_source_positions": 100, "max_target_positions": 24}
+    model = save(
+        folder, transformers.AutoModelForSpeechSeq2Seq, "whisper", **{**HALVES, **sizes, **ids, "decoder_layers": 1}
+    )
+    model.generation_config = transformers.GenerationConfig(
+        **ids,
+        max_length=24,
+        is_multilingual=True,
+        lang_to_id={"<|en|>": english, "<|de|>": german},
+        task_to_id={"transcribe": task},
+        no_timestamps_token_id=plain,
+        max_initial_timestamp_index=5,
+        suppress_tokens=[3, start, english, german, task],
+        begin_suppress_tokens=[stop],
+    )
+    # Or the many timestamps would together always outweigh a word.
+    model.get_output_embeddings().weight.data[plain + 1 :] *= 0.6
+    model.save_pretrained(folder)
+    return model, transformers.AutoProcessor.from_pretrained(folder)

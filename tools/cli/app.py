@@ -256,6 +256,27 @@ def _chat(
     return None
 
 
+@command(app, "transcribe")
+def _transcribe(
+    terminal: "Terminal",
+    file: PteFile,
+    audio: Annotated[Path, typer.Argument(metavar="AUDIO", help="WAV, MP3, M4A, FLAC, Ogg or a video.")],
+    language: Annotated[str | None, option("The spoken one, as in en or german. By default it is detected.")] = None,
+    sidecar_dir: SidecarDir = None,
+) -> "Report | None":
+    """Write down speech with an exported Whisper model."""
+    from pomona.tools.calling import open_file
+    from pomona.tools.transcribe import transcribe_file
+
+    report = transcribe_file(
+        open_file(file, sidecar_dir), audio, language, len if terminal.as_json else terminal.stream
+    )
+    if terminal.as_json:
+        return report
+    terminal.end_text(report)
+    return None
+
+
 @command(app, "bench")
 def _bench(
     terminal: "Terminal",

@@ -79,7 +79,9 @@ class ModelFlags:
     max_context: Annotated[int | None, _model("The most tokens. By default 1024, or more if that is cheap.", min=2)] = (
         None
     )
-    max_batch: Annotated[int | None, _model("Of a text encoder or an image classifier. 8 by default.", min=1)] = None
+    max_batch: Annotated[int | None, _model("Of a model that is called once. 8 by default.", min=1)] = None
+    image_size: Annotated[str | None, _model("Take only this size, as in 224 or 480x640.", metavar="HxW")] = None
+    max_seconds: Annotated[float | None, _model("The longest sound of a call. 60 by default.", min=1)] = None
     quantize: Annotated[Quantization | None, _model("Linears, embeddings, experts.", case_sensitive=False)] = None
     group_size: Annotated[int | None, _model("For --quantize: 32 (the default), 64 or 128.")] = None
     bits: Annotated[

@@ -9,6 +9,7 @@ from typing import TypeAlias
 import torch
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
+from torch.utils._pytree import tree_leaves
 
 import pomona
 from pomona.backends import passes  # noqa: F401  Defines the fused operators that a reproducer may hold.
@@ -20,11 +21,13 @@ from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as, require_file
 from pomona.frontends.hub import Imported
 from pomona.frontends.sources import Request, is_pretrained, open_model
+from pomona.runtime_bridge.method import bind
 from pomona.tools.flags import Backend, DType, LoweringFlags, ModelFlags
 
 Enumerations: TypeAlias = list[dict[int, list[int]]]
 
 _CHUNKS = (1, 8, 64)  # The tokens of one call of a language model. Apple reads a prompt 64 at a time.
+_SIGNALS = ("pixel_", "input_values", "input_features")  # A picture or a sound keeps the size of its example.
 NAMES = {Backend.COREAI: "Core AI", Backend.MLX: "MLX", Backend.COREML: "Core ML"}
 _LACKS = {
     Backend.COREAI: (),
@@ -67,8 +70,16 @@ def load_model(
         flags.task,
         _bits(flags.bits or []),
         flags.calibration or flags.calibrate,
+        None if flags.image_size is None else _image_size(flags.image_size),
+        flags.max_seconds,
     )
     return open_model(name, request, progress)
+
+
+def _image_size(text: str) -> tuple[int, int]:
+    if not (sides := re.fullmatch(r"(\d{1,4})(?:x(\d{1,4}))?", text.replace(" ", "").lower())):
+        raise PomonaError(f"--image-size takes a side or HEIGHTxWIDTH, as in 224 or 480x640, not {text!r}.")
+    return int(sides[1]), int(sides[2] or sides[1])
 
 
 def _bits(entries: list[str]) -> dict[str, int | str]:
@@ -122,6 +133,8 @@ def _with_picked_sizes(program: ExportedProgram, given: Enumerations | None) -> 
         if symbol.name not in listed and symbol.axis is not None:
             ladder = [1, symbol.max] if symbol.axis == 0 else [32, 128, 512, 2048, symbol.max]
             wanted = _CHUNKS if Decoding.implied_by(signature) else ladder
+            if symbol.axis and signature.inputs[symbol.input].name.startswith(_SIGNALS):
+                wanted = [bind(signature, tree_leaves(program.example_inputs))[symbol.name]]
             values = {min(max(n, symbol.min), symbol.max) for n in wanted}
             found[symbol.input][symbol.axis] = sorted(symbol.scale * n + symbol.offset for n in values)
     return found if any(found) else None

@@ -4,8 +4,8 @@ import itertools
 import math
 import os
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from pomona.compile_specs.files import scratch_folder, writing
 from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
+from pomona.frontends.hub import Imported
 from pomona.runtime_bridge.method import bind
 from pomona.runtime_bridge.model import Model, load
 from pomona.tools.calling import call_flat
@@ -148,11 +149,12 @@ def check_model(
     largest: bool = True,
     more: Sequence[Call] = (),
     method: str = "forward",
+    oracle: Oracle | None = None,
 ) -> tuple[Verification, list[list[Any]]]:
     """Call a freshly loaded model until it differs from eager. Also return the inputs of the calls that were made."""
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise PomonaError(f"The tolerance must be 0 or more, not {tolerance}.")
-    oracle, signature = Oracle(program, tolerance), model.signature(method)
+    oracle, signature = oracle or Oracle(program, tolerance), model.signature(method)
     checks: list[Check] = []
     made: list[list[Any]] = []
     calls = probes_for(program, partitioner).calls(has_state=not signature or bool(signature.state), largest=largest)
@@ -188,6 +190,20 @@ def check_model(
             break
     allowed = worst(check.difference for check in checks).allowed
     return Verification(checks[-1].ok, backend_name(partitioner), allowed, checks), made
+
+
+def check_in_turn(
+    model: Model, stages: Mapping[str, Imported], partitioners: Mapping[str, Partitioner], tolerance: float | None
+) -> Verification:
+    """Each method on the state that those before it left, and on its trials. It leaves out each range's upper end."""
+    checks, oracle = list[Check](), None
+    for method, stage in stages.items():
+        oracle, trials = Oracle(stage.program, tolerance, oracle), [Call(*each) for each in stage.trials.items()]
+        found, _ = check_model(model, stage.program, partitioners[method], tolerance, False, trials, method, oracle)
+        checks += [replace(each, call=f"{method}: {each.call}") if len(stages) > 1 else each for each in found.checks]
+        if not found.ok:
+            break
+    return Verification(found.ok, found.backend, worst(each.difference for each in checks).allowed, checks)
 
 
 def _broken_guard(signature: Signature, inputs: Sequence[object]) -> str | None:

@@ -1,7 +1,7 @@
 """Judge a model's calls by eager, allowing each output what eager's own rounding costs it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -22,9 +22,12 @@ EAGER_FAILURES = (RuntimeError, IndexError, AssertionError)
 class Oracle:
     """Call `expect` with the inputs of each call in turn, and `judge` with what the model made of the last."""
 
-    def __init__(self, program: ExportedProgram, tolerance: float | None = None) -> None:
-        self._program, self._tolerance = program, tolerance
+    def __init__(self, program: ExportedProgram, tolerance: float | None = None, after: "Oracle | None" = None) -> None:
+        """`after` is that of another method, which has made its calls. This one carries on from its state."""
+        self._program, self._tolerance, self._after = program, tolerance, after
         self._eager = Eager(program)
+        if after:
+            self._eager.buffers |= after._eager.buffers
         self._wide: _Wide | None = None
         self._behind: list[Sequence[Any]] = []  # The calls that `_wide` has yet to make.
         self._is_random = False
@@ -71,7 +74,11 @@ class Oracle:
             return found
 
     def _catch_up(self) -> tuple[list[Any], list[Any]]:
-        self._wide = self._wide or _Wide(self._program)
+        if not self._wide:
+            self._wide = _Wide(self._program)
+            if self._after:
+                self._after._catch_up()
+                self._wide.buffers |= cast(_Wide, self._after._wide).buffers
         while self._behind:
             inputs = [_widened(each) for each in copied(self._behind.pop(0))]
             self._last = self._wide(inputs), inputs

@@ -31,6 +31,7 @@ _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # transformers' own
 
 
 def prepare(name: str, model: Pretrained, limits: Limits) -> Traceable:
+    limits.require_use(name, text=True)
     model = _text_half(model)
     limit = max(getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", 0) or 0, 0) or None
     chunk = limits.context(limit)
@@ -52,7 +53,7 @@ def prepare(name: str, model: Pretrained, limits: Limits) -> Traceable:
     _use_linears(model)
     model.set_experts_implementation("batched_mm")
     module = CachedLanguageModel(model, context, habits, rotary.rotate_both_ways(model)).eval()
-    state, stop_ids = module.state, _stop_ids(model, theirs)
+    state, stop_ids = module.state, stop_ids_of(model, theirs)
     decoding = Decoding(
         context,
         chunk,
@@ -60,7 +61,7 @@ def prepare(name: str, model: Pretrained, limits: Limits) -> Traceable:
         rollback=ROLLBACK if state.ring else 0,
         is_recurrent=state.is_recurrent,
         stop_ids=stop_ids,
-        sampling=_sampling(model),
+        sampling=sampling_of(model),
     )
     example, tokenizer = (ids[:, :count].clone(), torch.arange(count)), theirs and Tokenizer.of(theirs, stop_ids)
     return Traceable(module, example, ({1: length}, {0: length}), trials, tokenizer, decoding=decoding)
@@ -142,13 +143,13 @@ def _use_linears(model: nn.Module) -> None:
             model.set_submodule(name, new)
 
 
-def _stop_ids(model: Pretrained, tokenizer: Processor | None) -> list[int]:
+def stop_ids_of(model: Pretrained, tokenizer: Processor | None) -> list[int]:
     stop = model.generation_config.eos_token_id
     stop = tokenizer.eos_token_id if stop is None and tokenizer else stop
     return [stop] if isinstance(stop, int) else list(stop or ())
 
 
-def _sampling(model: Pretrained) -> dict[str, float]:
+def sampling_of(model: Pretrained) -> dict[str, float]:
     own = model.generation_config
     defaults = {"repetition_penalty": 1.0, **(_SAMPLING if own.do_sample else {})}
     return {name: default if getattr(own, name) is None else getattr(own, name) for name, default in defaults.items()}

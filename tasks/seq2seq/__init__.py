@@ -1,0 +1,1 @@
+"""What an encoder-decoder model answers: a text, or audio."""
