@@ -15,7 +15,14 @@ class Passes:
     """Whoever takes a token appends it to `text` before taking the next, and stops at `end` at the latest."""
 
     def __init__(
-        self, decoder: Decoder, sampling: Sampling, drafter: Drafter | None, costs: Costs, text: list[int], end: int, rule: Callable[[np.ndarray, list[int], int], None] | None = None,
+        self,
+        decoder: Decoder,
+        sampling: Sampling,
+        drafter: Drafter | None,
+        costs: Costs,
+        text: list[int],
+        end: int,
+        rule: Callable[[np.ndarray, list[int], int], None] | None = None,
     ) -> None:
         """`rule` rules tokens out of the logits that follow a text, so with one the host has to choose."""
         self._rule = rule

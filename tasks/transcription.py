@@ -12,7 +12,7 @@ from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import Model
 from pomona.tasks.generation import Request
 from pomona.tasks.language import Language, task_of
-from pomona.tasks.seq2seq.audio import Audio, read
+from pomona.tasks.seq2seq.audio import Audio, read_audio
 from pomona.tasks.seq2seq.log_mel import features_of
 from pomona.tasks.seq2seq.sources import Window
 
@@ -53,7 +53,7 @@ def transcribe(
     """
     encoding, speech = _whisper(model)
     listener = _Listener(model, encoding, speech, _language_id(model, speech, language))
-    samples, segments = read(audio, speech.sampling_rate, sampling_rate), list[Segment]()
+    samples, segments = read_audio(audio, speech.sampling_rate, sampling_rate), list[Segment]()
     for segment in listener.segments(samples):
         write(segment.text if segments else segment.text.lstrip())
         segments.append(segment)

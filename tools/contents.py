@@ -151,7 +151,9 @@ def inspect_file(path: Path, sidecar_dir: Path | None = None) -> Contents:
     plans = [plan for plan in program.execution_plan if plan.name not in hidden]
     methods, data_size = [_method(saved, plan) for plan in plans], sum(map(len, named.buffers)) if named else 0
     words = _tokenizer(program)
-    return Contents(path, path.stat().st_size, data_size, methods, assets, sidecars, task, words and str(words))
+    return Contents(
+        path, path.stat().st_size, data_size, methods, assets, sidecars, task, str(words) if words else None
+    )
 
 
 def extract_file(path: Path, folder: Path, sidecar_dir: Path | None = None) -> list[Path]:

@@ -1,6 +1,5 @@
 """Lower a model to a file, and put the file in place only once it has been checked."""
 
-import copy
 import gc
 import itertools
 import shutil
@@ -18,13 +17,12 @@ from pomona.backends.partition.state import UnsharedStateError
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.files import copy_access, destination, names_of, replacing, scratch_folder
 from pomona.compile_specs.task import SCORE, Task
-from pomona.errors import PomonaError
 from pomona.frontends.hub import Imported
 from pomona.frontends.quantization.loss import Loss
 from pomona.frontends.quantization.selection import Summary
 from pomona.runtime_bridge.model import load
 from pomona.tools.contents import inspect_file
-from pomona.tools.lowering import backend_name, lower_to_file, why_not_here
+from pomona.tools.lowering import backend_name, lower_stages, lower_to_file, why_not_here
 from pomona.tools.reports import Report, counted, facts, in_bytes, text
 from pomona.tools.verify.check import Verification, check_in_turn, check_model
 
@@ -97,7 +95,7 @@ def export(
         if not not_checked:
             progress("Comparing with eager")
             loaded = load(staged)
-            result = check_in_turn(loaded, model.stages, _by_method(model, partitioner), tolerance)
+            result = check_in_turn(loaded, model, partitioner, tolerance, largest=False)
             if result.ok and SCORE in methods:
                 loaded.reset()
                 scored, _ = check_model(loaded, methods[SCORE], partitioner, tolerance, largest=False, method=SCORE)
@@ -130,23 +128,10 @@ def export(
     )
 
 
-def _by_method(model: Imported, partitioner: Partitioner) -> dict[str, Partitioner]:
-    """Listed sizes are those of the inputs of `forward`."""
-    other = copy.copy(partitioner)
-    vars(other).update(input_enumerations=None)
-    is_listed = getattr(partitioner, "input_enumerations", None)
-    return {**dict.fromkeys(model.earlier, other if is_listed else partitioner), "forward": partitioner}
-
-
 def _lower(model: Imported, partitioner: Partitioner, path: Path, speculate: bool) -> dict[str, ExportedProgram]:
     """The method that checks drafts has to share the state, and takes sizes that no list of static ones names."""
     if model.earlier:
-        if not isinstance(partitioner, DelegatePartitioner):
-            raise PomonaError(f"An encoder and its decoder share state, which {backend_name(partitioner)} cannot do.")
-        lower_to_file(
-            methods := model.methods(), partitioner, path, model.constant_methods, _by_method(model, partitioner)
-        )
-        return methods
+        return lower_stages(model, partitioner, path)
     if (
         speculate
         and isinstance(partitioner, DelegatePartitioner)

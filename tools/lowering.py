@@ -1,5 +1,6 @@
 """Lower a program to a file with any partitioner, and say whether this machine can run it."""
 
+import copy
 import io
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -18,6 +19,7 @@ from pomona.compile_specs.coreai_pte import BACKEND_ID as COREAI
 from pomona.compile_specs.files import replacing
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
+from pomona.frontends.hub import Imported
 
 COREML = "CoreMLBackend"
 
@@ -41,6 +43,24 @@ def lower_to_file(
             compile_config=EdgeCompileConfig(_check_ir_validity=False),
         )
         pomona.save(edge.to_executorch(ExecutorchBackendConfig(passes=passes)), path)
+
+
+def lower_stages(model: Imported, partitioner: Partitioner, path: Path) -> dict[str, ExportedProgram]:
+    """An encoder-decoder's methods, which it returns."""
+    if not isinstance(partitioner, DelegatePartitioner):
+        raise PomonaError(f"An encoder and its decoder share state, which {backend_name(partitioner)} cannot do.")
+    methods = model.methods()
+    lower_to_file(methods, partitioner, path, model.constant_methods, {x: for_method(partitioner, x) for x in methods})
+    return methods
+
+
+def for_method(partitioner: Partitioner, method: str) -> Partitioner:
+    """Listed sizes are those of the inputs of `forward`."""
+    if method == "forward" or not getattr(partitioner, "input_enumerations", None):
+        return partitioner
+    other = copy.copy(partitioner)
+    vars(other).update(input_enumerations=None)
+    return other
 
 
 def save_pt2(program: ExportedProgram, path: Path) -> None:

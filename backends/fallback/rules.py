@@ -67,8 +67,8 @@ def copy_transposed_result(rewriter: Rewriter, node: Node) -> Node | None:
     output = rewriter.graph.output_node()
     if output not in node.users or sum(not isinstance(size, int) for size in val(node).shape) < 2:
         return None
-    with rewriter.graph.inserting_before(output):
-        output.replace_input_with(node, rewriter.emit(aten.clone.default, node, like=node))
+    output.prepend(copy := rewriter.emit(aten.clone.default, node, like=node))
+    output.replace_input_with(node, copy)
     return node
 
 

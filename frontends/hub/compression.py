@@ -77,7 +77,7 @@ def quantize(
 def _release_checkpoint(programs: list[ExportedProgram]) -> None:
     """Its file stays mapped, with all the float weights, for as long as any one tensor lies in it."""
     copies: dict[object, Tensor] = {}
-    for program, name, tensor in [(each, *entry) for each in programs for entry in each.state_dict.items()]:
+    for program, name, tensor in [(each, key, x) for each in programs for key, x in each.state_dict.items()]:
         if not tensor.untyped_storage().resizable():
             if place(tensor) not in copies:
                 copies[place(tensor)] = copy.deepcopy(tensor) if isinstance(tensor, nn.Parameter) else tensor.clone()

@@ -166,7 +166,9 @@ def traced(name: str, loaded: Traceable, state: dict[str, Tensor] | None) -> Exp
         if node.name in loaded.optional:
             node.meta["custom"] = {OPTIONAL_KEY: True}
     if any(each.expected is None for each in loaded.trials):  # Drop what an encoder ran that reaches no state.
-        program.graph.eliminate_dead_code(lambda node: node.is_impure() and node.target is not _METADATA_CHECK)
+        program.graph.eliminate_dead_code(
+            lambda x: x.is_impure(impure_random=False) and x.target is not _METADATA_CHECK
+        )
         program.graph_module.recompile()
     if state is not None:
         require_faithful(name, program.module(), loaded.trials, state)

@@ -76,8 +76,7 @@ class Loss:
     def of_embeddings(cls, calls: Iterable[tuple[Outputs, Outputs, Tensor | None]], text: str | None = None) -> "Loss":
         """Each row of a call's last output is one embedding."""
         calls = list(calls)
-        rows = [[each[-1].float().flatten(1) for each in (before, after)] for before, after, _ in calls]
-        cosines = torch.cat([torch.cosine_similarity(*pair) for pair in rows])
+        cosines = torch.cat([torch.cosine_similarity(old[-1].float(), new[-1].float()) for old, new, _ in calls])
         return replace(cls.between(calls, text), cosine=float(cosines.mean()), least_cosine=float(cosines.min()))
 
 

@@ -23,6 +23,7 @@ _HOMES = {
     "import_jax": "frontends.hlo",
     "load": "runtime_bridge.model",
     "profile": "tools.profile.timing",
+    "read_audio": "tasks.seq2seq.audio",
     "register_backends": "runtime_bridge.registry",
     "save": "runtime_bridge.saving",
     "stream": "tasks.generation",

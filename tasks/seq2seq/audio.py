@@ -23,8 +23,13 @@ _LEAST_RATE, _MOST_RATE = 1000, 768_000
 _ONLY_THIS_FILE = {"protocol_whitelist": "none"}
 
 
-def read(audio: Audio, rate: int, given_rate: int | None = None) -> np.ndarray:
+def read_audio(audio: Audio, rate: int, given_rate: int | None = None) -> np.ndarray:
     """An array is at `given_rate`, or else at `rate` already. Channels are averaged."""
+    for each in (rate, rate if given_rate is None else given_rate):
+        if not isinstance(each, Integral) or not _LEAST_RATE <= each <= _MOST_RATE:
+            raise PomonaError(
+                f"A sampling rate must be a whole number from {_LEAST_RATE} to {_MOST_RATE}, not {each!r}."
+            )
     if isinstance(audio, str | os.PathLike):
         if given_rate is not None:
             raise PomonaError(f"sampling_rate is for an array. {os.fspath(audio)} states its own.")
@@ -53,10 +58,6 @@ def _from_file(path: Path, rate: int) -> np.ndarray:
 
 
 def _from_array(audio: object, rate: int, given_rate: int) -> np.ndarray:
-    if not isinstance(given_rate, Integral) or not _LEAST_RATE <= given_rate <= _MOST_RATE:
-        raise PomonaError(
-            f"sampling_rate must be a whole number from {_LEAST_RATE} to {_MOST_RATE}, not {given_rate!r}."
-        )
     if isinstance(audio, torch.Tensor):
         audio = (audio.float() if audio.is_floating_point() else audio).numpy(force=True)
     array = np.asarray(audio)

@@ -11,7 +11,7 @@ from pomona.compile_specs.task import Encoding, Rules, Speech
 from pomona.errors import PomonaError
 from pomona.tasks.decoder import Decoder
 from pomona.tasks.language import Language, Prompt
-from pomona.tasks.seq2seq import audio
+from pomona.tasks.seq2seq.audio import Audio, read_audio
 from pomona.tasks.seq2seq.log_mel import features_of
 
 
@@ -104,13 +104,13 @@ class Window(Source):
             words[:] = -np.inf
 
 
-def source_of(language: Language, prompt: Prompt | audio.Audio | Source) -> Source:
+def source_of(language: Language, prompt: Prompt | Audio | Source) -> Source:
     encoding = cast(Encoding, language.encoding)
     if isinstance(prompt, Source):
         return prompt
     if not (speech := encoding.speech):
         return Text(encoding, language.encode(cast(Prompt, prompt))[0])
-    samples = audio.read(cast(audio.Audio, prompt), speech.sampling_rate)
+    samples = read_audio(cast(Audio, prompt), speech.sampling_rate)
     if len(samples) > speech.window:
         seconds = len(samples) / speech.sampling_rate, speech.window / speech.sampling_rate
         raise PomonaError("The audio has {:.1f} s, and one answer is for {:g} s. Use transcribe.".format(*seconds))

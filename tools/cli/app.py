@@ -107,14 +107,19 @@ def _explain(
     reading: ModelFlags,
     lowering: LoweringFlags,
     html: Annotated[Path | None, option("Draw the graph by partition, as one page.", metavar="FILE")] = None,
+    method: Annotated[str, option("Of an encoder-decoder: encode, log_mel, or forward for the decoder.")] = "forward",
 ) -> "Report":
     """Show the partitions, and what stays outside and why."""
     from pomona.compile_specs.files import replacing
 
     require_writable(html, *model_sources(model, reading.files))
     imported, partitioner = _open(terminal, model, backend, reading, lowering)
+    if method not in imported.stages:
+        raise PomonaError(f"{model} has no method {method!r}. It has: {', '.join(imported.stages)}.")
     terminal.step("Partitioning")
-    report = pomona.explain(imported.program, partitioner)
+    from pomona.tools.lowering import for_method
+
+    report = pomona.explain(imported.stages[method].program, for_method(partitioner, method))
     if html:
         terminal.step(f"Writing {html}")
         with replacing(html) as file:
@@ -140,9 +145,9 @@ def _verify(
     names = (Path(f"mismatch{f'-{number}' * (number > 1)}.pt2") for number in itertools.count(1))
     reproducer = reproducer or next(path for path in names if not os.path.lexists(path))
     imported, partitioner = _open(terminal, model, backend, reading, lowering)
-    return pomona.verify(
-        imported.program, partitioner, tolerance=tolerance, reproducer=reproducer, progress=terminal.step
-    )
+    from pomona.tools.verify.check import verify_imported
+
+    return verify_imported(imported, partitioner, tolerance, reproducer, terminal.step)
 
 
 @command(app, "inspect")

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,15 @@ from pomona.frontends.hub import Imported
 from pomona.runtime_bridge.method import bind
 from pomona.runtime_bridge.model import Model, load
 from pomona.tools.calling import call_flat
-from pomona.tools.lowering import backend_name, lower_to_file, require_arguments, save_pt2, why_not_here
+from pomona.tools.lowering import (
+    backend_name,
+    for_method,
+    lower_stages,
+    lower_to_file,
+    require_arguments,
+    save_pt2,
+    why_not_here,
+)
 from pomona.tools.reports import Report, counted, facts, table, text
 from pomona.tools.verify.bisection import find_fault
 from pomona.tools.verify.comparison import Difference, worst
@@ -193,17 +201,43 @@ def check_model(
 
 
 def check_in_turn(
-    model: Model, stages: Mapping[str, Imported], partitioners: Mapping[str, Partitioner], tolerance: float | None
+    model: Model, imported: Imported, partitioner: Partitioner, tolerance: float | None, largest: bool = True
 ) -> Verification:
-    """Each method on the state that those before it left, and on its trials. It leaves out each range's upper end."""
+    """Each method on the state that those before it left, and also on its trials."""
     checks, oracle = list[Check](), None
-    for method, stage in stages.items():
+    for method, stage in imported.stages.items():
         oracle, trials = Oracle(stage.program, tolerance, oracle), [Call(*each) for each in stage.trials.items()]
-        found, _ = check_model(model, stage.program, partitioners[method], tolerance, False, trials, method, oracle)
-        checks += [replace(each, call=f"{method}: {each.call}") if len(stages) > 1 else each for each in found.checks]
+        own = for_method(partitioner, method)
+        found, _ = check_model(model, stage.program, own, tolerance, largest, trials, method, oracle)
+        checks += [replace(each, call=f"{method}: {each.call}") if imported.earlier else each for each in found.checks]
         if not found.ok:
             break
     return Verification(found.ok, found.backend, worst(each.difference for each in checks).allowed, checks)
+
+
+def verify_imported(
+    imported: Imported,
+    partitioner: Partitioner,
+    tolerance: float | None,
+    reproducer: Path,
+    progress: Callable[[str], object],
+) -> Verification:
+    """An encoder-decoder's methods are checked together, and only after a mismatch each alone, for its culprit."""
+    report = None
+    if imported.earlier and not why_not_here(partitioner):
+        with scratch_folder() as folder:
+            progress(f"Lowering to {backend_name(partitioner)}")
+            lower_stages(imported, partitioner, folder / "model.pte")
+            progress("Comparing with eager")
+            if report := check_in_turn(load(folder / "model.pte"), imported, partitioner, tolerance):
+                return report
+    for method, stage in imported.stages.items():
+        own = for_method(partitioner, method)
+        if not (alone := verify(stage.program, own, tolerance=tolerance, reproducer=reproducer, progress=progress)):
+            return alone
+    return (
+        alone if report is None else replace(report, note="No method is wrong alone, so the state from encode differs.")
+    )
 
 
 def _broken_guard(signature: Signature, inputs: Sequence[object]) -> str | None:

@@ -81,7 +81,7 @@ def traceable(
         trials,
         feeds[0].tokenizer,
         tuple(optional),
-        steady=steady and tuple(steady.values()),
+        steady=tuple(steady.values()) if steady else None,
         labels=feeds[0].labels,
         preprocessing={key: value for feed in feeds for key, value in feed.settings.items()},
     )

@@ -65,9 +65,9 @@ class Decoder(Half):
             crossed.layers.append(kept := transformers.DynamicLayer())
             kept.keys, kept.values, kept.is_initialized = *(getattr(layer, name) for name in _NAMES), True
         masks = {"decoder_attention_mask": self._mask(call.store(Span()).mask(0))}
-        if hasattr(self.source.cursor, "last"):
+        if (last := getattr(self.source.cursor, "last", None)) is not None:
             slots = torch.arange(self.source.context, dtype=torch.int32)
-            masks["attention_mask"] = self._mask(slots <= self.source.cursor.last[:, None])
+            masks["attention_mask"] = self._mask(slots <= last[:, None])
         # The model only looks at the shape of these, as it finds their keys and values in the cache.
         width = self.model.get_encoder().config.hidden_size
         unread = torch.zeros(1, 1, 1, dtype=self.model.dtype).expand(1, self.source.context, width)

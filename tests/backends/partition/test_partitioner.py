@@ -188,3 +188,12 @@ def test_an_error_of_torchs_comes_in_our_words(monkeypatch):
     monkeypatch.setattr(torch.export.ExportedProgram, "run_decompositions", fail)
     with pytest.raises(pomona.PomonaError, match="Preparing the model failed with AssertionError: deep inside"):
         lower("mlx", exported)
+
+
+def test_a_transposed_result_does_not_tie_two_sizes_that_are_equal_in_the_example():
+    def both_ways(x, y):
+        return (scores := x @ y.T), scores.t()
+
+    dynamic = [{0: torch.export.Dim(name, min=1, max=8)} for name in ("rows", "columns")]
+    calls = [(torch.randn(rows, 4), torch.randn(columns, 4)) for rows, columns in ((2, 2), (3, 5))]
+    check("mlx", both_ways, *calls, dynamic=dynamic)

@@ -189,7 +189,7 @@ def test_remote_code_is_never_run(tmp_path):
     ("changes", "options", "message"),
     [
         ({"num_hidden_layers": 3}, {}, "lacks 9 weight"),
-        ({"is_encoder_decoder": True}, {}, "not a causal language model"),
+        ({"is_encoder_decoder": True}, {}, "not a model that pomona can take whole"),
         ({}, {"task": "poetry"}, "one of text-generation"),
         ({}, {"task": "fill-mask"}, "for fill-mask not"),
         ({}, {"max_context": 65}, "from 2 to 64 tokens"),

@@ -13,7 +13,7 @@ import pomona
 from pomona.frontends.hub import import_pretrained
 from pomona.frontends.quantization.loss import SAMPLE
 from pomona.tasks.language import task_of
-from pomona.tasks.seq2seq.audio import read
+from pomona.tasks.seq2seq.audio import read_audio
 from pomona.tools.export import export
 
 pytestmark = [pytest.mark.slow, on_both]
@@ -85,7 +85,7 @@ def test_a_photograph_at_several_sizes(exported, name, head, sizes):
 
 def test_speech_by_ctc(exported, tmp_path):
     model, processor = exported(name := "facebook/wav2vec2-base-960h"), transformers.AutoProcessor.from_pretrained(name)
-    inputs = processor(audio=read(spoken(tmp_path, SENTENCE), 16000), sampling_rate=16000, return_tensors="pt")
+    inputs = processor(audio=read_audio(spoken(tmp_path, SENTENCE), 16000), sampling_rate=16000, return_tensors="pt")
     logits, theirs = model(**inputs), transformers.AutoModelForCTC.from_pretrained(name)(**inputs)
     assert_near(logits, theirs)
     assert torch.equal(logits.argmax(-1), theirs.logits.argmax(-1)) and task_of(model).labels[4:6] == ["|", "E"]
@@ -106,7 +106,7 @@ def test_transcription(exported, tmp_path):
     for text, voice, language in ((SENTENCE, "en-us", None), (german, "de", "german"), (SAMPLE, "en-us", None)):
         ours = pomona.transcribe(model, path := spoken(tmp_path, text, voice), language=language)
         long = {"truncation": False, "padding": "longest", "return_attention_mask": True} if text is SAMPLE else {}
-        inputs = processor(read(path, 16000), sampling_rate=16000, return_tensors="pt", **long)
+        inputs = processor(read_audio(path, 16000), sampling_rate=16000, return_tensors="pt", **long)
         ids = theirs.generate(**inputs, language=language, return_timestamps=bool(long))[0]
         print(ours.seconds, ours)
         assert (ours, ours.language) == (processor.decode(ids, skip_special_tokens=True).strip(), voice[:2])

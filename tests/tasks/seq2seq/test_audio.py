@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pomona import PomonaError
-from pomona.tasks.seq2seq.audio import read
+from pomona.tasks.seq2seq.audio import read_audio
 
 
 def tone(rate, seconds=1):
@@ -44,14 +44,14 @@ def assert_is_the_tone(samples):
     ],
 )
 def test_a_file_of_any_format_rate_and_channels_keeps_its_pitch_and_loudness(tmp_path, name, codec, rate, layout):
-    assert_is_the_tone(read(write(tmp_path / name, codec, rate, layout), 16000))
+    assert_is_the_tone(read_audio(write(tmp_path / name, codec, rate, layout), 16000))
 
 
 def test_an_array_may_have_its_channels_on_either_axis_and_integers():
     stereo = np.stack([2 * tone(44100), 0 * tone(44100)])
     for each in (stereo, stereo.T, torch.tensor(stereo).bfloat16(), (stereo * 2**15).astype(np.int16), tone(44100)):
-        assert_is_the_tone(read(each, 16000, 44100))
-    assert np.array_equal(read(tone(16000), 16000), tone(16000))
+        assert_is_the_tone(read_audio(each, 16000, 44100))
+    assert np.array_equal(read_audio(tone(16000), 16000), tone(16000))
 
 
 @pytest.mark.parametrize(
@@ -80,4 +80,4 @@ def test_bad_audio_is_named(tmp_path, monkeypatch, audio, rate, message):
     with wave.open("silent.wav", "w") as file:
         file.setparams((1, 2, 8000, 0, "NONE", ""))
     with pytest.raises(PomonaError, match=message):
-        read(audio, 16000, rate)
+        read_audio(audio, 16000, rate)
