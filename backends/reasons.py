@@ -16,6 +16,7 @@ class Kind(StrEnum):
     DATA_DEPENDENT = auto()
     EMPTY = auto()
     DYNAMIC = auto()
+    COLLECTIVE = auto()
     OTHER = auto()
     # These keep a node that Core AI takes off the Neural Engine.
     NOT_STATIC = auto()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from pomona.compile_specs.group import SHARDS, shards_from_bytes
 from pomona.compile_specs.options import Compute
 from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
@@ -36,6 +37,8 @@ class Model:
         try:
             with shutdown.waiting_for_it:
                 self._native = load_model(self.path, folder, unit)
+                if SHARDS in self._native.methods and "forward" not in self._native.methods:
+                    self._native = load_model(self._own_shard(folder), folder, unit)
             self._methods = {name: self._method(name) for name in self._native.methods}
         except (PomonaError, UnicodeDecodeError) as error:
             raise PomonaError(f"{self.path}: {error}") from None
@@ -58,6 +61,16 @@ class Model:
     def listed_sizes(self) -> dict[str, list[int]]:
         """The only values that a symbol of a signature may have, where the file was lowered for some."""
         return self._native.listed_sizes
+
+    @property
+    def rank(self) -> int:
+        """This process's, among those that run a model with collectives. It is 0 for any other model."""
+        return self._native.place[0]
+
+    @property
+    def ranks(self) -> int:
+        """How many processes run the model together."""
+        return self._native.place[1]
 
     def signature(self, method: str = "forward") -> Signature | None:
         """The method's inputs, outputs and state. None if no partitioner of ours lowered it."""
@@ -109,6 +122,14 @@ class Model:
     def __repr__(self) -> str:
         return f"<pomona.Model {str(self.path)!r}: {', '.join(self._methods)}>"
 
+    def _own_shard(self, folder: Path) -> Path:
+        names = shards_from_bytes(self._native.run(SHARDS, [])[0].numpy().tobytes())
+        name = names[rank := native().join_group(len(names))]
+        if not (folder / name).is_file():
+            advice = "Copy it beside the .pte, or pass sidecar_dir=."
+            raise PomonaError(f'the shard of rank {rank}, "{name}", is not in {folder}. {advice}')
+        return folder / name
+
     def _in_turn(self, work: Callable[..., Any], *arguments: object) -> Any:
         self._native.require_own_process()  # A forked process may have inherited the lock held.
         with self._lock:
@@ -130,5 +151,6 @@ def load(
     """Register the backends and load a .pte. Sidecars are looked up in `sidecar_dir`, or else beside the file.
 
     `compute` is "gpu", "neural-engine" or "cpu", and overrides the unit that a Core AI file asks for.
+    A file with collectives joins the group that MLX's environment describes, so every rank has to load it.
     """
     return Model(path, sidecar_dir=sidecar_dir, compute=compute)

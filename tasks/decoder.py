@@ -13,6 +13,7 @@ from pomona.compile_specs.task import ENCODE, SCORE, Decoding
 from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import Model
 from pomona.runtime_bridge.queued import Choice, Queued
+from pomona.tasks.agreement import Agreement
 
 _CHUNK = 512  # It bounds a call's activations, and is enough to keep a GPU busy.
 _FEW_SIZES = (1, 4, 16, 64, 256)
@@ -62,6 +63,7 @@ class Decoder:
         self._scored = call_sizes(model, replace(decoding, method=SCORE)) if SCORE in model.methods else ()
         self._state = _State(model.fork())
         self._kept: _State | None = None
+        self.agreement = Agreement(model.ranks)
         self.can_run_ahead = model.can_queue(decoding.method)
 
     @property

@@ -83,6 +83,7 @@ class Request:
         decoding, text = decoder.decoding, [*self.prompt]
         end = min(len(text) + self.max_tokens, decoding.context)
         forgets = decoding.is_recurrent or (decoding.ring is not None and end > decoding.ring)
+        decoder.agreement.require_same(text, end, sorted(self.stops), self.speculate, bool(self.draft))
         logits = decoder.read(text, self.lasting if forgets else 0)
         rule = self.source.restrict if self.source and self.source.has_rules else None
         with (
@@ -111,6 +112,8 @@ def _draft_for(language: Language, draft: object) -> Model:
         raise PomonaError(f"draft must be the result of pomona.load(), not {type(draft).__name__}.")
     if language.encoding or Language.of(draft).encoding:
         raise PomonaError("An encoder-decoder model neither takes nor makes drafts.")
+    if draft.ranks > 1:
+        raise PomonaError(f"{draft.path} has shards, so it cannot draft. Give each rank a whole copy of it.")
     own, other = language.tokenizer, Language.of(draft).tokenizer
     if own and other and own.backend.get_vocab(False) != other.backend.get_vocab(False):
         raise PomonaError(f"{draft.path} cannot draft for {language.path}, because their tokenizers differ.")

@@ -29,18 +29,20 @@ class Passes:
         self._decoder, self._sampling, self._costs, self._text, self._end = decoder, sampling, costs, text, end
         self._drafter = drafter if decoder.draft_lengths else None
         self._random = np.random.default_rng(sampling.seed)
+        self._agreed = decoder.agreement.on
+        self._unshared: list[tuple[int, int]] = []  # Each pass's draft length and nanoseconds.
 
     def tokens(self, logits: np.ndarray) -> Generator[tuple[int, int | None], None, None]:
         """From the `logits` that follow the text: each token, with what a draft had guessed for it."""
         yield from self._drawn(logits[None], [])
         while True:
-            length, since = self._draft_length(), time.perf_counter()
+            length, since = self._draft_length(), time.perf_counter_ns()
             if not length and self._decoder.can_run_ahead and not self._rule:
                 yield from self._ahead()
                 continue
-            draft = self._drafter.draft(self._text, length) if self._drafter else []
+            draft = self._agreed(self._drafter.draft(self._text, length)) if self._drafter else []
             rows = self._decoder.score(self._text, draft) if draft else self._decoder.read(self._text)[None]
-            self._costs.note(length, time.perf_counter() - since)
+            self._note(length, since)
             yield from self._drawn(rows, draft)
 
     def _drawn(self, rows: np.ndarray, draft: list[int]) -> Iterator[tuple[int, int | None]]:
@@ -48,7 +50,7 @@ class Passes:
         for logits, guess in zip(rows, [*draft, None], strict=True):
             if self._rule:
                 self._rule(logits, self._text, self._end)
-            token = self._sampling.choose(logits, self._text, self._random)
+            [token] = self._agreed([self._sampling.choose(logits, self._text, self._random)])
             yield token, guess
             if token != guess:
                 return
@@ -61,11 +63,20 @@ class Passes:
             lambda: len(self._text) + 1 < self._end and not self._draft_length(),
         )
         with closing(tokens):
-            since = time.perf_counter()
+            since = time.perf_counter_ns()
             for token in tokens:
-                self._costs.note(0, time.perf_counter() - since)
+                self._note(0, since, is_ahead=True)
                 yield token, None
-                since = time.perf_counter()
+                since = time.perf_counter_ns()
+
+    def _note(self, length: int, since: int, is_ahead: bool = False) -> None:
+        """All ranks go by the clock of rank 0, and so draft alike. To ask it would wait for a pass that is ahead."""
+        self._unshared.append((length, time.perf_counter_ns() - since))
+        if self._decoder.agreement.ranks == 1 or (self._drafter and not is_ahead):
+            lengths, times = zip(*self._unshared, strict=True)
+            for each, nanoseconds in zip(lengths, self._agreed([*times]), strict=True):
+                self._costs.note(each, nanoseconds / 1e9)
+            self._unshared.clear()
 
     def _draft_length(self) -> int:
         if not self._drafter:

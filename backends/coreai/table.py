@@ -13,6 +13,7 @@ from pomona.backends.decompositions import SHARED
 from pomona.backends.fx.sizes import SYMBOLIC, to_sympy
 from pomona.backends.reasons import Kind, Reason
 from pomona.backends.table import Args, Condition, Function, Kwargs, Operator, OperatorTable, overloads
+from pomona.compile_specs.group import is_collective
 
 aten = torch.ops.aten
 
@@ -34,6 +35,8 @@ class CoreAITable(OperatorTable):
         return super().dtype_refusal([leaf for leaf in tree_leaves(values) if not any(leaf is each for each in packed)])
 
     def refusal(self, op: Operator, args: Args, kwargs: Kwargs, result: object = None) -> str | None:
+        if is_collective(op):
+            return Reason(Kind.COLLECTIVE, "Core AI runs in one process and has no collectives, which MLX has")
         if op in self.lowerings and isinstance(result, (*SYMBOLIC, int, float)):
             return self.dtype_refusal(args) or scalars.refusal(result)
         operands, results = _tensors((args, kwargs)), _tensors(result)

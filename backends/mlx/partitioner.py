@@ -5,6 +5,7 @@ from torch.export import ExportedProgram
 
 from pomona.backends import passes
 from pomona.backends.mlx.defaults import fusions
+from pomona.backends.mlx.ops.collectives import describe_groups
 from pomona.backends.mlx.preprocess import SIDECAR_KEY, PomonaMLX
 from pomona.backends.mlx.table import TABLE
 from pomona.backends.partition.partitioner import DelegatePartitioner, flag
@@ -32,6 +33,7 @@ class MLXPartitioner(DelegatePartitioner):
         self.uses_sidecar = flag("uses_sidecar", uses_sidecar)
 
     def fuse(self, program: ExportedProgram) -> None:
+        describe_groups(program)
         owns_weights = self.take_over_constant_data
         passes.fuse(program, [each for each in fusions() if owns_weights or isinstance(each, passes.RulePass)])
 

@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import itertools
+import zlib
 from typing import TypeAlias
 
 import sympy
@@ -25,6 +27,8 @@ from pomona.backends.partition.signatures import partition_signature
 from pomona.backends.passes import FoldConstantsPass, fuse
 from pomona.backends.private.of_executorch import NamedDataStore
 from pomona.compile_specs.envelope import MLX_PAYLOAD
+from pomona.compile_specs.group import Group
+from pomona.errors import PomonaError
 
 SIDECAR_KEY = "pomona.mlx.sidecar"
 _ALIGNMENT = 16
@@ -37,7 +41,12 @@ class PomonaMLX(DelegateBackend, BackendDetails):
     @classmethod
     def convert(cls, parts: list[Part], named: NamedDataStore) -> list[bytes]:
         inline, external = WeightStore(), WeightStore()
-        bodies = [_lower(part, external if SIDECAR_KEY in part.options else inline) for part in parts]
+        bodies, exchanges = [], []
+        for part in parts:
+            bodies.append(_lower(g := Graph(), part, external if SIDECAR_KEY in part.options else inline))
+            exchanges.append(g.exchanges)
+        for body in itertools.compress(bodies, exchanges):
+            body["group"] = _terms([each for own in exchanges for each in own])
         sidecar = "pomona-" + hashlib.sha256("".join(sorted(external.blobs)).encode()).hexdigest()[:24]
         for store, tag in ((inline, None), (external, sidecar)):
             for key, data in store.blobs.items():
@@ -48,13 +57,21 @@ class PomonaMLX(DelegateBackend, BackendDetails):
         return [MLX_PAYLOAD.seal(body) for body in bodies]
 
 
-def _lower(part: Part, store: WeightStore) -> dict[str, object]:
+def _terms(exchanges: list[tuple[Group, str]]) -> dict[str, object]:
+    """What all the collectives of a file ask of the group. Ranks compare the fingerprint when they load."""
+    sizes, ranks = {group.size for group, _ in exchanges} - {None}, {group.rank for group, _ in exchanges} - {None}
+    if len(sizes) > 1 or len(ranks) > 1:
+        raise PomonaError("Its collectives were traced for groups of different sizes, or for different ranks.")
+    size, course = next(iter(sizes), 0), [(group.model, what) for group, what in exchanges]
+    return {"size": size, "rank": next(iter(ranks), None), "fingerprint": zlib.crc32(repr(course).encode())}
+
+
+def _lower(g: Graph, part: Part, store: WeightStore) -> dict[str, object]:
     program, states = part.program, part.state
     fuse(program, [*get_default_passes(), FoldConstantsPass()])
     drop_idle_writes(program)
     to_functional(program.graph_module)
 
-    g = Graph()
     values: dict[Node, Operand] = {}
     initial, names = {}, {}
     for node, target in programs.placeholders(program, *programs.STORED).items():

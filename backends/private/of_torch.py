@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch._C._distributed_c10d import ProcessGroup, _resolve_process_group
 from torch._dispatch.python import enable_python_dispatcher  # Without it, many operators fix a symbolic size.
 from torch._export.verifier import SpecViolationError  # What ExecuTorch's verifier raises.
 from torch._guards import detect_fake_mode  # A new fake tensor has to be in its graph's own mode.
@@ -25,6 +26,14 @@ from torch.utils._sympy.value_ranges import bound_sympy
 def has_kernel(op: OpOverload) -> bool:
     """TorchScript's overloads on plain numbers have none, and only the dispatcher can tell."""
     return torch._C._dispatch_has_kernel(op.name())
+
+
+def process_group(name: str) -> ProcessGroup | None:
+    """A graph has only the name."""
+    try:
+        return _resolve_process_group(name)  # type: ignore[arg-type]
+    except RuntimeError:
+        return None
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from pomona.compile_specs.group import Group, collectives
 from pomona.errors import PomonaError
 from pomona.frontends.hlo import limits
 from pomona.frontends.hlo.builder import Builder
@@ -43,6 +44,7 @@ class Translator(Builder):
         super().__init__()
         self.module = module
         self.rank = rank
+        self.groups: dict[str, Group] = {}  # By the names that the collectives have for them.
         self._variables: dict[Variable, Any] = {}
         self._frames: tuple[str, ...] = ()
         self._on_tensors = False
@@ -61,7 +63,11 @@ class Translator(Builder):
             raise PomonaError("\n  ".join(["these instructions cannot be translated exactly:", *problems]))
         declared = _leaves(main.returns)
         outputs = [x.to(type.dtype) for x, type in zip(pytree.tree_leaves(results), declared, strict=True)]
-        return exported_program(self, [x.term for x in pytree.tree_leaves(inputs)], outputs)
+        program = exported_program(self, [x.term for x in pytree.tree_leaves(inputs)], outputs)
+        for node in collectives(program.graph_module):
+            if node.args[-1] in self.groups:
+                self.groups[str(node.args[-1])].mark(node)
+        return program
 
     def run(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
         """Inline a block. A tuple is a Python tuple of values."""

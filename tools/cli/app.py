@@ -239,7 +239,10 @@ def _generate(
     from pomona.tools.generate import answer
 
     model, prompt = open_file(file, sidecar_dir), read_standard_input() if prompt == "-" else prompt
-    report = answer(model, prompt, system, chat, sampling.options(), len if terminal.as_json else terminal.stream)
+    is_silent = terminal.as_json or model.rank
+    report = answer(model, prompt, system, chat, sampling.options(), len if is_silent else terminal.stream)
+    if model.rank:
+        return None
     if terminal.as_json:
         return report
     terminal.end_text(report)
@@ -254,9 +257,11 @@ def _chat(
     from pomona.tools.calling import open_file
     from pomona.tools.generate import converse
 
-    model, lines = open_file(file, sidecar_dir), standard_input_lines(terminal.prompt)
-    if terminal.as_json:
-        return converse(model, lines, system, sampling.options(), len, bool)
+    model = open_file(file, sidecar_dir)
+    lines = standard_input_lines(bool if model.rank else terminal.prompt)
+    if terminal.as_json or model.rank:
+        conversation = converse(model, lines, system, sampling.options(), len, bool)
+        return None if model.rank else conversation
     converse(model, lines, system, sampling.options(), terminal.stream, terminal.end_text)
     return None
 

@@ -14,6 +14,7 @@ _REMEDIES = {
     Kind.DATA_DEPENDENT: "Keep the shape fixed: use torch.where in place of selecting elements.",
     Kind.EMPTY: "Leave the empty tensor out, or give its dimension a minimum of 1.",
     Kind.DYNAMIC: "Export with this size static, or take it from a tensor that the operator reads.",
+    Kind.COLLECTIVE: "Use MLX, with all-reduce, all-gather or reduce-scatter over all ranks.",
     Kind.OTHER: "Write this line with other operators, or add a lowering with register_lowering.",
     Kind.NOT_STATIC: "List the sizes in input_enumerations, as `pomona export` does by itself.",
     Kind.NOT_HALF: "Export the model in float16 (--dtype float16), and drop its casts to a wider type.",

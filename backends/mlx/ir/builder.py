@@ -11,6 +11,7 @@ from pomona.backends.fx.sizes import to_expression, to_sympy
 from pomona.backends.mlx.ir.values import Body, Leaf, Number, Origin, Shape, Size, Step, Value, nested
 from pomona.backends.reasons import Kind
 from pomona.backends.table import Unsupported
+from pomona.compile_specs.group import Group
 
 # MLX computes these in 32 bits even for float64, or has no float64 kernel for them.
 _NOT_IN_FLOAT64 = {
@@ -25,6 +26,7 @@ class Builder:
         self.steps: list[Step] = []
         self.symbols: set[sympy.Symbol] = set()  # Those that have a value by this point of the graph.
         self.origin = Origin(operator="(inputs)")  # Of the steps that are being recorded.
+        self.exchanges: list[tuple[Group, str]] = []  # Each collective, in words that are the same on every rank.
         self._known: ChainMap[object, Any] = ChainMap()
 
     def value(self, dtype: torch.dtype, shape: Sequence[Size], **facts: Any) -> Value:

@@ -10,6 +10,7 @@ from pomona.backends.mlx.ir.values import Body, Step, Value, nested, reads
 
 # Metal gives a kernel 31 buffers, and MLX stops fusing past a depth of 11.
 _LONGEST_CHAIN = 10
+_ALWAYS_RUN = ("cond", "loop", "scan", "all_gather", "all_sum")
 
 
 def schedule(body: Body) -> Body:
@@ -17,7 +18,7 @@ def schedule(body: Body) -> Body:
     needed = set(body.yields)
     kept: list[Step] = []
     for step in reversed(with_rotations_joined(body.steps)):
-        if step.results and step.name not in ("cond", "loop", "scan") and needed.isdisjoint(step.results):
+        if step.results and step.name not in _ALWAYS_RUN and needed.isdisjoint(step.results):
             continue
         step.arguments = tuple(schedule(part) if isinstance(part, Body) else part for part in step.arguments)
         needed.update(reads(step))

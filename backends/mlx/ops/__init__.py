@@ -2,6 +2,7 @@
 
 from pomona.backends.mlx.ops import (
     attention,
+    collectives,
     control,
     elementwise,
     indexing,

@@ -6,13 +6,13 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
+from pomona.compile_specs.group import DEFAULT_NAME, Group
 from pomona.frontends.hlo.ops.reductions import MAX, MIN, PRODUCT, SUM, familiar_reducers
 from pomona.frontends.hlo.program import Op, Refusal
 from pomona.frontends.hlo.translator import Translator, lowering
 from pomona.frontends.hlo.values import Value
 
 _REDUCE_OPS = {SUM: "sum", MAX: "max", MIN: "min", PRODUCT: "product"}
-_DEFAULT_GROUP = "0"  # the name that init_process_group gives it
 
 
 @lowering("all_reduce")
@@ -35,7 +35,7 @@ def _group_name(g: Translator, op: Op) -> str | None:
         raise Refusal("its replica groups are given as mesh axes, not as lists of ranks")
     groups = [sorted(rank for rank in row if rank >= 0) for row in op["replica_groups"].tolist()]
     if not any(groups):
-        return _DEFAULT_GROUP
+        return DEFAULT_NAME
     if g.rank is None and len(groups) > 1:
         raise Refusal(f"it has the replica groups {groups}: pass rank= to pick one")
     own = next((group for group in groups if g.rank is None or g.rank in group), None)
@@ -43,11 +43,15 @@ def _group_name(g: Translator, op: Op) -> str | None:
         raise Refusal(f"rank {g.rank} is in none of its replica groups {groups}")
     if len(own) == 1:
         return None
-    if len(groups) == 1:  # the groups always cover every replica
-        return _DEFAULT_GROUP
-    if not dist.is_initialized() or dist.get_rank() != g.rank:
-        raise Refusal(f"its group {own} needs a process group: import it on rank {g.rank}, after init_process_group")
-    return _joined(dist.group.WORLD, tuple(map(tuple, groups)))
+    size = sum(map(len, groups))  # the groups always cover every replica
+    if len(groups) == 1:
+        name = DEFAULT_NAME
+    elif dist.is_initialized() and dist.get_rank() == g.rank:
+        name = _joined(dist.group.WORLD, tuple(map(tuple, groups)))
+    else:  # Lowering needs no process group. PyTorch does, and shows this name when it finds none.
+        name = f"{own} (import it on rank {g.rank}, after init_process_group)"
+    g.groups[name] = Group(size) if len(groups) == 1 else Group(size, g.rank, own)
+    return name
 
 
 @functools.cache

@@ -59,6 +59,7 @@ Session Session::fork() const {
   twin.sidecar_dir = sidecar_dir;
   twin.signatures = signatures;
   twin.coreai = coreai;
+  twin.place = place;
   for (const auto& [name, buffer] : buffers_) {
     if (buffer) twin.buffers_[name] = buffer->copy();
   }

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -32,6 +33,11 @@ struct CoreAIUse {
   std::map<std::string, std::vector<int64_t>> listed_sizes;  // The only values that a symbol may have.
 };
 
+// One process among those that run a model with collectives.
+struct Place {
+  int rank, size;
+};
+
 // Delegates hold no state. They use that of the session whose Scope they are run in, one thread at a time.
 class Session {
  public:
@@ -43,6 +49,7 @@ class Session {
   std::string error;                              // The last failure, in full. ExecuTorch carries only a code.
   std::exception_ptr interruption;                // What the host threw to end the last call, if it did.
   CoreAIUse coreai;
+  std::optional<Place> place;  // None for a model that runs alone.
 
   // Null while the buffer has its initial value. Each backend starts its names with its own.
   std::unique_ptr<Buffer>& buffer(const std::string& name) { return buffers_[name]; }

@@ -1,7 +1,5 @@
 #include "mlx_backend/backend.h"
 
-#include <mlx/memory.h>
-
 #include <chrono>
 #include <mutex>
 #include <utility>
@@ -32,7 +30,7 @@ struct Streams {
     if (dropped.empty()) return;
     if (std::unique_lock turn(lock, std::try_to_lock); turn) {
       dropped.clear();
-      mx::clear_cache();  // Or MLX keeps the weights' memory for itself.
+      clear_cache();  // Or MLX keeps the weights' memory for itself.
     }
   }
 };
@@ -98,6 +96,16 @@ void allow_interruption() {
   } pause;
   check_interruption();
   last = std::chrono::steady_clock::now();
+}
+
+int join_group(int size) {
+  Turn turn;
+  return group::join(size).rank;
+}
+
+std::vector<int64_t> gather_from_ranks(const std::vector<int64_t>& values) {
+  Turn turn;
+  return group::gather(values);
 }
 
 et::Error register_backend() {

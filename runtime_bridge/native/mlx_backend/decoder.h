@@ -73,6 +73,6 @@ using Builder = std::function<Step(Decoder&, const Instruction&)>;
 using Builders = std::map<std::string, Builder>;
 
 Builders primitives();  // Arrays in, one array out.
-Builders statements();  // Scalars, checks, control flow and draws.
+Builders statements();  // Scalars, checks, control flow, draws and collectives.
 
 }  // namespace pomona::mlx

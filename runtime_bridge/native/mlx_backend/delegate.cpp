@@ -77,6 +77,14 @@ size_t bytes_in(const Program& program) {
   return bytes;
 }
 
+// The ranks compare their files before the weights take time, and none goes on until all have theirs.
+auto load_together(const Program& program, const et::NamedDataMap* store, Session& session) {
+  if (program.terms) session.place = group::meet(*program.terms);
+  auto weights = load_weights(program, store, session.sidecar_dir);
+  if (program.terms) group::gather({});
+  return weights;
+}
+
 struct State final : Buffer {
   mx::array value;
 
@@ -91,7 +99,7 @@ Delegate::Delegate(Bytes payload, const et::NamedDataMap* store, Membership memb
     : membership_(std::move(membership)),
       checksum_(crc32(payload)),
       program_(decode(payload)),
-      weights_(load_weights(program_, store, membership_.session().sidecar_dir)),
+      weights_(load_together(program_, store, membership_.session())),
       wired_(bytes_in(program_)) {
   for (const auto& weight : program_.weights) reads_.push_back(weight.state.empty() ? "" : "mlx " + weight.state);
   for (const auto& update : program_.updates) writes_.push_back("mlx " + update.state);
@@ -150,6 +158,7 @@ Frame Delegate::begin(et::Span<et::EValue*> arguments, Arrays& inputs) {
   frame.pass = Pass::take();
   frame.arrays.resize(program_.arrays);
   frame.scalars.resize(program_.symbols);
+  if (program_.terms) frame.collectives = group::Sequence(program_.terms->fingerprint + calls_++);
   for (size_t i = 0; i < program_.inputs.size(); ++i) {
     const Input& input = program_.inputs[i];
     const et::EValue& given = *arguments[i];
@@ -189,6 +198,7 @@ void Delegate::finish(Frame& frame, const Arrays& outputs, const Arrays& inputs)
   } else {
     Arrays wanted = outputs;
     wanted.insert(wanted.end(), updated.begin(), updated.end());
+    if (frame.collectives.last()) wanted.push_back(*frame.collectives.last());
     frame.settle(std::move(wanted));
   }
   if (updated.empty()) return;

@@ -22,6 +22,7 @@ class Delegate {
 
   Membership membership_;
   uint32_t checksum_;  // Of the payload, by which a profile tells the delegates apart.
+  uint32_t calls_ = 0;
   Program program_;
   std::vector<std::shared_ptr<mx::array>> weights_;
   Wired wired_;

@@ -9,6 +9,7 @@ void Frame::settle(Arrays wanted) {
   for (const auto& check : pending) wanted.push_back(check.failed);
   if (submitted) wanted.push_back(*std::exchange(submitted, std::nullopt));
   evaluate(std::move(wanted));
+  collectives.require_success();
   for (auto& check : pending) {
     if (check.failed.item<bool>()) fail(*check.message);
   }

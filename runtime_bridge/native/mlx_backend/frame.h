@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "mlx_backend/group.h"
 #include "mlx_backend/scalars.h"
 #include "mlx_backend/streams.h"
 
@@ -30,8 +31,9 @@ struct Frame {
   std::vector<std::optional<mx::array>> arrays;
   std::vector<Number> scalars;
   std::vector<Check> checks;
-  Pass* pass = nullptr;                 // Set for a call that is only queued.
-  std::optional<Chosen> chosen;         // An input, which the host cannot read without a wait.
+  Pass* pass = nullptr;          // Set for a call that is only queued.
+  std::optional<Chosen> chosen;  // An input, which the host cannot read without a wait.
+  group::Sequence collectives;
   std::function<void()> begin_writing;  // Has to be called before a new state is computed.
   std::optional<mx::array> submitted;   // The last that the device has begun.
 

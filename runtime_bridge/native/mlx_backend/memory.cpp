@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "mlx_backend/group.h"
 #include "mlx_backend/streams.h"
 
 namespace pomona::mlx {
@@ -34,7 +35,12 @@ Wired::~Wired() {
 // One call frees less than was ever in use at once, so calls of one size keep all their buffers.
 void trim_cache() {
   constexpr size_t kAlwaysKept = size_t(256) << 20;
-  if (mx::get_cache_memory() > std::max(kAlwaysKept, mx::get_peak_memory())) mx::clear_cache();
+  if (mx::get_cache_memory() > std::max(kAlwaysKept, mx::get_peak_memory())) clear_cache();
+}
+
+// MLX may first wait for every stream.
+void clear_cache() {
+  if (!group::is_lost()) mx::clear_cache();
 }
 
 }  // namespace pomona::mlx

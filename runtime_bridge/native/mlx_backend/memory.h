@@ -18,5 +18,7 @@ class Wired {
 
 // MLX keeps each freed buffer for another of its size, so calls of ever new sizes would fill the machine.
 void trim_cache();
+// Gives back all that MLX keeps for reuse.
+void clear_cache();
 
 }  // namespace pomona::mlx

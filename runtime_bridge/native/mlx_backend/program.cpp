@@ -41,6 +41,12 @@ Weight decode_weight(Decoder& decoder, const Json& data) {
   return weight;
 }
 
+group::Terms decode_terms(const Json& data) {
+  const Json& rank = data.at("rank");
+  return {data.at("size").get<int>(), rank.is_null() ? std::nullopt : std::optional(rank.get<int>()),
+          data.at("fingerprint").get<uint32_t>()};
+}
+
 Program decode_body(Bytes body) {
   Json data = unpack(body);
   Program program;
@@ -50,6 +56,7 @@ Program decode_body(Bytes body) {
   if (program.sidecar.find_first_of(std::string("/\\\0", 3)) != std::string::npos || program.sidecar.starts_with('.')) {
     fail("the name of its sidecar leaves the folder");
   }
+  if (data.contains("group")) program.terms = decode_terms(data["group"]);
   Decoder decoder(program.arrays);
   for (const auto& input : list(data.at("inputs"))) program.inputs.push_back(decode_input(decoder, input));
   for (const auto& weight : list(data.at("weights"))) program.weights.push_back(decode_weight(decoder, weight));

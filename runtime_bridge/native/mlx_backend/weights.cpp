@@ -16,13 +16,6 @@ mx::array from_payload(const Weight& weight) {
   return repeated;
 }
 
-mx::array allocated(mx::Shape shape, mx::Dtype dtype) {
-  mx::array result(std::move(shape), dtype, nullptr, {});
-  result.set_data(mx::allocator::malloc(result.nbytes()));
-  result.set_status(mx::array::Status::available);
-  return result;
-}
-
 // A large weight goes on under "KEY.1", "KEY.2" and so on. Only one piece is in memory at a time.
 void read_pieces(const Weight& weight, const et::NamedDataMap* store, const std::string& sidecar, auto take) {
   std::string place = sidecar.empty() ? "The .pte" : "The sidecar \"" + sidecar + "\"";
@@ -66,6 +59,13 @@ std::shared_ptr<mx::array> from_store(const Weight& weight, const et::NamedDataM
 }
 
 }  // namespace
+
+mx::array allocated(mx::Shape shape, mx::Dtype dtype) {
+  mx::array result(std::move(shape), dtype, nullptr, {});
+  result.set_data(mx::allocator::malloc(result.nbytes()));
+  result.set_status(mx::array::Status::available);
+  return result;
+}
 
 mx::array copied(const void* data, mx::Shape shape, mx::Dtype dtype) {
   mx::array result = allocated(std::move(shape), dtype);

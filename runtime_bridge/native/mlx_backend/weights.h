@@ -13,6 +13,9 @@ namespace pomona::mlx {
 std::vector<std::shared_ptr<mx::array>> load_weights(const Program& program, const et::NamedDataMap* store,
                                                      const std::filesystem::path& sidecar_dir);
 
+// An array whose memory is still to be written.
+mx::array allocated(mx::Shape shape, mx::Dtype dtype);
+
 // An array with its own copy of `data`.
 mx::array copied(const void* data, mx::Shape shape, mx::Dtype dtype);
 

@@ -51,6 +51,22 @@ nb::object signature(const Model& model, const std::string& method) {
   return nb::bytes(found->second.data(), found->second.size());
 }
 
+std::pair<int, int> place(const Model& model) {
+  auto [rank, size] = model.session().place.value_or(Place{0, 1});
+  return {rank, size};
+}
+
+int join_group(int size) {
+  Session session;  // It carries Ctrl-C.
+  Session::Scope scope(session);
+  try {
+    return mlx::join_group(size);
+  } catch (const Error&) {
+    if (session.interruption) std::rethrow_exception(session.interruption);
+    throw;
+  }
+}
+
 Sizes bind_sizes(nb::bytes signature, nb::list inputs) {
   Bytes sealed(static_cast<const uint8_t*>(signature.data()), signature.size());
   return Signature::from_bytes(sealed).bind(values_of(inputs));
@@ -86,12 +102,15 @@ NB_MODULE(_native, module) {
   module.def("bind", bind_sizes);
   using Path = std::filesystem::path;
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  module.def("join_group", join_group, Unlocked());
+  module.def("gather_from_ranks", mlx::gather_from_ranks, Unlocked());
   nb::class_<Model>(module, "Model")
       .def(nb::init<const Path&, const Path&, const std::string&>(), Unlocked())
       .def_prop_ro("methods", &Model::methods)
       .def_prop_ro("assets", [](const Model& self) { return self.session().coreai.assets; })
       .def_prop_ro("placements", [](const Model& self) { return self.session().coreai.placements; })
       .def_prop_ro("listed_sizes", [](const Model& self) { return self.session().coreai.listed_sizes; })
+      .def_prop_ro("place", place)
       .def("require_own_process", &Model::require_own_process)
       .def("signature", signature)
       .def("input_count", &Model::input_count)

@@ -6,8 +6,9 @@ import subprocess
 import sys
 
 import pytest
+import ranks
 import torch
-from executorch.exir import to_edge_transform_and_lower
+from harness import lower
 
 import pomona
 
@@ -42,19 +43,39 @@ def write(folder, groups):
     return path
 
 
-def on_ranks(path, size):
+def through_gloo(path, size):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     commands = [[sys.executable, "-c", WORKER, str(path), str(rank), str(size)] for rank in range(size)]
     workers = [subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) for command in commands]
-    return [json.loads(worker.communicate()[0].splitlines()[-1]) for worker in workers]
+    return [json.loads(worker.communicate(timeout=300)[0].splitlines()[-1]) for worker in workers]
 
 
-def test_two_processes_sum_and_take_the_maximum(tmp_path):
+def through_mlx(path, size):
+    files = [ranks.saved(pomona.import_hlo(path, rank=rank), path.parent / f"{rank}.pte") for rank in range(size)]
+    inputs = [(torch.tensor([rank + 1.0, -rank]),) for rank in range(size)]
+    return [[each.tolist() for each in results] for results in ranks.group(size).call(ranks.run, files, inputs)]
+
+
+on_both_engines = pytest.mark.parametrize("on_ranks", [through_gloo, through_mlx])
+
+
+@on_both_engines
+def test_two_processes_sum_and_take_the_maximum(tmp_path, on_ranks):
     assert on_ranks(write(tmp_path, "{{0,1}}"), 2) == [[[3, -1], [2, 0]]] * 2
 
 
+def test_no_groups_takes_any_number_of_ranks_through_mlx(tmp_path):
+    assert through_mlx(write(tmp_path, "{}"), 2) == [[[3, -1], [2, 0]]] * 2
+
+
+def test_listed_replicas_need_as_many_ranks(tmp_path):
+    path = ranks.saved(pomona.import_hlo(write(tmp_path, "{{0,1,2}}")), tmp_path / "three.pte")
+    ranks.all_fail(ranks.group(2).outcomes(ranks.run, [path] * 2), "runs on 3 ranks, and the group has 2")
+
+
 @pytest.mark.slow
-def test_each_rank_reduces_within_its_own_group(tmp_path):
+@on_both_engines
+def test_each_rank_reduces_within_its_own_group(tmp_path, on_ranks):
     assert on_ranks(write(tmp_path, "{{0,2},{1,3}}"), 4) == [[[4, -2], [3, 0]], [[6, -4], [4, -1]]] * 2
 
 
@@ -68,16 +89,18 @@ def test_a_rank_alone_in_its_group_keeps_its_value(tmp_path):
     assert "all_reduce" not in operators(pomona.import_hlo(write(tmp_path, "{{0},{1}}"), rank=1))
 
 
-@pytest.mark.parametrize(
-    ("rank", "cause"), [(None, "pass rank="), (4, "rank 4 is in none"), (1, r"group \[1, 3\] needs a process group")]
-)
+def test_pytorch_says_that_a_part_of_the_ranks_needs_a_process_group(tmp_path):
+    program = pomona.import_hlo(write(tmp_path, "{{0,2},{1,3}}"), rank=1)
+    with pytest.raises(RuntimeError, match=r"\[1, 3\] \(import it on rank 1, after init_process_group"):
+        program.module()(torch.ones(2))
+
+
+@pytest.mark.parametrize(("rank", "cause"), [(None, "pass rank="), (4, "rank 4 is in none")])
 def test_the_group_must_be_clear(tmp_path, rank, cause):
     with pytest.raises(pomona.PomonaError, match=cause):
         pomona.import_hlo(write(tmp_path, "{{0,2},{1,3}}"), rank=rank)
 
 
-@pytest.mark.parametrize("partitioner", ["MLXPartitioner", "CoreAIPartitioner"])
-def test_lowering_a_collective_is_refused(tmp_path, partitioner):
-    program = pomona.import_hlo(write(tmp_path, "{}"))
-    with pytest.raises(pomona.PomonaError, match="all_reduce"):
-        to_edge_transform_and_lower(program, partitioner=[getattr(pomona, partitioner)()])
+def test_core_ai_says_why_it_refuses(tmp_path):
+    with pytest.raises(pomona.PomonaError, match=r"all_reduce.*Core AI runs in one process"):
+        lower("coreai", pomona.import_hlo(write(tmp_path, "{}")))

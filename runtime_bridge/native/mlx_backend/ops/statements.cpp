@@ -1,4 +1,4 @@
-// The steps that are no function of arrays with one result: scalars, checks, control flow and draws.
+// The steps that are no function of arrays with one result: scalars, checks, control flow, draws, collectives.
 
 #include <mlx/fast.h>
 #include <mlx/ops.h>
@@ -184,6 +184,20 @@ Step random_bits(Decoder& d, const Instruction& step) {
       };
 }
 
+template <mx::array (group::Sequence::*exchange)(const mx::array&)>
+Step collective(Decoder& d, const Instruction& step) {
+  return [x = d.array(step.arguments.at(0)), results = step.results](Frame& frame) {
+    store(frame, results, {(frame.collectives.*exchange)(frame.at(x))});
+  };
+}
+
+template <int Place::* number>
+Step of_group(Decoder& d, const Instruction& step) {
+  return [symbol = d.symbol(step.arguments.at(0))](Frame& frame) {
+    frame.scalars[symbol] = int64_t{group::place().*number};
+  };
+}
+
 // A chain of elementwise steps, which Metal runs as one kernel.
 Step fused(Decoder& d, const Instruction& step) {
   auto sources = d.arrays(step.arguments.at(0));
@@ -216,6 +230,10 @@ Builders statements() {
           {"scan", scan},
           {"submit", start},
           {"gated_delta", gated_delta},
+          {"all_gather", collective<&group::Sequence::all_gather>},
+          {"all_sum", collective<&group::Sequence::all_sum>},
+          {"rank", of_group<&Place::rank>},
+          {"ranks", of_group<&Place::size>},
           {"random_bits", random_bits}};
 }
 

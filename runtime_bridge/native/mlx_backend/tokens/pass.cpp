@@ -35,6 +35,7 @@ int64_t Pass::token() {
   Arrays wanted{chosen_->token, *largest_};
   for (const auto& fault : faults_) wanted.push_back(fault.failed);
   evaluate(std::move(wanted));
+  collectives_.require_success();
   for (auto& fault : faults_) {
     if (fault.failed.item<bool>()) fail(fault.message);
   }
@@ -54,6 +55,9 @@ void Pass::queue(Frame& frame, const mx::array& logits, Arrays state) {
   mx::array row = mx::reshape(logits, {logits.shape(-1)}, s);
   mx::array seen = frame.chosen ? mx::concatenate({seen_, mx::flatten(frame.chosen->token, s)}, s) : seen_;
   chosen_ = Chosen{mx::reshape(mx::astype(choose(s, row, seen, sampling_), mx::int64, s), {1, 1}, s), row.shape(0)};
+  if (collectives_ = frame.collectives; collectives_.last()) {  // Every rank goes on with the choice of rank 0.
+    chosen_->token = mx::take(collectives_.all_gather(chosen_->token), 0, 0, s);
+  }
   largest_ = mx::astype(mx::max(row, s), mx::float32, s);
   state.insert(state.begin(), {chosen_->token, *largest_});
   for (const auto& check : frame.checks) {

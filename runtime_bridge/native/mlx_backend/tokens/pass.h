@@ -40,6 +40,7 @@ class Pass {
   Sampling sampling_;
   std::optional<mx::array> largest_;
   std::vector<Fault> faults_;
+  group::Sequence collectives_;
 };
 
 }  // namespace pomona::mlx
