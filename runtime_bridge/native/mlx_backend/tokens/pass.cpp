@@ -17,7 +17,9 @@ thread_local Pass* queueing = nullptr;
 }  // namespace
 
 bool Pass::serves(const Model& model, const std::string& method) {
-  return model.signature(method) && model.is_one_delegate(method, kBackendName) && works_like_metal(device_stream());
+  const Signature* signature = model.signature(method);
+  if (!signature || signature->outputs.size() != 1 || signature->outputs[0].dtype == "float64") return false;
+  return model.is_one_delegate(method, kBackendName) && works_like_metal(device_stream());
 }
 
 Pass::Pass(Model& model, const std::string& method, std::vector<Value> inputs, const Pass* earlier,
@@ -32,6 +34,7 @@ Pass::Pass(Model& model, const std::string& method, std::vector<Value> inputs, c
 }
 
 int64_t Pass::token() {
+  birthplace_.require("this answer");
   Arrays wanted{chosen_->token, *largest_};
   for (const auto& fault : faults_) wanted.push_back(fault.failed);
   evaluate(std::move(wanted));

@@ -34,6 +34,7 @@ class Pass {
     std::string message;
   };
 
+  Birthplace birthplace_;
   std::string first_input_;
   std::optional<Chosen> earlier_, chosen_;
   mx::array seen_;
