@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from pomona.backends.coreai.ir import counts
-from pomona.backends.coreai.ir.bindings import ops
+from pomona.backends.coreai.ir.bindings import ops, unsigned
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Operand, Size, Value, larger, smaller
 from pomona.backends.coreai.ops.indexing import take
@@ -119,6 +119,10 @@ def select(g: Graph, x: Value, dim: int, index: Size) -> Value:
 
 @lowering(aten.split_with_sizes.default)
 def split_with_sizes(g: Graph, x: Value, split_sizes: Sequence[Size], dim: int = 0) -> list[Value | None]:
+    lengths = [length for length in split_sizes if isinstance(length, int) and length]
+    if 1 < len(lengths) == len(split_sizes) and None not in x.shape and x.stored is None:
+        # The CPU runtime does this many times faster than slices. Core AI makes slices of a dynamic one anyway.
+        return [g.wrap(part, x.dtype) for part in ops.split(x.ir, unsigned(lengths), dim % x.ndim)]
     parts: list[Value | None] = []
     start: Size = 0
     for length in split_sizes:

@@ -203,3 +203,13 @@ def test_each_family_in_the_narrow_types(dtype):
 
     values = randn(4, 4) if dtype.is_floating_point else torch.randint(-100, 100, (4, 4)) * (randn(4, 4) > -0.5)
     check("coreai", model, [values.to(dtype), tensor([2, 0, 2])])
+
+
+def test_a_static_split_is_one_operation_in_every_dtype():
+    kinds = [torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int16, torch.uint8, torch.bool]
+
+    def pieces(*tensors):
+        return [part for x in tensors for part in (*x.split([1, 3, 2], -1)[::2], x.chunk(2, 1)[1].flatten())]
+
+    text = program_text(check("coreai", pieces, [torch.randint(4, (4, 3, 6)).to(kind) for kind in kinds]))
+    assert (text.count("coreai.split "), text.count("coreai.slice ")) == (2 * len(kinds), 0)
