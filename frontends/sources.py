@@ -40,6 +40,7 @@ class Request:
     calibration: Calibration = True
     image_size: tuple[int, int] | None = None
     max_seconds: float | None = None
+    shards: int | None = None
 
 
 def is_pretrained(name: str) -> bool:
@@ -58,6 +59,8 @@ def open_model(name: str, request: Request, progress: Callable[[str], object] = 
         given = {key: value for key, value in vars(request).items() if value is not None}
         return import_pretrained(name, **given, progress=progress)
     require_file(path)
+    if request.shards:
+        raise PomonaError(f"--shards is for Hugging Face language models. {name} is already traced.")
     limits = request.max_context, request.max_batch, request.image_size, request.max_seconds
     if any(limits) or request.compress or request.task:
         raise PomonaError(

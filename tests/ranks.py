@@ -7,10 +7,13 @@ import os
 import re
 import signal
 import time
+from unittest import mock
 
 import torch
 
 import pomona
+from pomona.runtime_bridge.registry import native
+from pomona.tasks.decoder import Decoder
 from pomona.tools.shards.local import local_ranks
 
 
@@ -66,3 +69,32 @@ def lose_rank_1(path, how, whole):
         except pomona.PomonaError as error:
             errors.append(error)
     return errors, time.monotonic() - since, pomona.load(whole)(torch.ones(1))
+
+
+def generate(paths, prompts, like_metal=False, options=()):
+    """Each rank has its own file and prompt. Its clock says that drafts are free on rank 0, and dear elsewhere."""
+    model, read = load(paths, like_metal), Decoder.score
+
+    def score(*arguments):
+        now[0] += 10**12 * model.rank
+        return read(*arguments)
+
+    def clock():
+        now[0] += 1000
+        return now[0]
+
+    now = [0]
+    with mock.patch.object(Decoder, "score", score), mock.patch("time.perf_counter_ns", clock):
+        return pomona.generate(model, own(prompts), **dict(options))
+
+
+def work_of_a_token(path):
+    """The collectives of one pass, and how often the host drains the device in an answer of 12 tokens."""
+    model = load([path] * 2, like_metal=True)
+    native().recording.start()
+    model(torch.tensor([[3]]), torch.tensor([0]))
+    names = [each.name for one in native().recording.take().evaluations for each in one.operations]
+    pomona.generate(model, [3], max_tokens=12, speculate=False)
+    drains = native().recording.take().drains
+    native().recording.stop()
+    return names.count("Collective"), drains

@@ -15,6 +15,7 @@ from rich.padding import Padding
 from pomona.compile_specs.coreai_pte import SavedProgram
 from pomona.compile_specs.envelope import MLX_PAYLOAD
 from pomona.compile_specs.files import replacing
+from pomona.compile_specs.group import SHARDS, shards_from_bytes
 from pomona.compile_specs.signature import SIGNATURE_KEY, Signature, Slot
 from pomona.compile_specs.task import METHOD as TASK_METHOD
 from pomona.compile_specs.task import Task
@@ -145,10 +146,13 @@ def inspect_file(path: Path, sidecar_dir: Path | None = None) -> Contents:
     on_mlx = [each for plan in program.execution_plan for each in plan.delegates if each.id == _MLX]
     names = {MLX_PAYLOAD.open(_payload(program, each)).get("sidecar") for each in on_mlx} - {None}
     names |= {asset.name for asset in assets if asset.in_sidecar}
-    sidecars = [Sidecar(name, (saved.sidecar_dir / name).exists()) for name in sorted(names)]
+    shards = shards_from_bytes(listed) if (listed := _constant(program, SHARDS)) else []
+    sidecars = [Sidecar(name, (saved.sidecar_dir / name).exists()) for name in (*shards, *sorted(names))]
     task = Task.from_bytes(described) if (described := _constant(program, TASK_METHOD)) else None
     hidden = task.constant_methods() if task else {}  # They only say what the task does.
-    plans = [plan for plan in program.execution_plan if plan.name not in hidden]
+    plans = [
+        plan for plan in program.execution_plan if plan.name not in hidden and not (shards and plan.name == SHARDS)
+    ]
     methods, data_size = [_method(saved, plan) for plan in plans], sum(map(len, named.buffers)) if named else 0
     words = _tokenizer(program)
     return Contents(

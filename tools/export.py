@@ -4,7 +4,7 @@ import gc
 import itertools
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,10 +20,11 @@ from pomona.compile_specs.task import SCORE, Task
 from pomona.frontends.hub import Imported
 from pomona.frontends.quantization.loss import Loss
 from pomona.frontends.quantization.selection import Summary
-from pomona.runtime_bridge.model import load
+from pomona.runtime_bridge.model import Model, load
 from pomona.tools.contents import inspect_file
 from pomona.tools.lowering import backend_name, lower_stages, lower_to_file, why_not_here
 from pomona.tools.reports import Report, counted, facts, in_bytes, text
+from pomona.tools.shards.files import on_local_ranks, shard_names, why_not_together, write_list
 from pomona.tools.verify.check import Verification, check_in_turn, check_model
 
 
@@ -43,6 +44,7 @@ class Export(Report):
     sizes: list[str]  # The only ones that the file takes, for each dimension that has such a list.
     task: Task | None
     quantized: Summary | None
+    shards: list[list[str]]  # The files that each rank needs besides `file`.
 
     def __rich__(self) -> RenderableType:
         if self.check is not None and not self.ok:
@@ -60,7 +62,8 @@ class Export(Report):
                 "Wrote": f"{self.file} ({in_bytes(self.size)}{', with its tokenizer' * self.has_tokenizer})",
                 "Task": self.task,
                 "Left out": left_out and f"{left_out}. Only the checkpoint's text half is exported.",
-                "Beside it": ", ".join(self.sidecars),
+                "Beside it": "" if self.shards else ", ".join(self.sidecars),
+                **{f"For rank {rank}": ", ".join(names) for rank, names in enumerate(self.shards)},
                 "Delegated": f"{counted(self.partitions, 'partition')} on {self.backend}, {outside}",
                 "Sizes": "; ".join(self.sizes),
                 "Quantized": self.quantized,
@@ -86,21 +89,24 @@ def export(
     """The check leaves out the upper end of each dynamic range, which `verify` covers, and adds the model's trials."""
     with scratch_folder(beside=path) as folder:
         staged = folder / "model.pte"
-        progress(f"Lowering to {backend_name(partitioner)}")
-        gc.collect()  # Graphs have cycles, so the weights that the last stage made or replaced are still held.
-        methods = _lower(model, partitioner, staged, speculate)
+        files = [folder / name for name in shard_names(model, path)] or [staged]
+        for rank, (part, file) in enumerate(zip(model.shards or [model], files, strict=True)):
+            progress(f"Lowering {f'rank {rank} ' if model.shards else ''}to {backend_name(partitioner)}")
+            gc.collect()  # Graphs have cycles, so the weights that the last stage made or replaced are still held.
+            methods = _lower(part, partitioner, file, speculate)
+        if model.shards:
+            write_list(model, [file.name for file in files], staged)
         gc.collect()
-        not_checked = why_not_here(partitioner) if check else "as asked"
+        not_checked = _why_unchecked(model, partitioner, folder) if check else "as asked"
         result = None
         if not not_checked:
             progress("Comparing with eager")
-            loaded = load(staged)
-            result = check_in_turn(loaded, model, partitioner, tolerance, largest=False)
-            if result.ok and SCORE in methods:
-                loaded.reset()
-                scored, _ = check_model(loaded, methods[SCORE], partitioner, tolerance, largest=False, method=SCORE)
-                result = result if scored.ok else scored
-        contents = inspect_file(staged)
+            if model.shards and SCORE in methods:
+                methods = model.methods()  # The ranks together have to equal the whole model.
+            with on_local_ranks(staged, len(files)) if model.shards else nullcontext(load(staged)) as loaded:
+                result = _check(loaded, model, methods.get(SCORE), partitioner, tolerance)
+        found = [inspect_file(file) for file in files]
+        contents, size = found[0], staged.stat().st_size
         sidecars = sorted(each.name for each in folder.iterdir() if each != staged)
         ok = result is None or result.ok
         if ok:
@@ -115,7 +121,7 @@ def export(
         ok,
         path,
         name,
-        contents.size,
+        size,
         sidecars,
         *counts,
         has_tokenizer,
@@ -125,7 +131,23 @@ def export(
         sizes,
         model.task,
         model.quantized,
+        [[each.file.name, *(own.name for own in each.sidecars)] for each in found if model.shards],
     )
+
+
+def _why_unchecked(model: Imported, partitioner: Partitioner, folder: Path) -> str | None:
+    return why_not_together(folder) if model.shards else why_not_here(partitioner, model.program)
+
+
+def _check(
+    loaded: Model, model: Imported, scoring: ExportedProgram | None, partitioner: Partitioner, tolerance: float | None
+) -> Verification:
+    result = check_in_turn(loaded, model, partitioner, tolerance, largest=False)
+    if not result.ok or scoring is None:
+        return result
+    loaded.reset()
+    scored, _ = check_model(loaded, scoring, partitioner, tolerance, largest=False, method=SCORE)
+    return result if scored.ok else scored
 
 
 def _lower(model: Imported, partitioner: Partitioner, path: Path, speculate: bool) -> dict[str, ExportedProgram]:
@@ -152,6 +174,9 @@ def _publish(staged: Path, sidecars: list[str], path: Path) -> None:
             asset = replace(coreai_assets.describe(source), name=name)
             copy_access(path, source)
             coreai_assets.publish_copy(asset, source, home.parent)
+        elif not path.is_symlink():  # A shard may be too large to be on the disk twice.
+            copy_access(target if target.exists() else path, source)
+            source.replace(destination(target))
         else:
             with source.open("rb") as data, replacing(target, like=path) as file:
                 shutil.copyfileobj(data, file)

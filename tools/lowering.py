@@ -17,6 +17,7 @@ import pomona
 from pomona.backends.partition.partitioner import DelegatePartitioner
 from pomona.compile_specs.coreai_pte import BACKEND_ID as COREAI
 from pomona.compile_specs.files import replacing
+from pomona.compile_specs.group import collectives
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
 from pomona.frontends.hub import Imported
@@ -87,8 +88,10 @@ def backend_name(partitioner: Partitioner) -> str:
     return "Core ML" if backend_id(partitioner) == COREML else backend_id(partitioner).removesuffix("Backend").upper()
 
 
-def why_not_here(partitioner: Partitioner) -> str | None:
-    """Why this machine cannot run what `partitioner` lowers, or None if it can."""
+def why_not_here(partitioner: Partitioner, program: ExportedProgram | None = None) -> str | None:
+    """Why this process cannot run what `partitioner` lowers, or None if it can."""
+    if program and collectives(program.graph_module):
+        return "it has collectives, so it runs only together with the other ranks"
     pomona.register_backends()
     from executorch.runtime import Runtime
 

@@ -34,6 +34,7 @@ class Imported:
     quantized: Summary | None = None
     # An encoder-decoder's methods that come before `program`, in order. They share their state with it.
     earlier: "dict[str, Imported]" = field(default_factory=dict)
+    shards: "list[Imported]" = field(default_factory=list)  # What to lower for each rank, if the model is split.
 
     @property
     def stages(self) -> "dict[str, Imported]":
@@ -56,6 +57,8 @@ class Imported:
 def export_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> ExportedProgram:
     """The program alone, with the options of `import_pretrained`: dtype, max_context, quantize and the rest."""
     imported = import_pretrained(name_or_folder, **options)
+    if imported.shards:
+        raise PomonaError("Shards are several programs. Lower each of import_pretrained(...).shards.")
     if imported.earlier:
         raise PomonaError(f"{name_or_folder} takes several methods. Lower those of import_pretrained(...).methods().")
     return imported.program
@@ -75,6 +78,7 @@ def import_pretrained(
     bits: Mapping[str, int | str] | None = None,
     calibration: Calibration = True,
     compress: Callable[[nn.Module], Any] | None = None,
+    shards: int = 1,
     progress: Callable[[str], object] = len,
 ) -> Imported:
     """Export a model with its natural dynamic dimensions. Its remote code is never run.
@@ -84,13 +88,17 @@ def import_pretrained(
     1024, or more for a language model whose cache stays small. `image_size` fixes a picture's height and width,
     and `max_seconds` is the longest sound, by default 60. `quantize` is "int3" to "int6", or "int8", and `bits` has
     other widths, or "float", by module. `calibration` is a text file, or False to round to nearest. `compress` changes
-    the module in place before export, as `pomona.backends.coreai.palettize` does.
+    the module in place before export, as `pomona.backends.coreai.palettize` does. `shards` splits a language model
+    between so many ranks.
     """
     require_extra("hub", "transformers", f"Loading {name_or_folder} as a Hugging Face model")
     from pomona.frontends.hub import compression, pretrained, traceable
+    from pomona.frontends.hub.language import shards as sharding
 
     name = os.fspath(name_or_folder)
     recipe = Recipe.of(quantize, group_size, bits, calibration)
+    if not isinstance(shards, int) or shards < 1 or (shards > 1 and compress):
+        raise PomonaError(f"shards must be a whole number of 1 or more, and 1 with compress, not {shards!r}.")
     source = None if isinstance(calibration, bool) else (Path(calibration), read_text(Path(calibration)))
     limits = traceable.Limits(max_context, max_batch, image_size, max_seconds)
     loaded, described = pretrained.load(name, task, dtype, limits)
@@ -100,11 +108,15 @@ def import_pretrained(
         for each in loaded.methods.values():
             traceable.require_faithful(name, each.module, each.trials, state)
         loss = compression.compress(loaded, compress, described)
+    parts = sharding.trace(name, loaded, shards, recipe) if shards > 1 else []
     programs = {
         method: traceable.traced(name, each, None if compress else state) for method, each in loaded.methods.items()
     }
     if recipe:
-        summary, loss = compression.quantize([*programs.values()], loaded, described, recipe, text, progress)
+        summary, loss = compression.quantize([*programs.values()], loaded, described, recipe, text, progress, parts)
     trials = {method: {each.label: [*each.inputs] for each in own.trials} for method, own in loaded.methods.items()}
     earlier = {method: Imported(programs[method], trials=trials[method]) for method in loaded.earlier}
-    return Imported(programs["forward"], loaded.tokenizer, loss, trials["forward"], described, summary, earlier)
+    by_rank = [Imported(each, loaded.tokenizer, task=described) for each in sharding.signed(parts, described)]
+    return Imported(
+        programs["forward"], loaded.tokenizer, loss, trials["forward"], described, summary, earlier, by_rank
+    )

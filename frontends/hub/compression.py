@@ -3,7 +3,7 @@
 import copy
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
 from pomona.frontends.hub import rotary
 from pomona.frontends.hub.language.cached import CachedLanguageModel
+from pomona.frontends.hub.language.shards import Shard
 from pomona.frontends.hub.language.state import State
 from pomona.frontends.hub.seq2seq.halves import Decoder
 from pomona.frontends.hub.traceable import Traceable
@@ -52,8 +53,9 @@ def quantize(
     recipe: Recipe,
     calibration: UserText | bool,
     progress: Callable[[str], object],
+    shards: Sequence[Shard] = (),
 ) -> tuple[Summary, Loss]:
-    """Change `programs`, which were exported from `loaded`."""
+    """Change `programs` and `shards`, which were exported from `loaded`."""
     selection, own = select(programs, recipe), calibration if isinstance(calibration, UserText) else None
     with _in_batches(loaded.module), reported_as("Quantizing failed"):
         parts = {own.name: own.tokens.passages} if own else {}
@@ -69,7 +71,9 @@ def quantize(
         loss = _loss(task, calls, text)
     for program in programs:
         affine.replace_weights(program, packed)
-    _release_checkpoint(programs)
+    for shard in shards:
+        shard.quantize(packed)
+    _release_checkpoint([*programs, *(shard.program for shard in shards)])
     described = " and ".join(f"{ids.numel():,} tokens of {name}" for name, ids in parts.items())
     return selection.summary(described or None), loss
 

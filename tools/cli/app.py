@@ -58,7 +58,13 @@ def _root(version: Annotated[bool, option("Show the version.", "--version", call
 
 
 def _open(
-    terminal: "Terminal", name: str, backend: Backend | None, reading: ModelFlags, flags: LoweringFlags, aot: Any = None
+    terminal: "Terminal",
+    name: str,
+    backend: Backend | None,
+    reading: ModelFlags,
+    flags: LoweringFlags,
+    aot: Any = None,
+    shards: int | None = None,
 ) -> tuple[Any, Any]:
     """The model, and its partitioner."""
     backend = flags.backend(backend)
@@ -66,7 +72,7 @@ def _open(
     from pomona.tools.flags import partitioners
 
     partitioners.check_flags(backend, flags)
-    model = partitioners.load_model(name, reading, backend, terminal.step)
+    model = partitioners.load_model(name, reading, backend, terminal.step, shards)
     return model, partitioners.make_partitioner(backend, flags, model.program, aot)
 
 
@@ -83,6 +89,7 @@ def _export(
     aot: Annotated[bool, option("Add compiled bundles, on a Mac.", "--aot", panel="Compiling ahead of time")] = False,
     check: Annotated[bool, option("Compare the file with eager before it is put in place.")] = True,
     speculate: Annotated[bool, option("Give a language model the method that checks drafts.")] = True,
+    shards: Annotated[int | None, option("MLX: split a language model between N ranks.", metavar="N", min=1)] = None,
     tolerance: Tolerance = None,
 ) -> "Report":
     """Lower a model to a .pte, and check it against eager."""
@@ -90,7 +97,7 @@ def _export(
     config = compiling.config() if aot or compiling != CompileFlags() else None
     if config and lowering.backend(backend) != Backend.COREAI:
         raise PomonaError("Compiling ahead of time needs --backend coreai.")
-    imported, partitioner = _open(terminal, model, backend, reading, lowering, config)
+    imported, partitioner = _open(terminal, model, backend, reading, lowering, config, shards)
     from pomona.tools.export import export
 
     return export(

@@ -37,11 +37,17 @@ _LACKS = {
 
 
 def load_model(
-    name: str, flags: ModelFlags, backend: Backend | None, progress: Callable[[str], object] = len
+    name: str,
+    flags: ModelFlags,
+    backend: Backend | None,
+    progress: Callable[[str], object] = len,
+    shards: int | None = None,
 ) -> Imported:
     pomona.register_backends()  # Before transformers or a plugin imports mlx.
     if flags.group_size is not None and not flags.quantize:
         raise PomonaError("--group-size needs --quantize.")
+    if shards and backend != Backend.MLX:
+        raise PomonaError("--shards needs --backend mlx, which alone has collectives.")
     if flags.calibration and not flags.calibrate:
         raise PomonaError("--calibration does not go with --no-calibrate.")
     for plugin in flags.plugin or ():
@@ -72,6 +78,7 @@ def load_model(
         flags.calibration or flags.calibrate,
         None if flags.image_size is None else _image_size(flags.image_size),
         flags.max_seconds,
+        shards,
     )
     return open_model(name, request, progress)
 

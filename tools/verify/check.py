@@ -134,7 +134,7 @@ def verify(
     On a mismatch, a small .pt2 that shows it is saved as `reproducer`, or else in a new temporary folder.
     """
     require_arguments("verify", exported, partitioner)
-    if reason := why_not_here(partitioner):
+    if reason := why_not_here(partitioner, exported):
         raise PomonaError(f"Cannot verify here: {reason}.")
     exported = with_fixed_draws(exported)
     with scratch_folder() as folder:
