@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -95,7 +96,7 @@ class OperatorTable:
         if op in self.lowerings:
             condition = self.lowerings[op].condition
             return condition(*args, **kwargs) if condition else None
-        kind = Kind.RANDOM if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) else Kind.OTHER
+        kind = Kind.RANDOM if is_seeded(op) else Kind.OTHER
         what = "it with these arguments" if op in self.decompositions else "it"
         return Reason(kind, f"{self.name} has no lowering for {what}")
 
@@ -107,6 +108,11 @@ def overloads(*operators: Operator) -> Iterator[Operator]:
             yield from filter(_is_functional_kernel, (getattr(op, name) for name in op.overloads()))
         else:
             yield getattr(op, "_opoverload", op)
+
+
+@cache
+def is_seeded(op: Operator) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
 def _is_functional_kernel(op: OpOverload) -> bool:

@@ -20,8 +20,9 @@ from pomona.backends.coreai.ir.bindings import ir, narrowed, ops, tensor_type
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.shapes.caches import CacheUse, distinct
-from pomona.backends.coreai.table import TABLE
-from pomona.backends.fx.operators import example_arguments, operator_name, walk
+from pomona.backends.coreai.table import NEURAL_ENGINE, TABLE
+from pomona.backends.fx.nodes import INDEX_DTYPES, val
+from pomona.backends.fx.operators import aten, example_arguments, operator_name, walk
 from pomona.backends.fx.programs import constants, placeholders, tensor_named, user_inputs, user_outputs, writers
 from pomona.backends.fx.shapes import may_be_equal
 from pomona.backends.fx.sizes import SYMBOLIC
@@ -30,8 +31,6 @@ from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import Args, Kwargs, Unsupported
 from pomona.compile_specs.coreai_manifest import FAILED, RangeCheck, extent_name, input_name, output_name
 from pomona.compile_specs.options import Compute
-
-aten = torch.ops.aten
 
 
 def sources_of(program: ExportedProgram, state: Mapping[Node, str]) -> dict[Node, int | str]:
@@ -111,7 +110,7 @@ def _describe(g: Graph, value: Value, node: Node, fake: Any = None) -> Value:
     described = Value(g, value.ir, value.dtype, value.shape)
     span = node.meta.get(BOUNDS)
     described.sizes, described.bounds = sizes, span if isinstance(span, Interval) else None
-    described.stored, described.exported = value.stored, list(fake.shape)
+    described.stored = value.stored
     return described
 
 
@@ -164,9 +163,9 @@ def _call(g: Graph, node: Node, args: Args, kwargs: Kwargs) -> Any:
             raise Unsupported(f"{operator_name(node.target)} would read an empty tensor")
     if node.target not in TABLE.lowerings:
         raise Unsupported(f"Core AI has no lowering for {operator_name(node.target)}")
-    form = TABLE.neural_engine.get(node.target) if g.compute == Compute.NEURAL_ENGINE else None
+    form = NEURAL_ENGINE.lowerings.get(node.target) if g.compute == Compute.NEURAL_ENGINE else None
     is_static = not any(each.is_empty or each.is_number or None in each.shape for each in operands)
-    if form and is_static and (result := form(g, *args, **kwargs)) is not NotImplemented:
+    if form and is_static and (result := form.emit(g, *args, **kwargs)) is not NotImplemented:
         return result
     return TABLE.lowerings[node.target].emit(g, *args, **kwargs)
 
@@ -184,8 +183,7 @@ def _fit(g: Graph, node: Node, result: object, fake: Any, shape: Sequence[object
 
 
 def _keeps_values(node: Node, operand: Value) -> bool:
-    wide = (torch.int32, torch.int64)
-    return node.target is aten._to_copy.default and operand.dtype in wide and node.meta["val"].dtype in wide
+    return node.target is aten._to_copy.default and operand.dtype in INDEX_DTYPES and val(node).dtype in INDEX_DTYPES
 
 
 @contextmanager

@@ -3,24 +3,24 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 
-import torch
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from pomona.backends import passes
 from pomona.backends.coreai.assets import aot, storage
-from pomona.backends.coreai.defaults import fusions
 from pomona.backends.coreai.int64 import narrowing
+from pomona.backends.coreai.int64.unchosen import MaskUnchosenIntegersPass
 from pomona.backends.coreai.ir import counts, scalars
 from pomona.backends.coreai.neural_engine.obstacles import obstacle
 from pomona.backends.coreai.preprocess import PomonaCoreAI
 from pomona.backends.coreai.shapes import enumerations
 from pomona.backends.coreai.table import TABLE
+from pomona.backends.fx.nodes import val
+from pomona.backends.fx.shapes import tensors_in
 from pomona.backends.fx.sizes import to_expression
 from pomona.backends.partition.partitioner import DelegatePartitioner, flag
-from pomona.backends.partition.plan import Partitions, is_scalar
+from pomona.backends.partition.plan import Partitions, calls, is_scalar
 from pomona.backends.reasons import Kind, Reason
 from pomona.compile_specs.options import (
     OPTIONS_KEY,
@@ -84,8 +84,12 @@ class CoreAIPartitioner(DelegatePartitioner):
         enumerations.by_symbol(exported_program, self.input_enumerations)
         return super().transform_for_pre_decomposition(exported_program)
 
-    def fuse(self, program: ExportedProgram) -> None:
-        passes.fuse(program, fusions(self.take_over_constant_data, self.compute))
+    def fusions(self) -> list[type[passes.RulePass | passes.ProgramPass]]:
+        """Those that Core AI has a composite for. Joined linears are fewer kernels, which only the GPU gains from."""
+        idle: list[type] = [passes.FuseSwiGLUPass, passes.FoldConstantsPass]
+        if self.compute != Compute.GPU:
+            idle.append(passes.FuseSiblingLinearsPass)
+        return [*(kind for kind in passes.FUSIONS if kind not in idle), MaskUnchosenIntegersPass]
 
     def review(self, program: ExportedProgram, partitions: Partitions, reasons: dict[Node, str]) -> dict[Node, str]:
         stored = narrowing.stored_bounds(program) if self.take_over_constant_data else {}
@@ -100,9 +104,8 @@ class CoreAIPartitioner(DelegatePartitioner):
         return {node: why for node in nodes if not is_scalar(node) and (why := obstacle(node, listed))}
 
     def compile_specs(self, program: ExportedProgram) -> list[CompileSpec]:
-        if found := self.off_neural_engine(
-            program, (x for x in program.graph.nodes if x.meta.get("delegation_tag") and x.op == "call_function")
-        ):
+        claimed = (node for node in calls(program.graph) if node.meta.get("delegation_tag"))
+        if found := self.off_neural_engine(program, claimed):
             logger.warning(
                 "%d operator(s) will not run on the Neural Engine. First: %s. pomona.explain() lists all.",
                 len(found),
@@ -115,16 +118,14 @@ class CoreAIPartitioner(DelegatePartitioner):
 def _crossing_numbers(nodes: list[Node]) -> dict[Node, str]:
     """The nodes that need a number which follows from no tensor of their partition, or a count from outside."""
     inside, refused = set(nodes), dict[Node, str]()
-    fakes = [source.meta.get("val") for node in nodes for source in node.all_input_nodes if source not in inside]
-    tensors = [fake for fake in tree_leaves(fakes) if isinstance(fake, torch.Tensor)]
-    known = scalars.known_from(size for tensor in tensors for size in tensor.shape)
+    given = {node: [val(source) for source in node.all_input_nodes if source not in inside] for node in nodes}
+    known = scalars.known_from(size for tensor in tensors_in([*given.values()]) for size in tensor.shape)
     for node in nodes:
         known |= scalars.known_from(scalars.made_by(node, TABLE.sized_by_data))
-        if counts.counts_in([source.meta.get("val") for source in node.all_input_nodes if source not in inside]):
+        if counts.counts_in(given[node]):
             refused[node] = Reason(Kind.DATA_DEPENDENT, "its operand comes from outside Core AI, and may be empty")
         for source in filter(is_scalar, node.all_input_nodes):
-            fake = source.meta.get("val")
-            if scalars.refusal(fake) or not scalars.is_derivable(to_expression(fake), known):
+            if scalars.refusal(val(source)) or not scalars.is_derivable(to_expression(val(source)), known):
                 refused[node] = Reason(
                     Kind.DYNAMIC, "it needs a symbolic number that would have to cross Core AI's boundary"
                 )

@@ -10,12 +10,12 @@ from torch.utils._pytree import tree_leaves
 from pomona.backends.coreai.ir import counts, scalars
 from pomona.backends.coreai.ir.bindings import SIGNED, UNSIGNED
 from pomona.backends.decompositions import SHARED
+from pomona.backends.fx.operators import aten as aten
+from pomona.backends.fx.shapes import tensors_in
 from pomona.backends.fx.sizes import SYMBOLIC, to_sympy
 from pomona.backends.reasons import Kind, Reason
 from pomona.backends.table import Args, Condition, Function, Kwargs, Operator, OperatorTable, overloads
 from pomona.compile_specs.group import is_collective
-
-aten = torch.ops.aten
 
 _FLOATS = {torch.float32, torch.float16, torch.bfloat16}
 _INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -24,7 +24,6 @@ _INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torc
 class CoreAITable(OperatorTable):
     def __init__(self) -> None:
         super().__init__("Core AI", _FLOATS | _INTEGERS, SHARED)
-        self.neural_engine: dict[Operator, Callable[..., object]] = {}  # Other forms of lowerings.
         self.takes_empty: set[Operator] = set()  # Their lowerings cope with an empty operand.
         self.sized_by_data: set[Operator] = set()  # Their results may have a size that depends on the data.
         self.scalar_effects: set[Operator] = set()  # They read or check a number. Any other number is its expression.
@@ -37,21 +36,19 @@ class CoreAITable(OperatorTable):
     def refusal(self, op: Operator, args: Args, kwargs: Kwargs, result: object = None) -> str | None:
         if is_collective(op):
             return Reason(Kind.COLLECTIVE, "Core AI runs in one process and has no collectives, which MLX has")
-        if op in self.lowerings and isinstance(result, (*SYMBOLIC, int, float)):
+        if op not in self.lowerings:
+            return super().refusal(op, args, kwargs, result)
+        if isinstance(result, (*SYMBOLIC, int, float)):
             return self.dtype_refusal(args) or scalars.refusal(result)
-        operands, results = _tensors((args, kwargs)), _tensors(result)
-        if op in self.lowerings and results and all(map(is_empty, results)):
-            return self.dtype_refusal((args, kwargs, result)) or counts.refusal(op, args, result)
-        if op in self.lowerings and (reason := counts.refusal(op, args, result) or self._empty_refusal(op, operands)):
-            return self.dtype_refusal((args, kwargs, result)) or reason
-        if op in self.lowerings and is_computed_ahead(tree_leaves((args, kwargs))):
-            return self.dtype_refusal((args, kwargs, result))
-        return super().refusal(op, args, kwargs, result)
-
-    def _empty_refusal(self, op: Operator, operands: list[torch.Tensor]) -> str | None:
+        if reason := self.dtype_refusal((args, kwargs, result)) or counts.refusal(op, args, result):
+            return reason
+        operands, results = tensors_in((args, kwargs)), tensors_in(result)
+        if (results and all(map(is_empty, results))) or is_computed_ahead(tree_leaves((args, kwargs))):
+            return None  # Its lowering is never called.
         if any(map(is_empty, operands)) and op not in self.takes_empty and not is_computed_ahead(operands):
             return Reason(Kind.EMPTY, "Core AI cannot read an empty tensor")
-        return None
+        condition = self.lowerings[op].condition
+        return condition(*args, **kwargs) if condition else None
 
 
 def is_empty(tensor: torch.Tensor) -> bool:
@@ -60,18 +57,18 @@ def is_empty(tensor: torch.Tensor) -> bool:
 
 def is_computed_ahead(arguments: Args) -> bool:
     """Whether all that a call reads is empty and static, so that eager PyTorch can give its result at lowering."""
-    tensors = _tensors(arguments)
+    tensors = tensors_in(arguments)
     numbers = [*arguments, *(size for tensor in tensors for size in tensor.shape)]
-    dynamic = any(isinstance(to_sympy(each), sympy.Basic) for each in numbers if isinstance(each, SYMBOLIC))
+    dynamic = any(isinstance(to_sympy(each), sympy.Basic) for each in numbers)
     return bool(tensors) and all(map(is_empty, tensors)) and not dynamic
-
-
-def _tensors(values: object) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
 TABLE = CoreAITable()
 decomposition = TABLE.decomposition
+
+# The forms that lowerings take there, where all their sizes are static. One may return NotImplemented.
+NEURAL_ENGINE = OperatorTable("The Neural Engine")
+for_neural_engine = NEURAL_ENGINE.lowering
 
 
 def lowering(
@@ -83,16 +80,6 @@ def lowering(
     return TABLE.lowering(*operators, when=when)
 
 
-def for_neural_engine(*operators: Operator) -> Callable[[Function], Function]:
-    """Declare the form that a lowering takes there, where all its sizes are static. It may return NotImplemented."""
-
-    def register(emit: Function) -> Function:
-        TABLE.neural_engine.update(dict.fromkeys(operators, emit))
-        return emit
-
-    return register
-
-
 def register_lowering(*operators: Operator, when: Condition | None = None) -> Callable[[Function], Function]:
     """Decorator that adds a user's operator to Core AI's table.
 
@@ -100,7 +87,7 @@ def register_lowering(*operators: Operator, when: Condition | None = None) -> Ca
     a Value or a tuple of them. `when` takes the arguments with fake tensors, and returns why it refuses them.
     """
     for op in overloads(*operators):
-        TABLE.neural_engine.pop(op, None)
+        NEURAL_ENGINE.lowerings.pop(op, None)
     return TABLE.lowering(*operators, when=when, replaces=True)
 
 

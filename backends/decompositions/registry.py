@@ -1,6 +1,6 @@
 """The table that holds the shared decompositions, and what they all need."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pomona.backends.fx.fused_ops import PLAIN_FORMS
 from pomona.backends.fx.nodes import aten as aten
-from pomona.backends.table import Expansion, Function, OperatorTable
+from pomona.backends.table import OperatorTable
 
 Number: TypeAlias = int | float  # While a graph is traced, it may be symbolic.
 Dims: TypeAlias = int | Sequence[int] | None  # None, or an empty list, means all of them.
@@ -18,18 +18,9 @@ SHARED = OperatorTable("The shared table")
 SHARED.decompositions.update(PLAIN_FORMS.items())
 decomposition = SHARED.decomposition
 
-# The decompositions of other packages' operators, which exist only once the model has imported that package.
-OPTIONAL: dict[str, Expansion] = {}
-
-
-def optional(*names: str) -> Callable[[Function], Function]:
-    """Decorator that declares a decomposition by the operator's name, such as "torchvision.nms.default"."""
-
-    def register(expand: Function) -> Function:
-        OPTIONAL.update(dict.fromkeys(names, expand))
-        return expand
-
-    return register
+# By name, such as "torchvision.nms.default": these operators exist only once the model has imported their package.
+OPTIONAL = OperatorTable("The table of other packages' operators")
+optional = OPTIONAL.decomposition
 
 
 def fail_unless(holds: Tensor, message: str) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch.fx import Node
 
 from pomona.backends.fx.fused_ops import AS_COMPLEX
-from pomona.backends.fx.nodes import COPYING_CASTS, arguments, aten, op_of, operand, overloads, val
+from pomona.backends.fx.nodes import COPYING_CASTS, arguments, aten, on_last_axis, op_of, operand, overloads, val
 from pomona.backends.fx.shapes import is_last_axis, same_shape
 from pomona.backends.passes import Rewriter, rule
 from pomona.backends.passes.engine import ProgramPass
@@ -30,7 +30,7 @@ def pick_part(rewriter: Rewriter, node: Node) -> Node | None:
     """One of two tensors that were joined as a pair."""
     pair, dim, index = arguments(node).values()
     pair = rewriter.producer(rewriter.origin(pair), overloads("cat"))
-    if not pair or not is_last_axis(dim, val(pair)) or not is_last_axis(arguments(pair)["dim"], val(pair)):
+    if not pair or not is_last_axis(dim, val(pair)) or not on_last_axis(pair):
         return None
     parts = [rewriter.producer(part, overloads("unsqueeze")) for part in arguments(pair)["tensors"]]
     fits = isinstance(index, int) and all(

@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 from torch.utils._pytree import tree_leaves
 
 from pomona.backends.fx.nodes import aten, by_name
+from pomona.backends.fx.shapes import tensors_in
 from pomona.backends.private.of_torch import HigherOrderOperator, OpOverload, SpecViolationError
 from pomona.backends.reasons import Kind, Reason
 from pomona.backends.table import Args, Function, Kwargs, Operator, OperatorTable
@@ -86,7 +87,7 @@ fault, repair = TABLE.fault, TABLE.repair
 
 def why_not_held(values: object) -> str | None:
     """Why ExecuTorch cannot plan one of these tensors, whose sizes may depend on the data."""
-    shapes = (each.shape for each in tree_leaves(values) if isinstance(each, torch.Tensor))
+    shapes = (each.shape for each in tensors_in(values))
     for axis, size in (pair for shape in shapes for pair in enumerate(shape) if has_free_unbacked_symbols(pair[1])):
         if not statically_known_true(size < 2**62):
             end = "plans memory ahead. Give it a maximum with torch._check(size <= ...)"

@@ -16,11 +16,11 @@ from torch.utils._pytree import tree_leaves
 
 from pomona.backends.fx.effects import Effects, is_pure
 from pomona.backends.fx.nodes import op_of, readers, val
+from pomona.backends.fx.programs import STORED, drop_stored
 from pomona.backends.fx.shapes import is_static
 from pomona.backends.fx.tags import is_tagged
 from pomona.backends.private.of_torch import FakeTensor, FakeTensorMode, OpOverload, unset_fake_temporarily
 
-_STORED_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 # How export and ExecuTorch name a stored input. A bare graph module has no other record of it.
 _SCALAR_PREFIX = "_lifted_tensor_constant"
 _STORED_PREFIXES = ("p_", "b_", "c_", _SCALAR_PREFIX)
@@ -78,7 +78,7 @@ class Constants:
         mutated = [tables.get(spec.target) for spec in signature.output_specs if spec.target]
         stored = {}
         for node, spec in zip(self._graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
-            if spec.kind in _STORED_KINDS and spec.target is not None:
+            if spec.kind in STORED and spec.target is not None:
                 self._targets[node] = spec.target
                 stored[node] = tables.get(spec.target)
                 if not self._effects.is_settled(node):
@@ -224,20 +224,10 @@ class Constants:
 
     def drop_unused(self) -> None:
         """Remove the stored inputs that rewrites have left with no reader."""
-        unused = [node for node in self._released if not readers(node)]
+        unused = {node: self._targets[node] for node in self._released if not readers(node)}
         self._released.clear()
-        if not unused:
-            return
-        program = self._writable_program()
-        for node in unused:
-            for check in list(node.users):
-                self._graph.erase_node(check)
-            self._graph.erase_node(node)
-        specs, names = program.graph_signature.input_specs, {node.name for node in unused}
-        specs[:] = [spec for spec in specs if spec.arg.name not in names]
-        for target in {self._targets[node] for node in unused} - {spec.target for spec in specs}:
-            program.state_dict.pop(target, None)
-            program.constants.pop(target, None)
+        if unused:
+            drop_stored(self._writable_program(), unused)
 
     def _writable_program(self) -> ExportedProgram:
         program = self.program

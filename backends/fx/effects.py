@@ -12,6 +12,7 @@ from pomona.backends.fx.nodes import CASTS, COPYING_CASTS, MAY_COPY_VIEWS, argum
 from pomona.backends.fx.operators import bodies
 from pomona.backends.fx.shapes import is_contiguous, same_layout
 from pomona.backends.private.of_torch import HigherOrderOperator, OpOverload
+from pomona.backends.table import is_seeded
 
 # A user's own operator may be random or keep state without saying so.
 _PURE_NAMESPACES = {"aten", "prims", "dim_order_ops", "executorch_prim", "pomona", "torchao", "quantized_decomposed"}
@@ -49,11 +50,6 @@ def _aliased_arguments(op: OpOverload) -> tuple[str, ...]:
 @cache
 def _has_running_statistics(op: OpOverload) -> bool:
     return any(arg.name == "running_mean" for arg in op._schema.arguments) and "functional" not in op._opname
-
-
-@cache
-def _is_seeded(op: OpOverload) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
 
 
 @cache
@@ -106,6 +102,14 @@ def aliased(node: Node) -> list[Node]:
     return _nodes_among(node, _aliased_arguments(op))
 
 
+def is_draw(node: Node) -> bool:
+    """Whether `node` draws random numbers. Dropout that is switched off does not."""
+    if not is_seeded(op_of(node)):
+        return False
+    given = arguments(node)
+    return given.get("dropout_p") != 0 and given.get("train") is not False
+
+
 def is_pure(node: Node) -> bool:
     """Whether `node` only computes a result, and the same one whenever its inputs are the same."""
     op = op_of(node)
@@ -113,11 +117,7 @@ def is_pure(node: Node) -> bool:
         return False
     if not isinstance(op, OpOverload):
         return op in _PURE_FUNCTIONS
-    if _is_seeded(op):
-        given = arguments(node)
-        if given.get("dropout_p") != 0 and given.get("train") is not False:
-            return False
-    return _may_be_pure(op) and not written(node)
+    return _may_be_pure(op) and not is_draw(node) and not written(node)
 
 
 class Effects:

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from pomona.backends.fx.operators import DIM_ORDER_CAST, DIM_ORDER_CLONE, aten, in_aten
-from pomona.backends.fx.shapes import is_static, same_type
+from pomona.backends.fx.shapes import is_last_axis, is_static, same_type
 from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import Args, Kwargs, Operator
 
@@ -35,10 +35,12 @@ MAY_COPY_VIEWS = overloads("reshape", "flatten.using_ints")
 RESHAPES = SIZED_VIEWS | MAY_COPY_VIEWS | SQUEEZES | with_copies("unsqueeze") | overloads("unflatten.int")
 SLICES = with_copies("slice.Tensor")
 EXPANDS = with_copies("expand")
+PRODUCTS = overloads("matmul", "bmm")
 DROPOUTS = overloads("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 # Each of these passes its input's values through whenever it keeps the shape and the dtype.
 MAYBE_IDENTITIES = CASTS | CLONES | RESHAPES | SLICES | EXPANDS | DROPOUTS
 METADATA_ASSERT = aten._assert_tensor_metadata.default
+INDEX_DTYPES = (torch.int32, torch.int64)
 SDPA = aten.scaled_dot_product_attention.default
 
 
@@ -128,3 +130,15 @@ def is_copy(op: OpOverload) -> bool:
 def keeps_order(node: Node) -> bool:
     """Whether `node` holds the elements of its first argument, in the same row-major order."""
     return is_reshape(node) or is_identity(node)
+
+
+def on_last_axis(node: Node) -> bool:
+    """Whether the `dim` of `node` names the last axis alone."""
+    return is_last_axis(arguments(node)["dim"], val(node))
+
+
+def base_of(node: Node) -> Node:
+    """Where the chain of first operands starts: the buffer behind a write or a view, say."""
+    while node.op == "call_function" and node.args and is_tensor(node.args[0]):
+        node = operand(node)
+    return node

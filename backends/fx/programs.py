@@ -1,7 +1,7 @@
 """The parts of an ExportedProgram that lowering needs: weights, state, inputs and outputs."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 import torch
 from torch.export import ExportedProgram
@@ -54,6 +54,18 @@ def constants(program: ExportedProgram) -> dict[Node, str]:
     mutated = writers(program)
     stored = placeholders(program, *STORED)
     return {node: target for node, target in stored.items() if target not in mutated}
+
+
+def drop_stored(program: ExportedProgram, unread: Mapping[Node, str]) -> None:
+    """Remove stored inputs that only export's checks still use. Each comes with the name of its tensor."""
+    for node in unread:
+        for each in [*node.users, node]:
+            program.graph.erase_node(each)
+    specs, names = program.graph_signature.input_specs, {node.name for node in unread}
+    specs[:] = [spec for spec in specs if spec.arg.name not in names]
+    for target in set(unread.values()) - {spec.target for spec in specs}:
+        program.state_dict.pop(target, None)
+        program.constants.pop(target, None)
 
 
 def user_inputs(program: ExportedProgram) -> list[Node]:

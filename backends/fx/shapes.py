@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
 Size = int | torch.SymInt
 
@@ -90,3 +91,12 @@ def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
 def same_type(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors agree in dtype, device and shape."""
     return a is b or (a.dtype == b.dtype and a.device == b.device and same_shape(a.shape, b.shape))
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    """The permutation that undoes `order`."""
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def tensors_in(values: object) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]

@@ -4,7 +4,6 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 
 from pomona.backends import passes
-from pomona.backends.mlx.defaults import fusions
 from pomona.backends.mlx.ops.collectives import describe_groups
 from pomona.backends.mlx.preprocess import SIDECAR_KEY, PomonaMLX
 from pomona.backends.mlx.table import TABLE
@@ -34,8 +33,11 @@ class MLXPartitioner(DelegatePartitioner):
 
     def fuse(self, program: ExportedProgram) -> None:
         describe_groups(program)
-        owns_weights = self.take_over_constant_data
-        passes.fuse(program, [each for each in fusions() if owns_weights or isinstance(each, passes.RulePass)])
+        super().fuse(program)
+
+    def fusions(self) -> list[type[passes.RulePass | passes.ProgramPass]]:
+        """Constants are folded later, in each partition, once decomposed."""
+        return [kind for kind in passes.FUSIONS if kind is not passes.FoldConstantsPass]
 
     def compile_specs(self, program: ExportedProgram) -> list[CompileSpec]:
         return [CompileSpec(SIDECAR_KEY, b"1")] if self.uses_sidecar else []

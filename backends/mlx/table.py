@@ -6,6 +6,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from pomona.backends.decompositions import SHARED
+from pomona.backends.fx.operators import aten as aten
 from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.mlx.ir.graph import Graph
 from pomona.backends.private.of_torch import HigherOrderOperator

@@ -17,7 +17,7 @@ from pomona.backends.mlx.ir.values import Operand, Origin, Value, nested
 from pomona.backends.mlx.table import TABLE
 from pomona.backends.partition.refusals import Source, module_paths
 from pomona.backends.private.of_torch import OpOverload
-from pomona.backends.table import Args, Kwargs
+from pomona.backends.table import Args, Kwargs, is_seeded
 from pomona.errors import PomonaError
 
 # Index tables, masks and the like are computed at lowering, up to this many elements.
@@ -62,7 +62,7 @@ def _folded(node: Node, args: Args, kwargs: Kwargs) -> torch.Tensor | None:
     if not isinstance(op, OpOverload) or op.namespace != "aten" or not isinstance(expected, torch.Tensor):
         return None
     arrays = list(nested(arguments, Value))
-    if "empty" in op._opname or torch.Tag.nondeterministic_seeded in op.tags:
+    if "empty" in op._opname or is_seeded(op):
         return None
     if any(x.constant is None for x in arrays) or list(nested(arguments, sympy.Basic)):
         return None

@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_structure
 
 from pomona.backends.fx.effects import aliased
-from pomona.backends.fx.operators import functional, shielded
+from pomona.backends.fx.operators import aten, functional, shielded
 from pomona.backends.fx.programs import (
     STORED,
     identity,
@@ -26,9 +26,6 @@ from pomona.backends.partition.plan import Plan
 from pomona.backends.partition.prepare import Planner
 from pomona.backends.partition.state import MUTATIONS, WRITE_SIDE, mutated_tensors
 from pomona.backends.private.of_torch import FakeTensorMode, detect_fake_mode
-
-aten = torch.ops.aten
-
 
 # Or ExecuTorch drops, as dead code, a delegate whose only result is the new state.
 torch.fx.has_side_effect(executorch_call_delegate)

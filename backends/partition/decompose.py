@@ -29,7 +29,7 @@ def decompose(program: ExportedProgram, table: OperatorTable) -> ExportedProgram
     special = {op for each in (fallback.EDGE, table, fallback.TABLE) for op in each.decompositions}
     special |= table.lowerings.keys() & standard.keys()
     nodes = [node for part in graphs(program.graph_module) for node in part.graph.nodes]
-    special |= {node.target for node in nodes if str(node.target) in OPTIONAL}
+    special |= {node.target for node in nodes if str(node.target) in OPTIONAL.decompositions}
     if has_complex([node.meta.get("val") for node in nodes]):
         special |= PAIRS.decompositions.keys()
     routes = {op: functools.partial(_expand, table, op) for op in special if isinstance(op, OpOverload)}
@@ -55,7 +55,7 @@ def _sources(table: OperatorTable, op: OpOverload, args: Args, kwargs: Kwargs) -
     cannot_run = fallback.TABLE.refusal(op, args, kwargs)
     if cannot_run or not stays_outside:
         yield table.decompositions
-        yield {op: OPTIONAL[str(op)]} if str(op) in OPTIONAL else {}
+        yield {op: named} if (named := OPTIONAL.decompositions.get(str(op))) else {}
     yield standard_decompositions()
     if cannot_run:
         yield fallback.TABLE.decompositions

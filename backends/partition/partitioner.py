@@ -9,6 +9,7 @@ from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, Par
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from pomona.backends import passes
 from pomona.backends.fx.programs import constants, mutated_buffers, writers
 from pomona.backends.partition import buffers, prepare, signatures, state, unrunnable
 from pomona.backends.partition.backend import in_our_words
@@ -38,8 +39,15 @@ class DelegatePartitioner(Partitioner):
         self.exclusions = Exclusions(exclude)
         self.refusals: list[Refusal] = []
 
+    def fusions(self) -> list[type[passes.RulePass | passes.ProgramPass]]:
+        """The passes that suit the backend."""
+        return []
+
     def fuse(self, program: ExportedProgram) -> None:
-        """Run the backend's fusions, in place, on a functional program that is not yet decomposed."""
+        """Run them, in place, on a functional program that is not yet decomposed."""
+        kinds = (passes.RemoveNoOpsPass, passes.CSEPass, *self.fusions())
+        owns_weights = self.take_over_constant_data
+        passes.fuse(program, [kind() for kind in kinds if owns_weights or issubclass(kind, passes.RulePass)])
 
     def review(self, program: ExportedProgram, partitions: Partitions, reasons: dict[Node, str]) -> dict[Node, str]:
         """Refuse claimed nodes for what only the whole graph shows. It is asked again until it refuses none."""

@@ -6,19 +6,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
-from pomona.backends.fx.operators import bodies, example_arguments, functional, operator_name
+from pomona.backends.fx.operators import aten, bodies, example_arguments, functional, operator_name
 from pomona.backends.fx.programs import constants
 from pomona.backends.fx.sizes import SYMBOLIC
 from pomona.backends.fx.tags import tag_reason
 from pomona.backends.partition.refusals import Refusal
 from pomona.backends.reasons import in_body
 from pomona.backends.table import OperatorTable
-
-aten = torch.ops.aten
 
 # Checks that export leaves on sizes. They yield nothing, and go wherever their scalar goes.
 SCALAR_CHECKS = {

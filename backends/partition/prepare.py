@@ -9,7 +9,7 @@ from torch.fx import Node
 from pomona.backends import fallback
 from pomona.backends.fallback import detours, layouts, rules
 from pomona.backends.fx.operators import graphs, shielded
-from pomona.backends.fx.programs import constants
+from pomona.backends.fx.programs import constants, drop_stored
 from pomona.backends.fx.tags import do_not_delegate, is_tagged, tag_reason
 from pomona.backends.partition.decompose import decompose, standard_decompositions
 from pomona.backends.partition.exclusions import Exclusions
@@ -88,14 +88,7 @@ def _needs_expanding(node: Node, table: OperatorTable) -> bool:
 
 def drop_unused_tensors(program: ExportedProgram) -> None:
     """ExecuTorch would store a buffer that nothing reads, such as the second name of a tied one."""
-    unused = {node: name for node, name in constants(program).items() if not node.users}
-    names = {node.name for node in unused}
-    specs = program.graph_signature.input_specs
-    specs[:] = [spec for spec in specs if spec.arg.name not in names]
-    for node, name in unused.items():
-        program.graph.erase_node(node)
-        program.state_dict.pop(name, None)
-        program.constants.pop(name, None)
+    drop_stored(program, {node: name for node, name in constants(program).items() if not node.users})
     program.graph_module.recompile()
 
 

@@ -41,13 +41,9 @@ class FileState:
 
     @classmethod
     def of(cls, programs: Mapping[str, ExportedProgram], functionalize: Transform) -> "FileState":
-        state = cls()
-        if len(programs) > 1:  # A lone method's names are the file's, and `declare` finds what it writes.
-            state._survey(programs, functionalize)
-        return state
-
-    def _survey(self, programs: Mapping[str, ExportedProgram], functionalize: Transform) -> None:
-        names: dict[Hashable, str] = {}
+        state, names = cls(), dict[Hashable, str]()
+        if len(programs) < 2:  # A lone method's names are the file's, and `declare` finds what it writes.
+            return state
         for program in filter(_unsettled, programs.values()):
             for target in mutated_tensors(functionalize(program)):
                 name = f"{target}#{len(names)}" if target in names.values() else target
@@ -55,10 +51,11 @@ class FileState:
         for method, program in programs.items():
             for node, target in placeholders(program, *STORED).items():
                 if (key := identity(tensor_named(program, target))) in names:
-                    name = self._names[method][target] = names[key]
-                    if node.users and method not in self._users[name]:
-                        self._users[name].append(method)
+                    name = state._names[method][target] = names[key]
+                    if node.users and method not in state._users[name]:
+                        state._users[name].append(method)
         _require_apart(programs.values(), names)
+        return state
 
     def name(self, method: str, target: str) -> str:
         """What every method's delegates call the buffer that this method calls `target`."""

@@ -70,8 +70,7 @@ class AtenToDialectPass(ExportedProgramPassBase):
 
     def add_constant(self, name: str, tensor: torch.Tensor) -> Node:
         """From a substitution: store `tensor` in the program, and return the input that holds it."""
-        rewriter = self._top_level()
-        return rewriter.store(name, tensor)
+        return self._top_level().store(name, tensor)
 
     def add_scratch_buffer(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Node:
         """From a substitution: add a buffer of zeros that is not part of the state dict."""

@@ -15,7 +15,6 @@ from pomona.backends.fx.constants import Constants
 from pomona.backends.fx.effects import Effects, aliased, is_pure
 from pomona.backends.fx.nodes import (
     CLONES,
-    METADATA_ASSERT,
     PERMUTES,
     is_identity,
     is_tensor,
@@ -26,7 +25,7 @@ from pomona.backends.fx.nodes import (
     val,
 )
 from pomona.backends.fx.operators import DIM_ORDER_CAST, DIM_ORDER_CLONE, aten
-from pomona.backends.fx.shapes import memory_order, same_layout, same_type
+from pomona.backends.fx.shapes import inverse, memory_order, same_layout, same_type
 from pomona.backends.fx.tags import is_tagged
 from pomona.backends.private.of_executorch import EdgeOpOverload
 from pomona.backends.private.of_torch import FakeTensor, FakeTensorMode, enable_python_dispatcher
@@ -167,7 +166,7 @@ class Rewriter:
         if order == sorted(order):
             return self.contiguous_copy(node)
         dense = self.contiguous_copy(self.emit(aten.permute.default, node, order))
-        return self.emit(aten.permute.default, dense, [order.index(axis) for axis in range(len(order))])
+        return self.emit(aten.permute.default, dense, inverse(order))
 
     def replace(self, old: Node, new: Node) -> None:
         """Give the users of `old` to `new`, and erase what only `old` needed."""
@@ -192,7 +191,7 @@ class Rewriter:
             for source in sources:
                 if source.op == "placeholder":
                     self.constants.release(source)
-                elif not _is_read(source) and is_pure(source) and not is_tagged(source):
+                elif not readers(source) and is_pure(source) and not is_tagged(source):
                     pending.append(source)
 
     def discard_unused(self) -> None:
@@ -204,7 +203,3 @@ class Rewriter:
 
 def _is_output(node: Node) -> bool:
     return node.graph.output_node() in node.users
-
-
-def _is_read(node: Node) -> bool:
-    return any(op_of(user) is not METADATA_ASSERT for user in node.users)

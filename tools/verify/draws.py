@@ -12,28 +12,18 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from pomona.backends.decompositions import SHARED, draws
-from pomona.backends.fx.nodes import arguments
+from pomona.backends.fx.effects import is_draw
 from pomona.backends.fx.operators import graphs
 from pomona.backends.partition.decompose import standard_decompositions
 from pomona.backends.partition.plan import with_bodies
+from pomona.backends.table import is_seeded
 
 _PRIME = 32749  # Its square fits in 32 bits.
 
 
-def _is_seeded(op: object) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-
-
-def _is_draw(node: Node) -> bool:
-    if not _is_seeded(node.target):
-        return False
-    given = arguments(node)
-    return given.get("dropout_p") != 0 and given.get("train") is not False
-
-
 def with_fixed_draws(program: ExportedProgram) -> ExportedProgram:
     """The program with a fixed scatter of numbers in place of each draw, so that its values can be compared."""
-    used = {node.target for part in graphs(program.graph_module) for node in part.graph.nodes if _is_draw(node)}
+    used = {node.target for part in graphs(program.graph_module) for node in part.graph.nodes if is_draw(node)}
     if not used:
         return program
     serials = itertools.count(1)
@@ -45,7 +35,7 @@ def with_fixed_draws(program: ExportedProgram) -> ExportedProgram:
         return ((places * places % _PRIME * 7919 % _PRIME).float() / 2**15).view(size)
 
     table = {op: form for op, form in standard_decompositions().items() if op in used}
-    table |= {op: form for op, form in SHARED.decompositions.items() if _is_seeded(op)}
+    table |= {op: form for op, form in SHARED.decompositions.items() if is_seeded(op)}
     return program.run_decompositions(table | {torch.ops.aten.rand.default: fixed})
 
 
@@ -53,7 +43,7 @@ def drawn_outputs(program: ExportedProgram) -> list[bool]:
     """Which results may depend on a draw. If the state does, all of them may."""
     program, drawn = program.run_decompositions({}), set[Node]()
     for node in program.graph.nodes:
-        if any(map(_is_draw, with_bodies(node))) or not drawn.isdisjoint(node.all_input_nodes):
+        if any(map(is_draw, with_bodies(node))) or not drawn.isdisjoint(node.all_input_nodes):
             drawn.add(node)
     results = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
     flags = [(spec.kind == OutputKind.USER_OUTPUT, result in drawn) for spec, result in results]

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from pomona.backends.coreai.emitter import emit_function, sources_of
-from pomona.backends.coreai.ir.bindings import authoring, ir, register_should_const_folding_hook
+from pomona.backends.coreai.ir.bindings import authoring, ir, operations, register_should_const_folding_hook
 from pomona.backends.coreai.ir.graph import Graph, Shared
 from pomona.backends.coreai.ir.weights import should_fold
 from pomona.backends.coreai.shapes.caches import CacheUse, cache_uses, distinct
@@ -117,14 +117,8 @@ def _name_composites(module: ir.Module, taken: set[str]) -> None:
             name = identifier(f"{function.template_op}_{number}", taken)
             callees[str(_callee(function.sym_name.value))] = _callee(name)
             function.sym_name = ir.StringAttr.get(name)
-
-    def redirect(operation: ir.Operation) -> ir.WalkResult:
-        if operation.name == "coreai.invoke":
-            operation.attributes["callee"] = callees[str(operation.attributes["callee"])]
-        return ir.WalkResult.ADVANCE
-
-    if callees:
-        module.operation.walk(redirect)
+    for call in operations(module, "coreai.invoke") if callees else ():
+        call.attributes["callee"] = callees[str(call.attributes["callee"])]
 
 
 def _callee(name: str) -> ir.Attribute:

@@ -28,6 +28,7 @@ SELECTING = REARRANGING | {
     *("index", "index_select", "gather", "embedding", "amax", "amin", "max", "min", "sort", "topk", "cummax", "cummin"),
     *(f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)),
 }
+WITH_PLACES = {"max", "min", "sort", "topk", "cummax", "cummin"}  # Their second result is where the elements were.
 # These return elements of the operands that are named.
 MIXING = {
     "cat": ["tensors"],
@@ -89,10 +90,6 @@ def _quotient(a: Interval, b: Interval) -> Interval:
     if b.low >= 0:
         return a.over(Interval(max(b.low, 1), max(b.high, 1))).whole()
     return symmetric(a.magnitude)
-
-
-def _remainder(a: Interval, b: Interval) -> Interval:
-    return Interval(min(b.low + 1, 0), max(b.high - 1, 0))
 
 
 def _power(a: Interval, b: Interval) -> Interval:
@@ -157,7 +154,7 @@ def of_node(node: Node, known: Mapping[Node, Any], items: Mapping[str, Interval]
     found = _Operands(node, known, items).result()
     if not isinstance(fake, list | tuple):
         return _as_stored(found, fake)
-    if name_of(node) in ("max", "min", "sort", "topk", "cummax", "cummin"):
+    if name_of(node) in WITH_PLACES:
         return [_as_stored(found, fake[0]), _Operands(node, known, items).positions()]
     return [_as_stored(found, each) for each in fake]
 
@@ -218,7 +215,8 @@ class _Operands:
             exact = name == "div" and given.get("rounding_mode") is None
             return _quotient(a, b) if integral else a.over(b) if exact else a.over(b).whole()
         if name == "remainder":
-            return _remainder(ANY, self.of(values[1])) if integral else hull(self.of(values[1]), Interval(0, 0))
+            low, high = self.of(values[1])
+            return hull(Interval(low + 1, high - 1) if integral else Interval(low, high), Interval(0, 0))
         if name in ("clamp", "hardtanh"):
             x, low, high = values[:3]
             floored = self.of(x) if low is None else self.of(x).maximum(self.of(low))

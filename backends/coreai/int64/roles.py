@@ -6,28 +6,23 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import Argument
 from torch.utils._pytree import tree_leaves
 
-from pomona.backends.coreai.int64.bounds import MIXING, SELECTING, name_of
+from pomona.backends.coreai.int64.bounds import MIXING, SELECTING, WITH_PLACES, name_of
 from pomona.backends.coreai.int64.intervals import INT32
-from pomona.backends.fx.nodes import arguments
+from pomona.backends.fx.nodes import arguments, val
 from pomona.backends.fx.operators import bodies
+from pomona.backends.fx.shapes import tensors_in
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
-_WITH_PLACES = {"max", "min", "sort", "topk", "cummax", "cummin"}  # Their second result is where the elements were.
 _LOGIC = {f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "not")}
-
-
-def index_operands(node: Node) -> list[Node]:
-    """The tensors that `node` uses as indices."""
-    given = arguments(node) if name_of(node) else {}
-    return _nodes([given.get("index"), given.get("indices")])
 
 
 def serving(graph: Graph, proven: Mapping[Node, Any]) -> set[Node]:
     """`proven` has the bounds that hold whatever the inputs are."""
 
-    def is_small(argument: Any) -> bool:
+    def is_small(argument: Argument) -> bool:
         return not isinstance(argument, Node) or proven[argument].within(INT32)
 
     def toward_position(node: Node) -> list[Node]:
@@ -53,7 +48,8 @@ def serving(graph: Graph, proven: Mapping[Node, Any]) -> set[Node]:
     positions, angles, masks = [], [], []
     for node in graph.nodes:
         name = name_of(node)
-        positions += index_operands(node)
+        given = arguments(node) if name else {}
+        positions += _nodes([given.get("index"), given.get("indices")])
         if name == "_local_scalar_dense" or node.target is torch.ops.higher_order.while_loop:
             positions += node.all_input_nodes
         elif name in _COMPARISONS and len(node.all_input_nodes) == 2:
@@ -63,7 +59,7 @@ def serving(graph: Graph, proven: Mapping[Node, Any]) -> set[Node]:
         elif name in ("sin", "cos") and not _is_integral(node.args[0]):
             angles.append(node.args[0])
         elif name == "scaled_dot_product_attention":
-            masks += _nodes(arguments(node)["attn_mask"])
+            masks += _nodes(given["attn_mask"])
         elif name == "cached_attention":
             positions += _nodes(node.args[3:5])
             masks += _nodes(node.args[5])
@@ -113,7 +109,7 @@ def _carried(node: Node) -> list[Node]:
         return _nodes([arguments(node)[key] for key in MIXING[name]])
     if node.target is operator.getitem:
         source: Any = node.args[0]
-        return [] if name_of(source) in _WITH_PLACES and node.args[1] == 1 else [source]
+        return [] if name_of(source) in WITH_PLACES and node.args[1] == 1 else [source]
     return _nodes(node.args[0]) if name in SELECTING or name == "_to_copy" else []
 
 
@@ -122,17 +118,16 @@ def _int64_operands(node: Node) -> list[Node]:
     return node.all_input_nodes if wide else []
 
 
-def _is_ramp(node: Any) -> bool:
+def _is_ramp(node: Node) -> bool:
     def step(each: Node) -> list[Node]:
         return each.all_input_nodes if name_of(each) in ("add", "sub") else _carried(each)
 
     return any(name_of(each) == "arange" for each in _upstream([node], step))
 
 
-def _is_integral(node: Any) -> bool:
-    first = tree_leaves(node.meta.get("val"))[:1]
-    return not any(isinstance(each, torch.Tensor) and each.dtype.is_floating_point for each in first)
+def _is_integral(node: Argument) -> bool:
+    return not any(each.dtype.is_floating_point for each in tensors_in(val(node))[:1])
 
 
-def _nodes(arguments: Any) -> list[Node]:
+def _nodes(arguments: Argument) -> list[Node]:
     return [each for each in tree_leaves(arguments) if isinstance(each, Node)]

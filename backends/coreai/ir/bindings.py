@@ -59,3 +59,16 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 def unsigned(numbers: int | Sequence[int]) -> Raw:
     """A constant of the type that Core AI wants for strides, paddings and permutations."""
     return ops.constant(np.array(numbers, np.uint32))
+
+
+def operations(module: Module, name: str) -> list[Any]:
+    """All those of one kind, at any depth."""
+    found = []
+
+    def visit(operation: Any) -> Any:
+        if operation.name == name:
+            found.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return found

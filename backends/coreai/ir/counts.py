@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from pomona.backends.coreai.ir.bindings import ops, tensor_type
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.fx.nodes import overloads
+from pomona.backends.fx.shapes import tensors_in
 from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.private.of_torch import size_functions
 from pomona.backends.reasons import Kind, Reason
@@ -59,9 +60,8 @@ def _factors(size: object) -> list[sympy.Expr]:
 
 def counts_in(values: object, may_be_zero: bool = False) -> set[sympy.Expr]:
     """The factors from the data in the sizes of these fake tensors."""
-    sizes = (size for x in tree_leaves(values) if isinstance(x, torch.Tensor) for size in x.shape)
-    dynamic = (size for size in sizes if not isinstance(size, int))
-    return {n for size in dynamic if not (may_be_zero and statically_known_true(size >= 1)) for n in _factors(size)}
+    sizes = (size for x in tensors_in(values) for size in x.shape if not isinstance(size, int))
+    return {n for size in sizes if not (may_be_zero and statically_known_true(size >= 1)) for n in _factors(size)}
 
 
 def held(size: object) -> Any:
@@ -76,7 +76,7 @@ def size_arguments(node: Node) -> list[object]:
 
 def _vanishing(operands: object, result: object) -> set[sympy.Expr]:
     counts = counts_in(operands, may_be_zero=True)
-    return {count for x in tree_leaves(result) if isinstance(x, torch.Tensor) for count in counts - counts_in(x)}
+    return {count for x in tensors_in(result) for count in counts - counts_in(x)}
 
 
 def refusal(op: Operator, args: Args, result: object) -> str | None:

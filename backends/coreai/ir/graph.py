@@ -51,9 +51,9 @@ class Graph:
         self.arguments: list[Value] = []  # Those of the function.
         self.compute = shared.compute
         self.slices: frozenset[Node] = frozenset()  # The writes to state whose positions follow one another.
-        self.filled: dict[Node | None, Size] = {}  # How many slots of its cache each attention reads.
+        self.filled: dict[Node, Size] = {}  # How many slots of its cache each attention reads.
         self.serials = itertools.count(1)
-        self.node: Node | None = None  # The one that is being lowered.
+        self.node: Any = None  # The one that is being lowered.
         self.result: Any = None  # Its fake value.
         self.memo: dict[Any, Any] = {}  # For values that later nodes of the same region can use again.
 
@@ -154,7 +154,7 @@ class Graph:
         return joined if dtype == torch.int32 else ops.cast(joined, element_type(dtype))
 
     def reshape(self, x: Value, sizes: Sequence[Size]) -> Value:
-        if None not in x.shape and all(isinstance(size, int) for size in sizes) and x.shape == list(sizes):
+        if x.shape == list(sizes):
             return x
         shape = self.vector(sizes) if sizes else unsigned([])
         return Value(self, ops.ReshapeOp(x.ir, shape, results=[tensor_type(sizes, x.dtype)]).result, x.dtype)
@@ -187,7 +187,7 @@ class Graph:
 
     def broadcast(self, x: Value, sizes: Sequence[Size]) -> Value:
         x = self.with_rank(x, len(sizes))
-        if None not in x.shape and all(isinstance(size, int) for size in sizes) and x.shape == list(sizes):
+        if x.shape == list(sizes):
             return x
         shape = self.vector(sizes, torch.uint32)
         static = [have if have not in (None, 1) else size for have, size in zip(x.shape, sizes, strict=True)]
@@ -215,7 +215,7 @@ class Graph:
         joined = [self.retype(part, known) for part in parts]
         return Value(self, ops.concat(dim, [part.ir for part in joined]), parts[0].dtype) if parts[1:] else parts[0]
 
-    def pad(self, x: Value, widths: Sequence[tuple[Size, Size]], fill: float = 0, mode: str = "constant") -> Value:
+    def pad(self, x: Value, widths: Sequence[tuple[Size, Size]], fill: float = 0) -> Value:
         """Add (before, after) elements to each of the last dimensions."""
         widths = [(0, 0)] * (x.ndim - len(widths)) + list(widths)
         flat = [width for pair in widths for width in pair]
@@ -223,7 +223,7 @@ class Graph:
             return x
         shape = [size and size + before + after for size, (before, after) in zip(x.shape, widths, strict=True)]
         operands = x.ir, self.vector(flat, torch.uint32), self.operand(fill, x.dtype).ir
-        kind = ir.Attribute.parse(f"#coreai.padding_mode<{mode}>")
+        kind = ir.Attribute.parse("#coreai.padding_mode<constant>")
         return Value(self, ops.PadOp(*operands, kind, results=[tensor_type(shape, x.dtype)]).result, x.dtype)
 
     def arange(self, count: Size) -> Value:

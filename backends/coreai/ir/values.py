@@ -28,7 +28,6 @@ class Value:
         self.is_literal = False  # Whether it is a number that is known at lowering.
         self.from_shapes = False  # Whether it is an integer or a bool of rank 0 that follows from shapes alone.
         self.sizes: list[Any] = self.shape  # With sympy expressions for the dynamic ones, where those are known.
-        self.exported: list[Any] = self.shape  # The sizes as export saw them, before a variant fixed any.
         self.bounds: Interval | None = None  # What its elements are proven to lie in.
         self.source: int | str | None = None  # The input or state whose elements, all of them, it rearranges.
         self.stored: torch.Tensor | None = None  # Its contents, if it is a weight.

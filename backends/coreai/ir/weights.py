@@ -14,10 +14,12 @@ from pomona.backends.coreai.ir.bindings import (
     element_type,
     ir,
     narrowed,
+    operations,
     ops,
     tensor_type,
     to_numpy,
 )
+from pomona.backends.fx.programs import identity
 
 _SMALL = 64  # Elements. The compiler can see into a plain attribute, but it has to copy one.
 _MOST_FOLDED = 4096  # Elements.
@@ -42,7 +44,7 @@ class Weights:
     def attribute(self, tensor: torch.Tensor) -> Attribute:
         if tensor.numel() <= _SMALL or tensor.dtype == torch.bool:
             return ops.create_constant_attr(to_numpy(tensor), element_type(tensor.dtype))
-        place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        place = identity(tensor)
         if place not in self._by_place:  # Holding the tensor keeps its address from being used again.
             self._by_place[place] = self._resource(to_numpy(tensor), tensor_type(tensor.shape, tensor.dtype)), tensor
         return self._by_place[place][0]
@@ -63,7 +65,7 @@ class Weights:
         """Store a weight transposed if that is the only way it is read. Or Core AI transposes it in every call."""
         tensors = dict(self._by_place.values())
         constants = defaultdict(list)
-        for constant in _constants(module):
+        for constant in operations(module, "coreai.constant"):
             if constant.attributes["value"] in tensors:
                 constants[constant.attributes["value"]].append(constant.result)
         for attribute, results in constants.items():
@@ -80,7 +82,7 @@ class Weights:
     def rename_folded(self, module: Module) -> None:
         """The compiler names the constants that it makes by a hash that differs in every process."""
         renamed: dict[Attribute, Attribute] = {}
-        for constant in _constants(module):
+        for constant in operations(module, "coreai.constant"):
             if str(value := constant.attributes["value"]).startswith("dense_resource<resource_"):
                 if value not in renamed:
                     renamed[value] = self._resource(_contents(value), constant.result.type)
@@ -102,18 +104,6 @@ def should_fold(operation: Any) -> bool:
     """Left to itself, the compiler stores a converted weight in its wider type, beside the weight."""
     shapes = [getattr(result.type, "shape", ()) for result in operation.results]
     return operation.name in _SAME_BYTES or all(math.prod(shape) <= _MOST_FOLDED for shape in shapes)
-
-
-def _constants(module: Module) -> list[Any]:
-    found = []
-
-    def visit(operation: Any) -> Any:
-        if operation.name == "coreai.constant":
-            found.append(operation)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(visit)
-    return found
 
 
 def _permutation(operation: Any) -> tuple[int, ...] | None:

@@ -12,7 +12,7 @@ from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.sums import Axes, is_long_product
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.neural_engine.layouts import along, permute, reshape, swapped
-from pomona.backends.coreai.ops.attention import causal_mask, filled_part, rotation, without_dead_rows
+from pomona.backends.coreai.ops.attention import causal_mask, filled_part, rotated, rotation, without_dead_rows
 from pomona.backends.coreai.ops.compression import lut_to_dense
 from pomona.backends.coreai.table import aten, for_neural_engine
 from pomona.backends.decompositions.registry import each_axis
@@ -86,11 +86,8 @@ def layer_norm(
 
 @for_neural_engine(ROPE_AT)
 def rope_at(g: Graph, x: Value, positions: Value, inv_freq: Value, scale: float) -> Value:
-    half, features = inv_freq.shape[0], swapped(x)
-    cos, sin = map(g.transpose, rotation(g, positions, inv_freq, scale, x.dtype))
-    first, second = (g.slice(features, 2, start, half) for start in (0, half))
-    rest = [g.slice(features, 2, 2 * half, x.shape[-1] - 2 * half)] if x.shape[-1] > 2 * half else []
-    return swapped(g.concat([first * cos - second * sin, second * cos + first * sin, *rest], 2))
+    features, (cos, sin) = swapped(x), map(g.transpose, rotation(g, positions, inv_freq, scale, x.dtype))
+    return swapped(rotated(g, features, cos, sin, 2, inv_freq.shape[0]))
 
 
 def _finite(g: Graph, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:

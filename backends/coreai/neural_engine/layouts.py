@@ -17,6 +17,7 @@ from pomona.backends.coreai import ops  # noqa: F401  Fills the table that this 
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.table import TABLE, aten, for_neural_engine
+from pomona.backends.fx.shapes import inverse
 from pomona.backends.table import Operator
 
 HIGHEST_RANK = 5
@@ -25,10 +26,6 @@ HIGHEST_RANK = 5
 def beneath(x: Value) -> tuple[Value, list[int]]:
     """The tensor that `x` is a permutation of, and that permutation."""
     return x.g.memo.get(("beneath", x.raw), (x, list(range(x.ndim))))
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
 
 
 @for_neural_engine(aten.permute.default)
@@ -75,7 +72,7 @@ def reshape(g: Graph, x: Value, shape: Sequence[int]) -> Value:
     for axis in (axis for axis, size in enumerate(shape) if size == 1):
         places[axis] = units.pop(0) if units else places.get(axis - 1, -1)
     layout = sorted(range(len(shape)), key=lambda axis: (places[axis], axis))
-    return permute(g, g.reshape(stored, [shape[axis] for axis in layout]), _inverse(layout))
+    return permute(g, g.reshape(stored, [shape[axis] for axis in layout]), inverse(layout))
 
 
 def _runs(before: Sequence[int], after: Sequence[int]) -> list[list[list[int]]]:
@@ -125,7 +122,7 @@ def split(g: Graph, x: Value, sizes: Sequence[int], dim: int = 0) -> list[Value 
 @for_neural_engine(aten.cat.default)
 def cat(g: Graph, tensors: Sequence[Value], dim: int = 0) -> Value:
     order = beneath(tensors[0])[1]
-    parts = [permute(g, each, _inverse(order)).to(g.dtype) for each in tensors]
+    parts = [permute(g, each, inverse(order)).to(g.dtype) for each in tensors]
     return permute(g, g.concat(parts, order[dim]), order)
 
 
@@ -140,7 +137,7 @@ def elementwise(op: Operator, g: Graph, *args: object, **kwargs: object) -> Valu
             return x
         lifted = reshape(g, x, [1] * (len(shape) - x.ndim) + x.shape)
         lifted.stored = x.stored
-        return permute(g, lifted, _inverse(orders[0]))
+        return permute(g, lifted, inverse(orders[0]))
 
     args, kwargs = tree_map_only(Value, stored, (args, kwargs))
     return permute(g, TABLE.lowerings[op].emit(g, *args, **kwargs).to(g.dtype), orders[0])

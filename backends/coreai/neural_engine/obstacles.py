@@ -4,12 +4,12 @@ from collections.abc import Collection
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from pomona.backends.coreai.int64.bounds import name_of
 from pomona.backends.coreai.neural_engine.layouts import HIGHEST_RANK
 from pomona.backends.fx.nodes import PERMUTES, RESHAPES, op_of, val
 from pomona.backends.fx.operators import bodies, operator_name
+from pomona.backends.fx.shapes import tensors_in
 from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.reasons import Kind, Reason
 
@@ -21,7 +21,7 @@ _BLOCKWISE = {"torchao.dequantize_affine.default", "coreai.constexpr_blockwise_s
 
 def obstacle(node: Node, listed: Collection[str]) -> Reason | None:
     """`listed` names the dynamic sizes that have static functions. Integers, as of masks and lookups, pass."""
-    fakes = [x for x in tree_leaves([val(each) for each in (node, *node.all_input_nodes)]) if torch.is_tensor(x)]
+    fakes = tensors_in([val(each) for each in (node, *node.all_input_nodes)])
     symbols = {str(each) for x in fakes for size in x.shape for each in getattr(to_sympy(size), "free_symbols", ())}
     if bodies(node):
         return Reason(Kind.NOT_NEURAL, "the Neural Engine has no branches or loops")
@@ -33,11 +33,8 @@ def obstacle(node: Node, listed: Collection[str]) -> Reason | None:
     computed = fakes[:1] if name_of(node) == "rope_at" else fakes
     if wide := [x.dtype for x in computed if x.dtype.is_floating_point and x.dtype != torch.float16]:
         return Reason(Kind.NOT_HALF, f"the Neural Engine has no {str(wide[0]).removeprefix('torch.')}")
-    if (
-        any(x.ndim > HIGHEST_RANK for x in fakes)
-        and op_of(node) not in RESHAPES | PERMUTES
-        and name_of(node) != "clone"
-    ):
+    only_moves = op_of(node) in RESHAPES | PERMUTES or name_of(node) == "clone"
+    if not only_moves and any(x.ndim > HIGHEST_RANK for x in fakes):
         return Reason(Kind.NOT_NEURAL, f"the Neural Engine takes a rank of at most {HIGHEST_RANK}")
     if operator_name(node.target) in _BLOCKWISE:
         return Reason(Kind.NOT_PALETTE, "the Neural Engine's compiler fails on block-wise weights")

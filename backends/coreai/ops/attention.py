@@ -176,20 +176,19 @@ def rotation(g: Graph, positions: Value, inv_freq: Value, scale: float, dtype: t
     return g.memo[key]
 
 
+def rotated(g: Graph, x: Value, cos: Value, sin: Value, axis: int, half: int) -> Value:
+    """Rotate-half along `axis`. Features past those that have an angle pass through."""
+    first, second = g.slice(x, axis, 0, half), g.slice(x, axis, half, half)
+    rest = [g.slice(x, axis, 2 * half, x.shape[axis] - 2 * half)] if x.shape[axis] > 2 * half else []
+    return g.concat([first * cos - second * sin, second * cos + first * sin, *rest], axis)
+
+
 @lowering(ROPE_AT, when=_static_width)
 def rope_at(g: Graph, x: Value, positions: Value, inv_freq: Value, scale: float) -> Value:
-    half = inv_freq.shape[0]
-
     def body(given: Value, cos: Value, sin: Value) -> Value:
-        first, second = g.slice(given, -1, 0, half), g.slice(given, -1, half, half)
-        rest = [g.slice(given, -1, 2 * half, x.shape[-1] - 2 * half)] if x.shape[-1] > 2 * half else []
-        return g.retype(g.concat([first * cos - second * sin, second * cos + first * sin, *rest], -1), given.shape)
+        return g.retype(rotated(g, given, cos, sin, -1, inv_freq.shape[0]), given.shape)
 
     # The composite's own scale and base serve only where it is given no cosines and sines.
-    attributes = {"scale": 1.0, "base": 1e4, "dims": 2 * half, "interleaved": False}
-    return g.composite(
-        "rope",
-        dict(zip(("input", "cos", "sin"), (x, *rotation(g, positions, inv_freq, scale, x.dtype)), strict=True)),
-        attributes,
-        body,
-    )
+    attributes = {"scale": 1.0, "base": 1e4, "dims": 2 * inv_freq.shape[0], "interleaved": False}
+    cos, sin = rotation(g, positions, inv_freq, scale, x.dtype)
+    return g.composite("rope", {"input": x, "cos": cos, "sin": sin}, attributes, body)

@@ -4,6 +4,7 @@ import contextlib
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import starmap
 from typing import Any, TypeAlias
 
@@ -142,18 +143,19 @@ def _loop(
     return _collect(g, results, forms)
 
 
+def _turn(g: Graph, body: GraphModule, extra: Sequence[Operand], carried: list[Form], *values: Value) -> list[Value]:
+    results = run_body(g, body, [*values, *extra])
+    _check_range(g, results[: len(carried)], carried)
+    return results
+
+
 @lowering(higher_order.while_loop, when=_carries_tensors)
 def while_loop(
     g: Graph, test: GraphModule, body: GraphModule, carried: Sequence[Value], extra: Sequence[Operand]
 ) -> list[Value]:
     forms = _forms(g)
-
-    def take_turn(*values: Value) -> list[Value]:
-        results = run_body(g, body, [*values, *extra])
-        _check_range(g, results, forms)
-        return results
-
     _check_range(g, carried, forms)
+    take_turn = partial(_turn, g, body, extra, forms)
     return _loop(g, lambda *values: run_body(g, test, [*values, *extra])[0], take_turn, carried, forms)
 
 
@@ -203,15 +205,9 @@ def scan(
     g: Graph, body: GraphModule, initial: Sequence[Value], inputs: Sequence[Value], extra: Sequence[Operand]
 ) -> list[Value]:
     held, forms = len(initial), _forms(g)
-
-    def step(*values: Value) -> list[Value]:
-        results = run_body(g, body, [*values, *extra])
-        _check_range(g, results[:held], forms[:held])
-        return results
-
     _check_range(g, initial, forms[:held])
     rows = [(list(map(g.scalars.value, shape)), dtype) for shape, dtype in forms[held:]]
-    return _scan(g, step, initial, inputs, rows)
+    return _scan(g, partial(_turn, g, body, extra, forms[:held]), initial, inputs, rows)
 
 
 @lowering(GATED_DELTA)

@@ -50,13 +50,9 @@ def promoted(g: Graph, a: Operand, b: Operand) -> list[Value]:
     return [g.operand(each, dtype) for each in (a, b)]
 
 
-def _is_one(number: Operand) -> bool:
-    return not isinstance(number, Value) and number == 1
-
-
 @lowering(aten.add.Tensor, aten.add.Scalar)
 def add(g: Graph, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
-    if not _is_one(alpha):
+    if alpha != 1:
         a, b, alpha = (g.operand(each, wide(g.dtype)) for each in (a, b, alpha))
         return a + b * alpha
     return operator.add(*operands(g, a, b))
@@ -64,7 +60,7 @@ def add(g: Graph, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
 
 @lowering(aten.sub.Tensor, aten.sub.Scalar)
 def sub(g: Graph, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
-    return operator.sub(*operands(g, a, b)) if _is_one(alpha) else add(g, a, b, -alpha)
+    return operator.sub(*operands(g, a, b)) if alpha == 1 else add(g, a, b, -alpha)
 
 
 @lowering(aten.mul.Tensor, aten.mul.Scalar)
@@ -175,9 +171,7 @@ def leaky_relu(g: Graph, x: Value, negative_slope: float = 0.01) -> Value:
     return g.where(x > 0, x, mul(g, x, negative_slope))
 
 
-@lowering(aten.neg.default)
-def neg(g: Graph, x: Value) -> Value:
-    return -x
+lowering(aten.neg.default)(lambda g, x: -x)
 
 
 @lowering(aten.abs.default)

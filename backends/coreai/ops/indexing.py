@@ -12,6 +12,7 @@ from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Operand, Size, Value
 from pomona.backends.coreai.table import TABLE, aten, lowering
 from pomona.backends.decompositions.gathers import is_mask, is_one_scatter
+from pomona.backends.fx.shapes import inverse
 from pomona.backends.reasons import Kind, Reason
 
 _MODES = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
@@ -190,7 +191,7 @@ def index_put(g: Graph, x: Value, indices: Sequence[Value | None], values: Value
     result = _put(g, merged, dim, index, values, "add" if accumulate else "update")
     if result.ndim != x.ndim:
         result = g.reshape(result, [g.size(x, each) for each in order])
-    return g.permute(result, [order.index(each) for each in range(x.ndim)])
+    return g.permute(result, inverse(order))
 
 
 TABLE.sized_by_data.add(aten.index.Tensor)

@@ -48,11 +48,11 @@ def linear(g: Graph, x: Value, weight: Value, bias: Value | None = None) -> Valu
 @lowering(aten.addmm.default, empty=True)
 def addmm(g: Graph, bias: Value, a: Value, b: Value, beta: Operand = 1, alpha: Operand = 1) -> Value:
     def scaled(x: Value, factor: Operand) -> Value:
-        return x if not isinstance(factor, Value) and factor == 1 else x * factor
+        return x if factor == 1 else x * factor
 
     product = scaled(matmul(g, a, b), alpha)
     # With a beta of 0 even a NaN in the bias is ignored.
-    return product if not isinstance(beta, Value) and beta == 0 else product + scaled(bias, beta)
+    return product if beta == 0 else product + scaled(bias, beta)
 
 
 @lowering(GATHER_MM)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeAlias
 
 import torch
@@ -21,6 +22,10 @@ def _normalized(x: Value, axes: Axes, eps: float) -> Value:
     wide = x.to(torch.float32)
     centered = wide - axes.mean(wide)
     return centered * (axes.mean(centered * centered) + float(eps)).map(ops.rsqrt)
+
+
+def _affine_norm(axes: Axes, eps: float, x: Value, scale: Value, shift: Value) -> Value:
+    return (_normalized(x, axes, eps) * scale + shift).to(x.dtype)
 
 
 def _or_filled(g: Graph, given: Affine, x: Value, fill: int, shape: Sequence[int] = ()) -> Value:
@@ -43,12 +48,10 @@ def layer_norm(
     cudnn: bool = True,
 ) -> Value:
     axes = Axes.of(x, range(-len(shape), 0))
-
-    def body(given: Value, scale: Value, shift: Value) -> Value:
-        return (_normalized(given, axes, eps) * scale + shift).to(given.dtype)
-
     inputs = {"input": x, "gamma": _or_filled(g, weight, x, 1, shape), "beta": _or_filled(g, bias, x, 0, shape)}
-    return g.composite("layer_norm", inputs, {"eps": float(eps), "axes": list(axes.most)}, body)
+    return g.composite(
+        "layer_norm", inputs, {"eps": float(eps), "axes": list(axes.most)}, partial(_affine_norm, axes, eps)
+    )
 
 
 def _last_axis(x: Tensor, normalized_shape: Sequence[int], *rest: object, **options: object) -> str | None:
@@ -100,12 +103,9 @@ def _own_statistics(
 @lowering(aten.instance_norm.default, when=_own_statistics)
 def instance_norm(g: Graph, x: Value, weight: Affine, bias: Affine, *options: float) -> Value:
     axes, eps = Axes.of(x, range(2, x.ndim)), float(options[4])
-
-    def body(given: Value, scale: Value, shift: Value) -> Value:
-        return (_normalized(given, axes, eps) * scale + shift).to(given.dtype)
-
     scale, shift = (g.unsqueeze(_or_filled(g, *pair), *range(1, x.ndim - 1)) for pair in ((weight, x, 1), (bias, x, 0)))
-    return g.composite("instance_norm", {"input": x, "gamma": scale, "beta": shift}, {"eps": eps}, body)
+    inputs = {"input": x, "gamma": scale, "beta": shift}
+    return g.composite("instance_norm", inputs, {"eps": eps}, partial(_affine_norm, axes, eps))
 
 
 @lowering(aten._native_batch_norm_legit_no_training.default, when=_static_channels)
@@ -114,8 +114,5 @@ def batch_norm(
 ) -> tuple[Value, None, None]:
     affine = _or_filled(g, weight, x, 1), _or_filled(g, bias, x, 0)
     x = x.to(torch.float32) if x.dtype == torch.bfloat16 else x  # The composite widens only float16 by itself.
-    return (
-        resolve(g, aten._native_batch_norm_legit_no_training.default, x, *affine, mean, var, 0.0, float(eps)),
-        None,
-        None,
-    )
+    result = resolve(g, aten._native_batch_norm_legit_no_training.default, x, *affine, mean, var, 0.0, float(eps))
+    return result, None, None

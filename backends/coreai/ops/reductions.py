@@ -69,7 +69,7 @@ def amin(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
 @lowering(aten.any.default, aten.any.dim, aten.any.dims)
 def any_true(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     x = x.to(torch.bool)
-    return x if dim is not None and not isinstance(dim, int) and not dim else reduce(g, ops.any_, x, dim, keepdim)
+    return x if dim in ([], ()) else reduce(g, ops.any_, x, dim, keepdim)
 
 
 def _reversed_order(x: Value) -> Value:

@@ -12,6 +12,7 @@ from pomona.backends.coreai.ir.values import Operand, Size, Value, larger, small
 from pomona.backends.coreai.ops.indexing import take
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import aten, is_static, lowering
+from pomona.backends.fx.nodes import operand, val
 from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.reasons import Kind, Reason
 
@@ -40,18 +41,12 @@ def view(g: Graph, x: Value, size: Sequence[Size]) -> Value:
 @lowering(aten.squeeze.dim, aten.squeeze.dims)
 def squeeze(g: Graph, x: Value, dim: int | Sequence[int]) -> Value:
     # A dynamic dimension stays, even in a variant that makes it 1: export has already fixed the rank.
-    dims = [dim] if isinstance(dim, int) else dim
-    return g.squeeze(x, *(each for each in dims if x.ndim and to_sympy(x.exported[each]) == 1))
+    dims, exported = [dim] if isinstance(dim, int) else dim, val(operand(g.node)).shape
+    return g.squeeze(x, *(each for each in dims if x.ndim and to_sympy(exported[each]) == 1))
 
 
-@lowering(aten.unsqueeze.default)
-def unsqueeze(g: Graph, x: Value, dim: int) -> Value:
-    return g.unsqueeze(x, dim)
-
-
-@lowering(aten.permute.default)
-def permute(g: Graph, x: Value, dims: Sequence[int]) -> Value:
-    return g.permute(x, dims)
+lowering(aten.unsqueeze.default)(Graph.unsqueeze)
+lowering(aten.permute.default)(Graph.permute)
 
 
 @lowering(aten.expand.default)

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pomona.backends.coreai.int64.bounds import name_of
 from pomona.backends.coreai.shapes.extents import find_extents
 from pomona.backends.coreai.shapes.variants import Boundary, Shapes
-from pomona.backends.fx.nodes import arguments, is_tensor, keeps_order, operand, val
+from pomona.backends.fx.nodes import INDEX_DTYPES, arguments, base_of, is_tensor, keeps_order, operand, val
 from pomona.backends.fx.shapes import is_one, same_size
 from pomona.backends.fx.sizes import to_sympy
 from pomona.compile_specs.coreai_manifest import Extent
@@ -82,15 +81,10 @@ def _writes(graph: Graph, sources: Mapping[Node, int | str]) -> dict[Node, Node]
             continue
         indices = enumerate(given["indices"]) if "indices" in given else [(given["dim"], given["index"])]
         (dim, index), *others = ((dim, index) for dim, index in indices if index is not None)
-        base = node
-        while base.op == "call_function" and base.args and is_tensor(base.args[0]):
-            base = operand(base)
-        if others or val(index).ndim > 1 or not val(node).ndim or not isinstance(sources.get(base), str):
+        if others or val(index).ndim > 1 or not val(node).ndim or not isinstance(sources.get(base_of(node)), str):
             continue
         while index.op == "call_function" and keeps_order(index):
             index = operand(index)
-        if val(index).dtype in (torch.int32, torch.int64) and statically_known_true(
-            val(index).numel() <= val(node).shape[dim]
-        ):
+        if val(index).dtype in INDEX_DTYPES and statically_known_true(val(index).numel() <= val(node).shape[dim]):
             found[node] = index
     return found

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from pomona.backends.coreai.int64.bounds import SELECTING, name_of
 from pomona.backends.fx.fused_ops import CACHED_ATTENTION
-from pomona.backends.fx.nodes import arguments, is_tensor, val
+from pomona.backends.fx.nodes import INDEX_DTYPES, arguments, is_tensor, val
 from pomona.compile_specs.coreai_manifest import Extent
 from pomona.compile_specs.expressions import Expression
 
@@ -28,12 +28,7 @@ def find_extents(
         given = arguments(node)
         source, beyond = _largest(given["last"]) or (None, 0)
         slots = val(given["k"]).shape[-2]
-        if (
-            isinstance(slots, int)
-            and source is not None
-            and source in sources
-            and (offset := on_host(beyond + 1)) is not None
-        ):
+        if isinstance(slots, int) and source and source in sources and (offset := on_host(beyond + 1)) is not None:
             found[node] = Extent(sources[source], offset, slots)
     return found
 
@@ -42,7 +37,7 @@ def _largest(node: Node | Number) -> Reach | None:
     """No element of `node` is larger, provided that the input or buffer has no negative one."""
     if not isinstance(node, Node) or not is_tensor(node):
         return None, val(node) if isinstance(node, Node) else node
-    if val(node).dtype not in (torch.int32, torch.int64):
+    if val(node).dtype not in INDEX_DTYPES:
         return None
     if node.op == "placeholder":
         return node, 0

@@ -7,11 +7,11 @@ from typing import TypeAlias
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_leaves
 
 from pomona.backends.coreai.ir.bindings import INT32_MAX
 from pomona.backends.fx.nodes import val
 from pomona.backends.fx.programs import user_inputs
+from pomona.backends.fx.shapes import tensors_in
 from pomona.backends.fx.sizes import to_expression, to_sympy
 from pomona.backends.partition.prepare import every_call
 from pomona.backends.partition.signatures import partition_signature
@@ -86,10 +86,8 @@ class Boundary:
         return [[index, axis, int(size.subs(fixed))] for index, axis, size in known]
 
     def _emptying(self, fixed: Fixed) -> list[Shapes]:
-        fakes = tree_leaves(
-            [node.meta.get("val") for node in [*user_inputs(self._program), *every_call(self._program)]]
-        )
-        sizes = {to_sympy(size) for fake in fakes if isinstance(fake, torch.Tensor) for size in fake.shape}
+        fakes = tensors_in([val(node) for node in [*user_inputs(self._program), *every_call(self._program)]])
+        sizes = {to_sympy(size) for fake in fakes for size in fake.shape}
         sizes = {size.subs(fixed) for size in sizes if isinstance(size, sympy.Basic)}
         free = {symbol for *_, size in self.dynamic if len(size.free_symbols) == 1 for symbol in size.free_symbols}
         found = []

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from pomona.backends.fx.shapes import inverse
 from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.mlx.ir.builder import Builder
 from pomona.backends.mlx.ir.values import Leaf, Operand, Shape, Size, Value
@@ -44,10 +45,6 @@ def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
 
 def replaced(items: Sequence[Leaf], axis: int, item: Leaf) -> tuple[Leaf, ...]:
     return (*items[:axis], item, *items[axis + 1 :])
-
-
-def inverse(axes: Sequence[int]) -> list[int]:
-    return sorted(range(len(axes)), key=axes.__getitem__)
 
 
 class Graph(Builder):

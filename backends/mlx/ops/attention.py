@@ -8,12 +8,12 @@ from pomona.backends.fx.fused_ops import CACHED_ATTENTION, ROPE, ROPE_AT
 from pomona.backends.mlx.ir.graph import Graph, broadcast_shapes, floor_div, numel
 from pomona.backends.mlx.ir.values import Shape, Size, Value
 from pomona.backends.mlx.ops.indexing import within
-from pomona.backends.mlx.table import lowering
+from pomona.backends.mlx.table import aten, lowering
 from pomona.backends.reasons import Kind
 from pomona.backends.table import Unsupported
 
 
-@lowering(torch.ops.aten.scaled_dot_product_attention.default)
+@lowering(aten.scaled_dot_product_attention.default)
 def attention(
     g: Graph,
     query: Value,

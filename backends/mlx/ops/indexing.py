@@ -6,15 +6,14 @@ from collections.abc import Sequence
 import torch
 
 from pomona.backends.decompositions.gathers import is_mask, is_one_scatter
+from pomona.backends.fx.shapes import inverse
 from pomona.backends.mlx.ir.dtypes import widened
-from pomona.backends.mlx.ir.graph import Graph, broadcast_shapes, inverse, numel, replaced
+from pomona.backends.mlx.ir.graph import Graph, broadcast_shapes, numel, replaced
 from pomona.backends.mlx.ir.values import Number, Operand, Size, Value
 from pomona.backends.mlx.ops.quantized import quantized_rows
 from pomona.backends.mlx.ops.reductions import order_of
-from pomona.backends.mlx.table import lowering
+from pomona.backends.mlx.table import aten, lowering
 from pomona.backends.table import Unsupported
-
-aten = torch.ops.aten
 
 Indices = Sequence[Value | None]
 

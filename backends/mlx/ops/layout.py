@@ -12,9 +12,7 @@ from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.mlx.ir.dtypes import common_type
 from pomona.backends.mlx.ir.graph import Graph, floor_div, larger, numel, replaced, smaller
 from pomona.backends.mlx.ir.values import Number, Size, Value
-from pomona.backends.mlx.table import lowering
-
-aten = torch.ops.aten
+from pomona.backends.mlx.table import aten, lowering
 
 _TO_THE_END = 2**62
 

@@ -8,9 +8,7 @@ from pomona.backends.mlx.ir.dtypes import wide, widened
 from pomona.backends.mlx.ir.graph import Graph, numel
 from pomona.backends.mlx.ir.values import Size, Value
 from pomona.backends.mlx.ops.reductions import mean
-from pomona.backends.mlx.table import lowering
-
-aten = torch.ops.aten
+from pomona.backends.mlx.table import aten, lowering
 
 
 def _normalized(

@@ -11,10 +11,8 @@ from pomona.backends.mlx.ir.graph import Graph, floor_div
 from pomona.backends.mlx.ir.values import Number, Value
 from pomona.backends.mlx.ops.indexing import checked, limits
 from pomona.backends.mlx.ops.quantized import quantized_product
-from pomona.backends.mlx.table import lowering
+from pomona.backends.mlx.table import aten, lowering
 from pomona.backends.table import Unsupported
-
-aten = torch.ops.aten
 
 
 @lowering(aten.mm.default, aten.bmm.default, aten.matmul.default)
@@ -58,7 +56,7 @@ def gather_mm(g: Graph, x: Value, weights: Value, chosen: Value) -> Value:
     return g.emit("gather_mm", x, weights, chosen, dtype=x.dtype, shape=shape)
 
 
-@lowering(torch.ops.aten.convolution.default)
+@lowering(aten.convolution.default)
 def convolution(
     g: Graph,
     x: Value,
@@ -75,11 +73,10 @@ def convolution(
     if not x.dtype.is_floating_point:
         raise Unsupported("MLX convolves only floats")
     if rank == 3 and groups != 1:  # Metal has no such kernel.
-        outputs = floor_div(weight.shape[1] * groups if transposed else weight.shape[0], groups)
         parts = zip(_split(g, x, 1, groups), _split(g, weight, 0, groups), strict=True)
         ys = [convolution(g, a, b, None, stride, padding, dilation, transposed, output_padding, 1) for a, b in parts]
         y = g.concatenate(ys, 1)
-        return y if bias is None else y + g.reshape(bias, (outputs * groups, 1, 1, 1))
+        return y if bias is None else y + g.reshape(bias, (*bias.shape, 1, 1, 1))
 
     stride, low, dilation, extra = (each_axis(each, rank) for each in (stride, padding, dilation, output_padding))
     reach = [step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)]

@@ -10,9 +10,7 @@ from pomona.backends.decompositions.registry import Dims, axes_of
 from pomona.backends.mlx.ir.dtypes import floating, wide, widened
 from pomona.backends.mlx.ir.graph import Graph, numel, replaced
 from pomona.backends.mlx.ir.values import Size, Value
-from pomona.backends.mlx.table import lowering
-
-aten = torch.ops.aten
+from pomona.backends.mlx.table import aten, lowering
 
 
 def _accumulator(g: Graph, x: Value, dtype: torch.dtype | None) -> Value:
@@ -47,9 +45,7 @@ def lowest(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False) -> Value
 
 @lowering(aten.any.default, aten.any.dim, aten.any.dims)
 def any_of(g: Graph, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
-    axes = (
-        [] if dim is not None and not isinstance(dim, int) and not dim else axes_of(x.ndim, dim)
-    )  # Here, none means none.
+    axes = [] if dim in ([], ()) else axes_of(x.ndim, dim)  # Here, none means none.
     return g.reduce("any", g.cast(x, torch.bool), axes, keepdim)
 
 

@@ -9,11 +9,9 @@ import torch
 
 from pomona.backends.mlx.ir.graph import Graph, floor_div, numel
 from pomona.backends.mlx.ir.values import Number, Value
-from pomona.backends.mlx.table import lowering
+from pomona.backends.mlx.table import aten, lowering
 from pomona.backends.private.of_torch import size_functions as functions
 from pomona.backends.table import Operator
-
-aten = torch.ops.aten
 
 
 def _truth(x: Number) -> sympy.Basic:

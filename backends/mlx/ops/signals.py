@@ -5,11 +5,10 @@ import torch
 from pomona.backends.fx.fused_ops import AS_COMPLEX, FFT
 from pomona.backends.mlx.ir.graph import Graph
 from pomona.backends.mlx.ir.values import Size, Value
-from pomona.backends.mlx.table import TABLE, lowering
+from pomona.backends.mlx.table import TABLE, aten, lowering
 from pomona.backends.reasons import Kind
 from pomona.backends.table import Unsupported
 
-aten = torch.ops.aten
 TABLE.takes_complex.update([aten.view_as_real.default, AS_COMPLEX])
 
 

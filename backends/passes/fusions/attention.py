@@ -9,26 +9,26 @@ from pomona.backends.fx.nodes import (
     CASTS,
     EXPANDS,
     PERMUTES,
+    PRODUCTS,
     RESHAPES,
     SDPA,
     SLICES,
     TRANSPOSES,
-    arguments,
     aten,
     is_identity,
+    on_last_axis,
     op_of,
     operand,
     overloads,
     permutation,
     val,
 )
-from pomona.backends.fx.shapes import is_last_axis, same_shape
+from pomona.backends.fx.shapes import same_shape
 from pomona.backends.passes.cleanup.casts import is_lossless, is_widening
 from pomona.backends.passes.engine import RulePass
 from pomona.backends.passes.patterns import Call, Match, Number, Tensor, fusion
 from pomona.backends.passes.rewriter import Rewriter
 
-PRODUCTS = overloads("matmul", "bmm")
 WHERE = overloads("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
 _MASKED_FILL = overloads("masked_fill.Scalar", "masked_fill.Tensor")
 _REARRANGING = EXPANDS | PERMUTES | RESHAPES | SLICES | TRANSPOSES
@@ -48,11 +48,7 @@ _MASKED = (
     | Call(WHERE, Tensor("shown"), _SCALED, Number("fill"))
     | _SCALED
 )
-_SOFTMAX = Call(
-    overloads("softmax.int", "_softmax"),
-    _MASKED | Call(CASTS, _MASKED),
-    where=lambda node: is_last_axis(arguments(node)["dim"], val(node)),
-)
+_SOFTMAX = Call(overloads("softmax.int", "_softmax"), _MASKED | Call(CASTS, _MASKED), where=on_last_axis)
 
 
 def _possible_values(rewriter: Rewriter, value: Node | float) -> torch.Tensor | None:

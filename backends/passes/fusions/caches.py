@@ -1,8 +1,8 @@
 """Finds attention over a KV cache, and replaces its mask by the first and last slot that each query sees."""
 
 import math
-from dataclasses import dataclass, fields
-from functools import reduce
+from functools import partial, reduce
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
@@ -11,11 +11,15 @@ from pomona.backends.fx.fused_ops import CACHED_ATTENTION
 from pomona.backends.fx.nodes import (
     CASTS,
     EXPANDS,
+    INDEX_DTYPES,
+    PRODUCTS,
     SDPA,
     arguments,
     aten,
+    base_of,
     is_reshape,
     is_tensor,
+    on_last_axis,
     op_of,
     operand,
     overloads,
@@ -24,7 +28,7 @@ from pomona.backends.fx.nodes import (
 from pomona.backends.fx.shapes import is_last_axis, is_one, is_static, same_shape, same_size
 from pomona.backends.passes.cleanup.casts import is_widening
 from pomona.backends.passes.engine import RulePass, rule
-from pomona.backends.passes.fusions.attention import PRODUCTS, WHERE, transposed
+from pomona.backends.passes.fusions.attention import WHERE, transposed
 from pomona.backends.passes.fusions.grouped_heads import unrepeated
 from pomona.backends.passes.patterns import Call, Match, Number, Tensor, fusion
 from pomona.backends.passes.rewriter import Rewriter
@@ -35,20 +39,14 @@ _NOT = overloads("logical_not", "bitwise_not")
 # Each comparison as `a + gap <= b`: the place of `a` among its operands, and the gap.
 _COMPARISONS = {aten.le.Tensor: (0, 0), aten.lt.Tensor: (0, 1), aten.ge.Tensor: (1, 0), aten.gt.Tensor: (1, 1)}
 _CAT, _SOFTMAX = overloads("cat"), overloads("softmax.int", "_softmax")
-_POSITIONS = (torch.int32, torch.int64)
 
 
-@dataclass(frozen=True)
-class _Shown:
+class _Shown(NamedTuple):
     """A bool mask, as the terms that all have to hold. They broadcast to it, and a bound has one slot a row."""
 
     last: tuple[Node, ...] = ()
     first: tuple[Node, ...] = ()
     others: tuple[Node, ...] = ()
-
-    @property
-    def terms(self) -> list[tuple[Node, ...]]:
-        return [getattr(self, each.name) for each in fields(self)]
 
 
 def _width(node: Node) -> int | torch.SymInt:
@@ -69,13 +67,13 @@ def _taken_apart(rewriter: Rewriter, mask: Node, slots: int | torch.SymInt, nega
     if op and rewriter.is_free(node) and same_size(_width(node), slots):
         of_masks = all(is_tensor(x) and val(x).dtype == torch.bool for x in arguments(node).values())
         if op in (_OR if negated else _AND) and of_masks:
-            parts = zip(*(_taken_apart(rewriter, x, slots, negated).terms for x in sources), strict=True)
+            parts = zip(*(_taken_apart(rewriter, x, slots, negated) for x in sources), strict=True)
             found = _Shown(*(sum(each, ()) for each in parts))
         elif op in EXPANDS or (op in _NOT and of_masks):
             found = _taken_apart(rewriter, operand(node), slots, negated != (op in _NOT))
         elif _keeps_rows(node):
             inner = _taken_apart(rewriter, operand(node), slots, negated)
-            found = _Shown(*(tuple(_viewed_like(rewriter, x, node) for x in each) for each in inner.terms))
+            found = _Shown(*(tuple(_viewed_like(rewriter, x, node) for x in each) for each in inner))
         elif op in _COMPARISONS:
             found = _compared(rewriter, node, negated)
         elif op is aten.index.Tensor and not negated:
@@ -103,7 +101,7 @@ def _compared(rewriter: Rewriter, node: Node, negated: bool) -> _Shown | None:
     place, gap = (1 - place, 1 - gap) if negated else (place, gap)
     low, high = (list(arguments(node).values())[each] for each in (place, 1 - place))
     for slots, bound, shift in ((low, high, -gap), (high, low, gap)):
-        is_bound = is_tensor(bound) and val(bound).dtype in _POSITIONS and is_one(_width(bound))
+        is_bound = is_tensor(bound) and val(bound).dtype in INDEX_DTYPES and is_one(_width(bound))
         if is_bound and _counts_slots(rewriter, slots):
             moved = rewriter.emit(aten.add.Scalar, bound, shift) if shift else bound
             return _Shown(last=(moved,)) if slots is low else _Shown(first=(moved,))
@@ -112,7 +110,7 @@ def _compared(rewriter: Rewriter, node: Node, negated: bool) -> _Shown | None:
 
 def _counts_slots(rewriter: Rewriter, node: Node) -> bool:
     node = rewriter.origin(node, lambda each: op_of(each) in EXPANDS or _keeps_rows(each))
-    if val(node).dtype not in _POSITIONS:
+    if val(node).dtype not in INDEX_DTYPES:
         return False
     if not rewriter.constants.is_known(node):
         return op_of(node) is aten.arange.default
@@ -128,7 +126,7 @@ def _looked_up(rewriter: Rewriter, node: Node) -> _Shown | None:
     *skipped, rows = arguments(node)["indices"]
     table = rewriter.constants.value(source)
     is_matrix = len(skipped) == table.ndim - 2 and table.numel() == table.shape[-2:].numel()
-    if any(skipped) or not is_matrix or val(rows).dtype not in _POSITIONS or table.triu(1).any():
+    if any(skipped) or not is_matrix or val(rows).dtype not in INDEX_DTYPES or table.triu(1).any():
         return None
     # Indexing keeps what it did for the table: it counts a negative position from the end, and checks the range.
     numbers = rewriter.emit(aten.arange.default, table.shape[-2])
@@ -142,19 +140,14 @@ def _is_cache(rewriter: Rewriter, keys: Node) -> bool:
         parts, axis = (arguments(joined)[name] for name in ("tensors", "dim"))
         return axis in (-2, val(keys).ndim - 2) and _is_cache(rewriter, parts[0])
     slots = val(keys).shape[-2]
-    while keys.op == "call_function" and keys.args and is_tensor(keys.args[0]):
-        keys = operand(keys)
-    program = rewriter.constants.program
+    keys, program = base_of(keys), rewriter.constants.program
     is_buffer = program is not None and keys.name in program.graph_signature.inputs_to_buffers
     return is_buffer and is_static([slots]) and 1 < slots <= val(keys).numel()
 
 
 def _joined(rewriter: Rewriter, shown: _Shown) -> list[Node | None]:
     ops = aten.minimum.default, aten.maximum.default, aten.logical_and.default
-    return [
-        reduce(lambda a, b, op=op: rewriter.emit(op, a, b), terms) if terms else None  # type: ignore[misc]
-        for op, terms in zip(ops, shown.terms, strict=True)
-    ]
+    return [reduce(partial(rewriter.emit, op), terms) if terms else None for op, terms in zip(ops, shown, strict=True)]
 
 
 def _attended(rewriter: Rewriter, q: Node, k: Node, v: Node, mask: Node, *options: object) -> Node | None:
@@ -177,12 +170,8 @@ def attend_over_cache(rewriter: Rewriter, node: Node) -> Node | None:
     return _attended(rewriter, *(given[name] for name in ("query", "key", "value", "attn_mask", "scale")))
 
 
-def _on_last_axis(node: Node) -> bool:
-    return is_last_axis(arguments(node)["dim"], val(node))
-
-
 def _drops_last(node: Node) -> bool:
-    return _on_last_axis(node) and [arguments(node)[name] or 0 for name in ("start", "end", "step")] == [0, -1, 1]
+    return on_last_axis(node) and [arguments(node)[name] or 0 for name in ("start", "end", "step")] == [0, -1, 1]
 
 
 _PRODUCT = Call(PRODUCTS, Tensor("query"), Tensor("keys"), name="product")
@@ -190,9 +179,9 @@ _WIDE = Call(CASTS, _PRODUCT) | _PRODUCT
 _SCALED = _WIDE * Number("scale") | _WIDE
 _CAPPED = Call(overloads("tanh"), _SCALED / Number("cap")) * Number("cap") | _SCALED
 _MASKED = Call(WHERE, Tensor("shown"), _CAPPED, -math.inf, name="scores")
-_WITH_SINKS = Call(_CAT, [_MASKED, Call(EXPANDS, Tensor("sinks")) | Tensor("sinks")], where=_on_last_axis)
-_WEIGHTS = Call(_SOFTMAX, _MASKED, where=_on_last_axis) | Call(
-    {aten.slice.Tensor}, Call(_SOFTMAX, _WITH_SINKS, where=_on_last_axis), where=_drops_last
+_WITH_SINKS = Call(_CAT, [_MASKED, Call(EXPANDS, Tensor("sinks")) | Tensor("sinks")], where=on_last_axis)
+_WEIGHTS = Call(_SOFTMAX, _MASKED, where=on_last_axis) | Call(
+    {aten.slice.Tensor}, Call(_SOFTMAX, _WITH_SINKS, where=on_last_axis), where=_drops_last
 )
 
 

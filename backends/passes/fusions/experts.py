@@ -4,27 +4,36 @@ import torch
 from torch.fx import Node
 
 from pomona.backends.fx.fused_ops import GATHER_MM
-from pomona.backends.fx.nodes import PERMUTES, TRANSPOSES, arguments, aten, overloads, permutation, val
+from pomona.backends.fx.nodes import (
+    INDEX_DTYPES,
+    PERMUTES,
+    PRODUCTS,
+    TRANSPOSES,
+    arguments,
+    aten,
+    overloads,
+    permutation,
+    val,
+)
 from pomona.backends.fx.shapes import same_size
 from pomona.backends.passes.engine import RulePass
 from pomona.backends.passes.patterns import Call, Match, Tensor, fusion
 from pomona.backends.passes.rewriter import Rewriter
 
 _SWAP = [0, 2, 1]
-_PRODUCTS = overloads("bmm", "matmul")
 _GATHERED = Call(overloads("index.Tensor"), Tensor("weights"), [Tensor("chosen")], name="gather") | Call(
     overloads("index_select"), Tensor("weights"), 0, Tensor("chosen"), name="gather"
 )
 _WEIGHTS = _GATHERED | Call(PERMUTES | TRANSPOSES, _GATHERED, name="swapped", where=lambda n: permutation(n) == _SWAP)
 
 
-@fusion(Call(_PRODUCTS, Tensor("rows"), _WEIGHTS) | Call(_PRODUCTS, _WEIGHTS, Tensor("columns")))
+@fusion(Call(PRODUCTS, Tensor("rows"), _WEIGHTS) | Call(PRODUCTS, _WEIGHTS, Tensor("columns")))
 def fuse_gathered_product(rewriter: Rewriter, match: Match) -> Node | None:
     is_mirrored = match.get("rows") is None  # (w @ x) is (x.T @ w.T).T
     x, weights, chosen = match["columns" if is_mirrored else "rows"], match["weights"], match["chosen"]
     if [val(each).ndim for each in (x, weights, chosen)] != [3, 3, 1] or not val(x).is_floating_point():
         return None
-    if val(chosen).dtype not in (torch.int32, torch.int64) or not same_size(val(x).shape[0], val(chosen).shape[0]):
+    if val(chosen).dtype not in INDEX_DTYPES or not same_size(val(x).shape[0], val(chosen).shape[0]):
         return None
     if "dim" in arguments(match["gather"]):  # index_select takes no negative index, so send one out of range.
         is_negative = rewriter.emit(aten.lt.Scalar, chosen, 0)

@@ -11,12 +11,15 @@ from pomona.backends.fx.fused_ops import ROPE, ROPE_AT
 from pomona.backends.fx.nodes import (
     CASTS,
     EXPANDS,
+    INDEX_DTYPES,
     PERMUTES,
+    PRODUCTS,
     SLICES,
     TRANSPOSES,
     arguments,
     aten,
     keeps_order,
+    on_last_axis,
     op_of,
     operand,
     overloads,
@@ -30,7 +33,6 @@ from pomona.backends.passes.patterns import Call, Match, Number, Pattern, Tensor
 from pomona.backends.passes.rewriter import Rewriter
 
 _SPLITS = with_copies("split.Tensor", "split_with_sizes") | overloads("chunk")
-_POSITION_DTYPES = (torch.int32, torch.int64)
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,7 @@ def _span(rewriter: Rewriter, node: Node) -> _Span | None:
 
 
 def _joined(*parts: Pattern) -> Pattern:
-    cats = overloads("cat", "concat", "concatenate")
-    return Call(cats, list(parts), where=lambda node: is_last_axis(arguments(node)["dim"], val(node)))
+    return Call(overloads("cat", "concat", "concatenate"), list(parts), where=on_last_axis)
 
 
 @fusion(Tensor("x") * Tensor("cos") + _joined(Call(overloads("neg"), Tensor("back")), Tensor("front")) * Tensor("sin"))
@@ -98,7 +99,7 @@ _OUTER_PRODUCT = (
     | Call(overloads("outer"), Tensor("positions"), Tensor("row"))
     | Call(
         PERMUTES | TRANSPOSES,
-        Call(overloads("matmul", "bmm"), Tensor("standing"), Tensor("positions")),
+        Call(PRODUCTS, Tensor("standing"), Tensor("positions")),
         where=lambda node: permutation(node) == [0, 2, 1],
     )
 )
@@ -121,7 +122,7 @@ def _factors(rewriter: Rewriter, angles: Node) -> tuple[Node, Node] | None:
         positions = rewriter.origin(match.get("column") or match["positions"], keeps_order)
         if rewriter.producer(positions, CASTS) and val(positions).dtype == torch.float32:
             positions = operand(positions)
-        if val(positions).dtype in _POSITION_DTYPES:
+        if val(positions).dtype in INDEX_DTYPES:
             return positions, frequencies
     return None
 
@@ -178,7 +179,7 @@ _POLAR = Call(overloads("polar"), Call(overloads("ones_like", "ones")), Tensor("
 def _rotation_tables(rewriter: Rewriter, turns: Node, is_swapped: bool) -> list[Node] | None:
     """The cosines and sines of complex factors that are made from angles, in the form that `fuse_tables` knows."""
     axes, node = [], rewriter.origin(turns)
-    while rewriter.producer(node, overloads("unsqueeze")) and not is_last_axis(arguments(node)["dim"], val(node)):
+    while rewriter.producer(node, overloads("unsqueeze")) and not on_last_axis(node):
         axes.append(arguments(node)["dim"])
         node = rewriter.origin(operand(node))
     match = next((_POLAR * Number("scale") | _POLAR).matches(rewriter, node), None)

@@ -8,11 +8,9 @@ from pomona.backends.fx.fused_ops import SWIGLU
 from pomona.backends.mlx.ir.dtypes import floating, widened
 from pomona.backends.mlx.ir.graph import Graph
 from pomona.backends.mlx.ir.values import Number, Value
-from pomona.backends.mlx.table import lowering
+from pomona.backends.mlx.table import aten, lowering
 from pomona.backends.reasons import Kind
 from pomona.backends.table import Unsupported
-
-aten = torch.ops.aten
 
 
 @lowering(aten.relu)

@@ -9,9 +9,8 @@ from pomona.backends.decompositions import semantics
 from pomona.backends.mlx.ir.dtypes import common_type, floating, operands_of, promoted, widened
 from pomona.backends.mlx.ir.graph import Graph, broadcast_shapes, numel
 from pomona.backends.mlx.ir.values import Number, Operand, Value
-from pomona.backends.mlx.table import lowering
-
-aten = torch.ops.aten
+from pomona.backends.mlx.ops.layout import reinterpret
+from pomona.backends.mlx.table import aten, lowering
 
 _WORTH_A_READ = 1024  # Elements.
 
@@ -48,9 +47,7 @@ def trunc(g: Graph, x: Value) -> Value:
 def signbit(g: Graph, x: Value) -> Value:
     if not x.dtype.is_floating_point:
         return x < 0
-    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[x.dtype.itemsize]
-    flat = g.with_rank(x, 1)
-    return g.reshape(g.emit("view", flat, bits, dtype=bits, shape=flat.shape), x.shape) < 0
+    return reinterpret(g, x, {2: torch.int16, 4: torch.int32, 8: torch.int64}[x.dtype.itemsize]) < 0
 
 
 @lowering(aten.bitwise_not)
