@@ -45,6 +45,20 @@ def elu(x: Tensor, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1
     return torch.where(wide > 0, wide * scale, (wide * input_scale).expm1() * (alpha * scale)).to(x.dtype)
 
 
+@decomposition(aten.leaky_relu.default)
+def leaky_relu(x: Tensor, negative_slope: Number = 0.01) -> Tensor:
+    return torch.where(x > 0, x, x * negative_slope)
+
+
+@decomposition(aten.hypot.default)
+def hypot(x: Tensor, y: Tensor) -> Tensor:
+    """Dividing by the longer side keeps the square in range."""
+    a, b = (widened(side).abs() for side in promoted(x, y))
+    high = a.maximum(b)
+    length = (high * ((a.minimum(b) / high).square() + 1).sqrt()).where(high != 0, 0)
+    return torch.where((a == math.inf) | (b == math.inf), math.inf, length).to(torch.result_type(x, y))
+
+
 @decomposition(aten.sign.default)
 def sign(x: Tensor) -> Tensor:
     return x.clone() if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)

@@ -126,8 +126,8 @@ def bernoulli(x: Tensor, p: Tensor | Number | None = None, *, generator: None = 
 
 @decomposition(aten.native_dropout.default)
 def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    if train is False:
-        return NotImplemented
+    if train is False or not p:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
     kept = _uniform(x.shape) >= p
     return x * kept * (1 / (1 - p) if p < 1 else 0.0), kept
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from pomona.backends.decompositions.registry import Number, aten, decomposition, widened
+from pomona.backends.decompositions.registry import Number, aten, decomposition, fail_unless, widened
 
 
 def _edge_padded(x: Tensor, padding: Sequence[int], *, reflect: bool) -> Tensor:
@@ -93,7 +93,7 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor | Number) -> Te
 @decomposition(aten.repeat_interleave.Tensor)
 def repeat_interleave(repeats: Tensor, *, output_size: Any = None) -> Tensor:
     """The index of each element, as often as it is repeated."""
-    aten._assert_async.msg((repeats >= 0).all(), "repeats can not be negative")
+    fail_unless(repeats >= 0, "repeats can not be negative")
     if output_size is None:
         output_size = repeats.sum().item()
         torch._check(output_size >= 0)

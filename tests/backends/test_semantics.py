@@ -46,6 +46,10 @@ CASES = {
         ),
         lambda: [tensor([-200, -20, -1e-6, 1e-8, 0.09, 1.4, 1.6, 6, 88.5, 200])],
     ),
+    "a hypotenuse whose squares overflow, a leak and idle dropout": (
+        lambda x: (x.hypot(x.flip(0) * 1e30), x.hypot(x * 0), F.leaky_relu(x, 3), *torch.native_dropout(x, 0.5, False)),
+        lambda: [tensor(ODD)],
+    ),
     "attention whose scores are too large for half precision": (
         lambda q: attention(q, q, q),
         lambda: [(randn(1, 2, 4, 64) * 100).half()],

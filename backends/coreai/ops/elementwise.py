@@ -166,11 +166,6 @@ def clamp(g: Graph, x: Value, min: Operand | None = None, max: Operand | None = 
     return semantics.clamp(x.to(g.dtype), min, max)
 
 
-@lowering(aten.leaky_relu.default, when=floats_only)
-def leaky_relu(g: Graph, x: Value, negative_slope: float = 0.01) -> Value:
-    return g.where(x > 0, x, mul(g, x, negative_slope))
-
-
 lowering(aten.neg.default)(lambda g, x: -x)
 
 

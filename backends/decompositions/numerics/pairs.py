@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from pomona.backends.decompositions.arithmetic import hypot
 from pomona.backends.decompositions.registry import aten
 from pomona.backends.fx.nodes import by_name
 from pomona.backends.table import Expansion, OperatorTable, overloads
@@ -120,14 +121,6 @@ def divide(x: Operand, y: Operand) -> Tensor:
     return joined((a * c + b * d) / size, (b * c - a * d) / size)
 
 
-@in_pairs(aten.abs)
-def magnitude(z: Tensor) -> Tensor:
-    a, b = (part.abs() for part in parts(z))
-    high = a.maximum(b)
-    length = high * ((a.minimum(b) / high).square() + 1).sqrt()
-    return torch.where((a == math.inf) | (b == math.inf), math.inf, length.where(high != 0, 0))
-
-
 @in_pairs(aten.exp)
 def exp(z: Tensor) -> Tensor:
     a, b = parts(z)
@@ -171,6 +164,7 @@ in_pairs(aten._conj, aten._conj_physical)(lambda z: joined(parts(z)[0], -parts(z
 in_pairs(aten.sub)(lambda x, y, alpha=1: add(x, y, -alpha))
 in_pairs(aten.reciprocal)(lambda z: divide(1, z))
 in_pairs(aten.rsqrt)(lambda z: divide(1, sqrt(z)))
+in_pairs(aten.abs)(lambda z: hypot(*parts(z)))
 in_pairs(aten.angle)(lambda z: torch.atan2(*parts(z)[::-1]))
 in_pairs(aten.log)(lambda z: joined(z.abs().log(), z.angle()))
 in_pairs(aten.log2)(lambda z: z.log() / math.log(2))

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from pomona.backends.fx.fused_ops import CACHED_ATTENTION, ROPE, ROPE_AT
+from pomona.backends.fx.fused_ops import CACHED_ATTENTION, ROPE_AT
 from pomona.backends.mlx.ir.graph import Graph, broadcast_shapes, floor_div, numel
 from pomona.backends.mlx.ir.values import Shape, Size, Value
 from pomona.backends.mlx.ops.indexing import within
@@ -162,13 +162,6 @@ def _written_out(
         g.emit("softmax", scores, q.ndim - 1, dtype=scores.dtype, shape=scores.shape), q.ndim - 1, 0, slots
     )
     return g.reshape(g.matmul(g.reshape(weights.to(v.dtype), (*stacked, slots)), v), (*q.shape[:-1], v.shape[-1]))
-
-
-@lowering(ROPE)
-def rope(g: Graph, x: Value, cos: Value, sin: Value) -> Value:
-    last, width = x.ndim - 1, x.shape[-1]
-    half = floor_div(width, 2)
-    return x * cos + g.concatenate([-g.slice(x, last, half, width), g.slice(x, last, 0, half)], last) * sin
 
 
 def _offsets(g: Graph, positions: Value) -> Value:

@@ -2,26 +2,16 @@
 
 import math
 
-import torch
-
 from pomona.backends.fx.fused_ops import SWIGLU
 from pomona.backends.mlx.ir.dtypes import floating, widened
 from pomona.backends.mlx.ir.graph import Graph
-from pomona.backends.mlx.ir.values import Number, Value
+from pomona.backends.mlx.ir.values import Value
 from pomona.backends.mlx.table import aten, lowering
-from pomona.backends.reasons import Kind
-from pomona.backends.table import Unsupported
 
 
 @lowering(aten.relu)
 def relu(g: Graph, x: Value) -> Value:
     return g.maximum(x, 0)
-
-
-@lowering(aten.leaky_relu)
-def leaky_relu(g: Graph, x: Value, negative_slope: Number = 0.01) -> Value:
-    x = widened(g, x)
-    return g.where(x > 0, x, x * negative_slope)
 
 
 @lowering(aten.gelu)
@@ -44,13 +34,6 @@ def swiglu(g: Graph, gate: Value, up: Value) -> Value:
     return g.cast(silu(g, gate), up.dtype) * up
 
 
-@lowering(aten.softplus)
-def softplus(g: Graph, x: Value, beta: Number = 1, threshold: Number = 20) -> Value:
-    x = floating(g, x)
-    scaled = x * beta
-    return g.where(scaled > threshold, x, g.log1p(g.exp(scaled)) / beta)
-
-
 @lowering(aten._softmax)
 def softmax(g: Graph, x: Value, dim: int, half_to_float: bool) -> Value:
     x = widened(g, x) if half_to_float else x
@@ -68,10 +51,3 @@ def log_softmax(g: Graph, x: Value, dim: int, half_to_float: bool) -> Value:
     x, axes = floating(g, x), [dim % x.ndim] if x.ndim else []
     shifted = x - g.reduce("max", x, axes)  # First, or large logits would lose their low bits.
     return shifted - g.log(g.reduce("sum", g.exp(shifted), axes))
-
-
-@lowering(aten.native_dropout)
-def dropout(g: Graph, x: Value, p: float, train: bool | None) -> tuple[Value, Value]:
-    if train is not False and p:
-        raise Unsupported("it is random. Call eval() on the model before export", Kind.RANDOM)
-    return x, g.full(x.shape, True, torch.bool)

@@ -1,6 +1,5 @@
 """Elementwise arithmetic, comparisons and logic."""
 
-import math
 from functools import partial
 
 import torch
@@ -163,11 +162,3 @@ def where(g: Graph, test: Value, x: Value, y: Value) -> Value:
     if not test.light or numel(test.shape) != 1 or not isinstance(size := numel(shape), int) or size < _WORTH_A_READ:
         return g.where(test, x, y)
     return g.cond(g.item(test), lambda: [g.broadcast(x, shape)], lambda: [g.broadcast(y, shape)])[0]
-
-
-@lowering(aten.hypot)
-def hypot(g: Graph, x: Value, y: Value) -> Value:
-    x, y = (g.abs(floating(g, operand)) for operand in promoted(g, x, y))
-    high = g.maximum(x, y)
-    length = g.where(high.eq(0), 0, high * g.sqrt(g.square(g.minimum(x, y) / high) + 1))
-    return g.where(g.isinf(x) | g.isinf(y), math.inf, length)
