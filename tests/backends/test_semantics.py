@@ -163,6 +163,19 @@ def test_convolutions(backend):
 
 
 @on_both
+def test_one_weight_serves_transposed_convolutions_of_different_groups(backend):
+    model = Function(lambda m, x: [F.conv_transpose2d(x, m.w, groups=n) for n in (1, 2)], w=randn(4, 3, 2, 2))
+    check(backend, model, [randn(1, 4, 3, 3)])
+
+
+@on_both
+@pytest.mark.parametrize(("dtype", "shape"), [(torch.float16, (2, 1, 1, 5, 5)), (torch.float64, (5, 5))], ids=str)
+def test_attention_in_another_dtype_takes_a_float32_mask(backend, dtype, shape):
+    inputs = [randn(2, 3, 2, 5, 8, dtype=dtype), randn(shape)]
+    check(backend, lambda q, bias: attention(q, q, q, bias), inputs, whole=dtype == torch.float16)
+
+
+@on_both
 def test_recurrent_layers(backend):
     layers = {"lstm": nn.LSTM(3, 4, bidirectional=True), "gru": nn.GRU(3, 4, num_layers=2)}
     check(backend, Function(lambda m, x: (m.lstm(x), m.gru(x)), **layers), [randn(2, 2, 3)])

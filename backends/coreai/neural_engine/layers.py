@@ -136,7 +136,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Value:
-    return _head_by_head(g, q, k, v, causal_mask(g, q, k, attn_mask) if is_causal else attn_mask, scale)
+    return _head_by_head(g, q, k, v, causal_mask(g, q, k) if is_causal else attn_mask, scale)
 
 
 @for_neural_engine(CACHED_ATTENTION)

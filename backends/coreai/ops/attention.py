@@ -37,10 +37,9 @@ def _fits_composite(
     return floats_only(q)
 
 
-def causal_mask(g: Graph, q: Value, k: Value, mask: Value | None = None) -> Value:
-    """PyTorch's, which starts at the upper left. It also hides what `mask` does."""
-    visible = g.unsqueeze(g.arange(g.size(q, -2)), 1) >= g.unsqueeze(g.arange(g.size(k, -2)), 0)
-    return visible if mask is None else g.where(visible, mask, False if mask.dtype == torch.bool else -math.inf)
+def causal_mask(g: Graph, q: Value, k: Value) -> Value:
+    """PyTorch's, which starts at the upper left. Eager takes no other mask beside it."""
+    return g.unsqueeze(g.arange(g.size(q, -2)), 1) >= g.unsqueeze(g.arange(g.size(k, -2)), 0)
 
 
 def without_dead_rows(g: Graph, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
@@ -65,10 +64,8 @@ def attention(
     enable_gqa: bool = False,
 ) -> Value:
     # Core AI aligns its causal mask to the lower right, which is the same only for a square.
-    square = is_causal and attn_mask is None and q.sizes[-2] == k.sizes[-2]
-    return _attend(
-        g, q, k, v, causal_mask(g, q, k, attn_mask) if is_causal and not square else attn_mask, scale, square
-    )
+    square = is_causal and q.sizes[-2] == k.sizes[-2]
+    return _attend(g, q, k, v, causal_mask(g, q, k) if is_causal and not square else attn_mask, scale, square)
 
 
 def _over_cache(

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from pomona.backends.decompositions.registry import wide
 from pomona.backends.fx.fused_ops import CACHED_ATTENTION, ROPE_AT
 from pomona.backends.mlx.ir.graph import Graph, broadcast_shapes, floor_div, numel
 from pomona.backends.mlx.ir.values import Shape, Size, Value
@@ -45,9 +46,8 @@ def attention(
     q, k, v = _batched(g, q, batch, heads), _batched(g, k, batch, key_heads), _batched(g, v, batch, key_heads)
     if mask is not None:
         mask = _batched(g, mask, batch if numel(mask.shape[:-3]) != 1 else mask.shape[:-3], mask.shape[-3])
-        mask = mask if mask.dtype == torch.bool else g.cast(mask, q.dtype)
-        if attn_mask is not None and attn_mask.dtype not in (torch.bool, q.dtype):  # A narrower one could overflow.
-            q, k, v, mask = (g.cast(x, torch.float32) for x in (q, k, v, g.reshape(attn_mask, mask.shape)))
+        if mask.dtype not in (torch.bool, q.dtype):  # Made narrower, it could overflow.
+            q, k, v, mask = (x.to(wide(query.dtype)) for x in (q, k, v, mask))
         mask = scalable(g, mask)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
 

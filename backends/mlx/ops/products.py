@@ -117,7 +117,7 @@ def _mirrored(g: Graph, weight: Value, groups: int) -> Value:
     spatial = list(range(2, weight.ndim))
     if (stored := weight.constant) is not None:
         return g.once(
-            ("mirrored", weight),
+            ("mirrored", weight, groups),
             lambda: g.constant(stored.flip(spatial).reshape(grouped).transpose(1, 2).reshape(shape)),
         )
     for axis in spatial:

@@ -27,9 +27,8 @@ def dequantize_affine(
     quant_max: Number | None = None,
     output_dtype: torch.dtype = torch.float32,
 ) -> Value:
-    if packed := g.once(
-        ("packed", x, scale, zero_point), lambda: _packed(g, x, block_size, scale, zero_point, output_dtype)
-    ):
+    operands = x, block_size, scale, zero_point, output_dtype
+    if packed := g.once(("packed", *operands), lambda: _packed(g, *operands)):
         return g.emit("dequantize", *packed, dtype=output_dtype, shape=x.shape)
     counts = [floor_div(size, block) for size, block in zip(x.shape, block_size, strict=True)]
     per_block = [n for count in counts for n in (count, 1)]

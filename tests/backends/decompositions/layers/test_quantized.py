@@ -3,7 +3,7 @@
 import pytest
 import torch
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
-from harness import check, on_both
+from harness import Function, check, on_both
 from torch import nn, randn
 from torch.export import Dim
 from torchao import quantization
@@ -34,3 +34,14 @@ def test_activations_that_torchao_quantizes_token_by_token(backend):
     quantization.quantize_(model, quantization.Int8DynamicActivationIntxWeightConfig(weight_dtype=torch.int4))
     calls = [(randn(1, n, WIDTH),) for n in (3, 1)]
     assert_packed(check(backend, model, *calls, dynamic=[{1: Dim("tokens", min=1, max=8)}]), 1)
+
+
+@on_both
+def test_one_weight_is_dequantized_to_two_dtypes(backend):
+    def model(m, x):
+        operands = m.codes, [1, 32], m.scales, None, torch.int8, None, None
+        weights = (torch.ops.torchao.dequantize_affine(*operands, dtype) for dtype in (torch.float16, torch.float32))
+        return [nn.functional.linear(x.to(weight.dtype), weight) for weight in weights]
+
+    codes = torch.randint(-8, 8, (4, 64), dtype=torch.int8)
+    check(backend, Function(model, codes=codes, scales=torch.rand(4, 2)), [randn(2, 64)])
