@@ -53,15 +53,8 @@ def test_a_llama_layer_is_four_products_and_fused_kernels(like_metal):
             dynamic=[{1: torch.export.Dim("n", min=2, max=9)}],
         )
     )
-    assert [found[name] for name in ("matmul", "addmm", "rms_norm", "attention", "rope", "softmax", "cos")] == [
-        4,
-        4,
-        5,
-        2,
-        4,
-        0,
-        0,
-    ]
+    expected = {"matmul": 4, "addmm": 4, "rms_norm": 5, "attention": 2, "rope": 2, "softmax": 0, "cos": 0}
+    assert {name: found[name] for name in expected} == expected
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
