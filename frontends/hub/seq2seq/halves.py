@@ -44,7 +44,9 @@ class TextEncoder(Half):
         shown = attention_mask[0] != 0
         last = shown.sum(0, keepdim=True, dtype=torch.int32) - 1
         is_sound = (shown == (torch.arange(shown.shape[0], dtype=torch.int32) <= last)) & (last >= 0)
-        torch._assert_async(is_sound.all(), "attention_mask has to show a token, and may hide only the last ones.")
+        torch.ops.aten._assert_async.msg(
+            is_sound.all(), "attention_mask has to show a token, and may hide only the last ones."
+        )
         self.source.cursor.buffer("last", last).copy_(last)
         self._keep(self.model.get_encoder()(input_ids=input_ids, attention_mask=attention_mask)[0])
 
