@@ -1,10 +1,12 @@
 """Run every benchmark, each in its own process, and write one report.
 
 With --device it also runs the quick tests and those of Apple's tools, and times a model on every backend and form.
+To run one alone: PYTHONPATH=benchmarks python benchmarks/on_mlx/mlx_overhead.py
 """
 
 import argparse
 import itertools
+import os
 import platform
 import shutil
 import subprocess
@@ -24,7 +26,8 @@ TABLE_HEAD = "| Work | Ratio | Target | Result | Measured |\n| --- | --- | --- |
 
 def output_of(*command: str | Path) -> tuple[str, bool]:
     print("Running", *command, file=sys.stderr, flush=True)
-    done = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parent)
+    environment = {**os.environ, "PYTHONPATH": str(HERE)}  # Where the scripts of a subfolder find `measuring`.
+    done = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parent, env=environment)
     failure = f"\nFailed with status {done.returncode}:\n{done.stderr[-2000:]}" if done.returncode else ""
     return done.stdout + failure, not done.returncode
 
@@ -61,7 +64,7 @@ def main() -> bool:
     options = parser.parse_args()
     options.report.parent.mkdir(parents=True, exist_ok=True)
 
-    scripts = sorted(path for kind in ("mlx", "coreai", "lowering") for path in HERE.glob(f"{kind}_*.py"))
+    scripts = sorted(path for kind in ("mlx", "coreai", "lowering") for path in HERE.rglob(f"{kind}_*.py"))
     rows, outcomes = map(list, zip(*(output_of(sys.executable, script) for script in scripts), strict=True))
     sections = {"Ratios": TABLE_HEAD + "".join(rows)}
     with tempfile.TemporaryDirectory() as scratch:
