@@ -20,6 +20,7 @@ from pomona.frontends.quantization.calibration import quantized
 from pomona.frontends.quantization.loss import Loss
 from pomona.frontends.quantization.recipe import Calibration, Recipe
 from pomona.frontends.quantization.selection import select
+from pomona.frontends.quantization.tables import Tables
 
 _FILE_SUFFIXES = (".pt2", ".pte", ".pt", ".pth", ".onnx", ".safetensors", *hlo.SUFFIXES)
 
@@ -41,6 +42,7 @@ class Request:
     image_size: tuple[int, int] | None = None
     max_seconds: float | None = None
     shards: int | None = None
+    tables: Tables | None = None
 
 
 def is_pretrained(name: str) -> bool:

@@ -1,8 +1,8 @@
 """Replace a module's weights by float16 palettes, the compressed form that the Neural Engine reads."""
 
 import logging
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 from pomona.errors import PomonaError
 
 BITS = (1, 2, 3, 4, 6, 8)
+ROWS, LEAST = 16, 2048
 _LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -28,7 +29,13 @@ class _Palette(nn.Module):
         return (weight.new_zeros(()),)  # All that is kept of the dense weight is its dtype.
 
 
-def palettize(module: nn.Module, bits: int = 4, group_size: int | None = 16, min_elements: int = 2048) -> list[str]:
+def checked_bits(bits: int) -> int:
+    if type(bits) is not int or bits not in BITS:
+        raise PomonaError(f"A palette has {', '.join(map(str, BITS))} bits, not {bits!r}.")
+    return bits
+
+
+def palettize(module: nn.Module, bits: int = 4, group_size: int | None = ROWS, min_elements: int = LEAST) -> list[str]:
     """Palettize the linear, embedding and convolution weights of `module`, in place, and return their names.
 
     Each `group_size` output channels share a table of `2**bits` float16 values, found by coremltools' k-means.
@@ -36,8 +43,7 @@ def palettize(module: nn.Module, bits: int = 4, group_size: int | None = 16, min
     """
     if not isinstance(module, nn.Module):
         raise PomonaError(f"palettize takes a torch.nn.Module, before export, not {type(module).__name__}.")
-    if type(bits) is not int or bits not in BITS:
-        raise PomonaError(f"A palette has {', '.join(map(str, BITS))} bits, not {bits!r}.")
+    checked_bits(bits)
     if group_size is not None and (type(group_size) is not int or group_size < 1):
         raise PomonaError(f"group_size must be a positive number of channels, or None, not {group_size!r}.")
     layers = {
@@ -59,17 +65,21 @@ def palettize(module: nn.Module, bits: int = 4, group_size: int | None = 16, min
     return list(layers)
 
 
-def _cluster(weight: Tensor, bits: int, group_size: int | None) -> tuple[Tensor, Tensor]:
-    rows = group_size if group_size and len(weight) % group_size == 0 else len(weight)
-    found = [_kmeans()(bits, group.contiguous().numpy(), force_kmeans1d=True) for group in weight.split(rows)]
-    indices = torch.cat([torch.from_numpy(codes).to(torch.uint8) for _, codes in found]).reshape(weight.shape)
-    lut = torch.stack([torch.from_numpy(values) for values, _ in found]).half()
-    return indices, lut.reshape(len(found), *[1] * (weight.ndim - 1), 2**bits, 1)
-
-
-def _kmeans() -> Any:
+def best_values(bits: int, rows: Tensor, cost: Tensor | None = None) -> Tensor:
+    """The 2**bits rising values that float16 `rows` are nearest to. `cost` weighs the squared error of each column."""
     # Importing coremltools is slow, and warns about every part of Core ML that this machine lacks.
     logging.getLogger("coremltools").setLevel(logging.ERROR)
-    from coremltools.models.neural_network.quantization_utils import _get_kmeans_lookup_table_and_weight
+    from coremltools._deps import _kmeans1d
 
-    return _get_kmeans_lookup_table_and_weight
+    values, places = np.unique(rows.detach().float().numpy(), return_inverse=True)
+    weights = np.bincount(places.ravel(), None if cost is None else cost.expand_as(rows).flatten().numpy())
+    found = _kmeans1d.cluster(values, min(len(values), 2**bits), weights=weights).centroids
+    return torch.tensor(found + found[-1:] * (2**bits - len(found))).half()
+
+
+def _cluster(weight: Tensor, bits: int, group_size: int | None) -> tuple[Tensor, Tensor]:
+    rows = group_size if group_size and len(weight) % group_size == 0 else len(weight)
+    groups = weight.reshape(len(weight) // rows, -1)
+    lut = torch.stack([best_values(bits, group) for group in groups])
+    indices = torch.searchsorted((lut[:, 1:].float() + lut[:, :-1]) / 2, groups.float(), out_int32=True)
+    return indices.to(torch.uint8).reshape(weight.shape), lut.reshape(len(lut), *[1] * (weight.ndim - 1), 2**bits, 1)

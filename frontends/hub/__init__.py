@@ -19,6 +19,7 @@ from pomona.frontends.quantization.corpus import read_text
 from pomona.frontends.quantization.loss import Loss
 from pomona.frontends.quantization.recipe import Calibration, Recipe
 from pomona.frontends.quantization.selection import Summary
+from pomona.frontends.quantization.tables import Tables
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ def import_pretrained(
     bits: Mapping[str, int | str] | None = None,
     calibration: Calibration = True,
     compress: Callable[[nn.Module], Any] | None = None,
+    tables: Tables | None = None,
     shards: int = 1,
     progress: Callable[[str], object] = len,
 ) -> Imported:
@@ -88,15 +90,15 @@ def import_pretrained(
     1024, or more for a language model whose cache stays small. `image_size` fixes a picture's height and width,
     and `max_seconds` is the longest sound, by default 60. `quantize` is "int3" to "int6", or "int8", and `bits` has
     other widths, or "float", by module. `calibration` is a text file, or False to round to nearest. `compress` changes
-    the module in place before export, as `pomona.backends.coreai.palettize` does. `shards` splits a language model
-    between so many ranks.
+    the module in place before export, as `pomona.backends.coreai.palettize` does, and `calibration` also serves the
+    `tables` that it makes. `shards` splits a language model between so many ranks.
     """
     require_extra("hub", "transformers", f"Loading {name_or_folder} as a Hugging Face model")
     from pomona.frontends.hub import compression, pretrained, traceable
     from pomona.frontends.hub.language import shards as sharding
 
     name = os.fspath(name_or_folder)
-    recipe = Recipe.of(quantize, group_size, bits, calibration)
+    recipe = Recipe.of(quantize, group_size, bits, True if tables else calibration)
     if not isinstance(shards, int) or shards < 1 or (shards > 1 and compress):
         raise PomonaError(f"shards must be a whole number of 1 or more, and 1 with compress, not {shards!r}.")
     source = None if isinstance(calibration, bool) else (Path(calibration), read_text(Path(calibration)))
@@ -107,7 +109,7 @@ def import_pretrained(
     if compress:
         for each in loaded.methods.values():
             traceable.require_faithful(name, each.module, each.trials, state)
-        loss = compression.compress(loaded, compress, described)
+        loss = compression.compress(loaded, compress, described, tables, text, progress)
     parts = sharding.trace(name, loaded, shards, recipe) if shards > 1 else []
     programs = {
         method: traceable.traced(name, each, None if compress else state) for method, each in loaded.methods.items()

@@ -23,10 +23,11 @@ from pomona.frontends.hub.language.state import State
 from pomona.frontends.hub.seq2seq.halves import Decoder
 from pomona.frontends.hub.traceable import Traceable
 from pomona.frontends.quantization import affine, corpus
-from pomona.frontends.quantization.calibration import AsQuantized, WideProducts, quantized
+from pomona.frontends.quantization.calibration import AsQuantized, WideProducts, calibrate, quantized
 from pomona.frontends.quantization.loss import SAMPLE, Loss, Outputs
 from pomona.frontends.quantization.recipe import Recipe
 from pomona.frontends.quantization.selection import Summary, place, select
+from pomona.frontends.quantization.tables import Tables
 
 
 @dataclass(frozen=True)
@@ -56,17 +57,13 @@ def quantize(
     shards: Sequence[Shard] = (),
 ) -> tuple[Summary, Loss]:
     """Change `programs` and `shards`, which were exported from `loaded`."""
-    selection, own = select(programs, recipe), calibration if isinstance(calibration, UserText) else None
+    selection = select(programs, recipe)
     with _in_batches(loaded.module), reported_as("Quantizing failed"):
-        parts = {own.name: own.tokens.passages} if own else {}
-        wanted = corpus.TOKENS // corpus.LENGTH - sum(map(len, parts.values()))
-        if calibration and loaded.decoding and not loaded.encoding and wanted:
-            progress("Writing text to calibrate on")
-            parts["the model's own text"] = _written(loaded, wanted, min(corpus.LENGTH, loaded.decoding.chunk))
+        parts = _passages(loaded, calibration, progress)
         progress("Calibrating" if parts else "Quantizing")
         packed = quantized(selection.weights, _call(loaded, torch.cat([*parts.values()])) if parts else None)
         progress("Measuring the loss")
-        text, texts = (f"the end of {own.name}", own.tokens.held_out) if own else _sample(loaded, task)
+        text, texts = _held_out(loaded, task, calibration)
         calls = ((_under(WideProducts(), loaded, ids), _under(AsQuantized(packed), loaded, ids), ids) for ids in texts)
         loss = _loss(task, calls, text)
     for program in programs:
@@ -76,6 +73,16 @@ def quantize(
     _release_checkpoint([*programs, *(shard.program for shard in shards)])
     described = " and ".join(f"{ids.numel():,} tokens of {name}" for name, ids in parts.items())
     return selection.summary(described or None), loss
+
+
+def _passages(loaded: Traceable, calibration: UserText | bool, progress: Callable[[str], object]) -> dict[str, Tensor]:
+    """To calibrate on, by where they are from."""
+    parts = {calibration.name: calibration.tokens.passages} if isinstance(calibration, UserText) else {}
+    wanted = corpus.TOKENS // corpus.LENGTH - sum(map(len, parts.values()))
+    if calibration and loaded.decoding and not loaded.encoding and wanted:
+        progress("Writing text to calibrate on")
+        parts["the model's own text"] = _written(loaded, wanted, min(corpus.LENGTH, loaded.decoding.chunk))
+    return parts
 
 
 def _release_checkpoint(programs: list[ExportedProgram]) -> None:
@@ -88,11 +95,21 @@ def _release_checkpoint(programs: list[ExportedProgram]) -> None:
             program.state_dict[name] = copies[place(tensor)]
 
 
-def compress(loaded: Traceable, change: Callable[[nn.Module], object], task: Task) -> Loss:
-    """`change` works on the module in place."""
-    text, texts = _sample(loaded, task)
-    with _in_batches(loaded.module):
+def compress(
+    loaded: Traceable,
+    change: Callable[[nn.Module], object],
+    task: Task,
+    tables: Tables | None,
+    calibration: UserText | bool,
+    progress: Callable[[str], object],
+) -> Loss:
+    """`change` works on the module in place. If it makes `tables`, the weights are first calibrated for those."""
+    text, texts = _held_out(loaded, task, calibration)
+    with _in_batches(loaded.module), reported_as("Calibrating failed"):
         before = [_under(WideProducts(), loaded, ids) for ids in texts]
+        if tables and (parts := _passages(loaded, calibration, progress)):
+            progress("Calibrating")
+            calibrate(tables.of(loaded.module), _call(loaded, torch.cat([*parts.values()])))
     change(loaded.module)
     with _in_batches(loaded.module):
         return _loss(
@@ -106,8 +123,10 @@ def _loss(task: Task, calls: Iterable[tuple[Outputs, Outputs, Tensor | None]], t
     return (Loss.of_embeddings if task.name == EMBEDDING else Loss.between)(calls, text)
 
 
-def _sample(loaded: Traceable, task: Task) -> tuple[str | None, list[Tensor | None]]:
+def _held_out(loaded: Traceable, task: Task, own: UserText | bool) -> tuple[str | None, Sequence[Tensor | None]]:
     """What to measure the loss on, and its name. None stands for the example."""
+    if isinstance(own, UserText):
+        return f"the end of {own.name}", own.tokens.held_out
     if not loaded.tokenizer or task.name not in (TEXT_GENERATION, EMBEDDING):
         return None, [None]
     texts = re.split(r"(?<=\.)\s+", SAMPLE) if task.name == EMBEDDING else [SAMPLE]

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-from pomona.frontends.quantization.rounding import Packed, Sensitivity, pack
+from pomona.frontends.quantization.rounding import Packed, Sensitivity
 from pomona.frontends.quantization.selection import Weight, place
+from pomona.frontends.quantization.tables import Tabled
 
 _WIDENED_AT_ONCE = 2**20  # Elements.
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -47,9 +48,9 @@ class WideProducts(TorchFunctionMode):
 class _Calibrating(WideProducts):
     """Quantizes each matrix as its inputs arrive, and goes on with the result. So only one layer's are ever held."""
 
-    def __init__(self, packed: Mapping[Weight, Packed]) -> None:
+    def __init__(self, packed: Mapping[Weight, Packed | Tabled]) -> None:
         super().__init__()
-        self.pending: dict[object, tuple[Weight, Tensor, Packed]] = {}
+        self.pending: dict[object, tuple[Weight, Tensor, Packed | Tabled]] = {}
         for weight, whole in packed.items():
             for index in range(len(weight.rows)) if weight.rows.ndim == 3 else [...]:
                 self.pending[place(weight.rows[index])] = weight, weight.rows[index], whole[index]
@@ -63,7 +64,7 @@ class _Calibrating(WideProducts):
         if self.pending.pop(place(matrix), None):
             if not self._last or self._last[0] is not x or weight.is_looked_up:  # Q, K and V share theirs.
                 self._last = x, Sensitivity.of(x.reshape(-1, x.shape[-1]), weight.is_looked_up)
-            pack(matrix, packed, self._last[1])
+            packed.pack(matrix, self._last[1])
         if weight is self.final and weight.rows.ndim == 2:
             raise _DoneError
         return super().product(x, packed.unpack(), bias)
@@ -74,15 +75,19 @@ class _Calibrating(WideProducts):
 
 
 def quantized(weights: Sequence[Weight], run: Callable[[], object] | None = None) -> dict[Weight, Packed]:
-    """`run` calls the module once, on all of the calibration data. What it never multiplies is rounded to nearest."""
     packed = {weight: Packed.empty(weight.rows, weight.bits, weight.group_size) for weight in weights}
+    calibrate(packed, run)
+    return packed
+
+
+def calibrate(packed: Mapping[Weight, Packed | Tabled], run: Callable[[], object] | None) -> None:
+    """`run` calls the module once, on all of the calibration data. What it never multiplies is rounded to nearest."""
     calibrating = _Calibrating(packed)
     if run:
         with torch.no_grad(), contextlib.suppress(_DoneError), calibrating:
             run()
     for _, matrix, into in calibrating.pending.values():
-        pack(matrix, into)
-    return packed
+        into.pack(matrix)
 
 
 class AsQuantized(WideProducts):

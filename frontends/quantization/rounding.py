@@ -3,7 +3,7 @@
 The second is GPTQ (Frantar et al., 2022), in the form that needs no inverse (LDLQ, Chee et al., 2023).
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import torchao.quantization.quant_primitives  # noqa: F401  Defines torch.ops.to
 from torch import Tensor
 
 _SEARCHED_AT_ONCE = 2**16  # Elements, so that the search stays in the processor's cache.
-_ROUNDED_AT_ONCE = 2**23  # Elements, which bounds the memory.
+ROUNDED_AT_ONCE = 2**23  # Elements, which bounds the memory.
 _UNPACKED_AT_ONCE = 2**20
 _BLOCK = 64  # Columns whose errors are passed on in one product.
 _CLIPPED_STEPS = (0, 0.5, 1, 1.5, 2.5)  # How much of a group's range may lie beyond the ends of its grid.
@@ -50,6 +50,16 @@ class Packed:
         block = [*[1] * (self.codes.ndim - 1), self.group_size]
         return codes, block, scale, zero, torch.int8, *self.limits, self.scale.dtype
 
+    def pack(self, matrix: Tensor, sensitivity: "Sensitivity | None" = None) -> None:
+        height = max(ROUNDED_AT_ONCE // matrix.shape[1], 1)
+        for start in range(0, len(matrix), height):
+            rows, part = matrix[start : start + height], self[start : start + height]
+            step = max(_SEARCHED_AT_ONCE // matrix.shape[1], 1)
+            for first in range(0, len(rows), step):
+                _round_to_nearest(rows[first : first + step], part[first : first + step], sensitivity)
+            if sensitivity:
+                _round_with_feedback(rows, part, sensitivity)
+
     def unpack(self) -> Tensor:
         """In parts, because torchao's steps take several times the result's memory."""
         result = self.scale.new_empty(self.codes.shape)
@@ -74,7 +84,7 @@ class Sensitivity:
         """For inputs of [tokens, columns]. None if they tell nothing."""
         count, width = inputs.shape
         moments = torch.zeros(width, width)
-        for part in inputs.split(max(_ROUNDED_AT_ONCE // width, 1)):
+        for part in inputs.split(max(ROUNDED_AT_ONCE // width, 1)):
             moments.addmm_((wide := part.float()).T, wide)
         squares = moments.diagonal()
         if not (squares.isfinite().all() and squares.any()):
@@ -91,17 +101,6 @@ class Sensitivity:
             return None
         roots = factor.diagonal().clone()
         return cls(order, factor.div_(roots), (roots / roots.max()).square()[order.argsort()])
-
-
-def pack(matrix: Tensor, into: Packed, sensitivity: Sensitivity | None = None) -> None:
-    height = max(_ROUNDED_AT_ONCE // matrix.shape[1], 1)
-    for start in range(0, len(matrix), height):
-        rows, part = matrix[start : start + height], into[start : start + height]
-        step = max(_SEARCHED_AT_ONCE // matrix.shape[1], 1)
-        for first in range(0, len(rows), step):
-            _round_to_nearest(rows[first : first + step], part[first : first + step], sensitivity)
-        if sensitivity:
-            _round_with_feedback(rows, part, sensitivity)
 
 
 def _round_to_nearest(rows: Tensor, into: Packed, sensitivity: Sensitivity | None) -> None:
@@ -139,18 +138,31 @@ def _grids(groups: Tensor, low: int, high: int, may_clip: bool) -> Iterator[tupl
 
 
 def _round_with_feedback(rows: Tensor, into: Packed, sensitivity: Sensitivity) -> None:
-    """Choose the codes anew on the same grids, a column at a time, each moved to make up for the errors so far."""
-    order, feedback, (low, high) = sensitivity.order, sensitivity.feedback, into.limits
+    """Choose the codes anew on the same grids."""
     scales, zeros = (each.T.float().contiguous() for each in (into.scale, into.zero))
-    errors = rows.T[order].float().contiguous()  # Each row is a column's weights, until it has been rounded.
-    codes, groups = torch.empty(errors.shape, dtype=torch.int8), order // into.group_size
+    codes, (low, high), size = torch.empty(rows.shape[::-1], dtype=torch.int8), into.limits, into.group_size
+
+    def nearest(column: int, wanted: Tensor) -> Tensor:
+        scale, zero = scales[column // size], zeros[column // size]
+        codes[column] = wanted.div_(scale).add_(zero).round_().clamp_(low, high)
+        return wanted.sub_(zero).mul_(scale)
+
+    with_feedback(rows, sensitivity, nearest)
+    into.codes.copy_(codes.T)
+
+
+def with_feedback(rows: Tensor, sensitivity: Sensitivity, nearest: Callable[[int, Tensor], Tensor]) -> None:
+    """Round a column at a time, each moved to make up for the errors so far.
+
+    `nearest` takes a column's number and its wanted values. It keeps what it rounds them to, and returns that.
+    """
+    order, feedback = sensitivity.order.tolist(), sensitivity.feedback
+    errors = (
+        rows.T[sensitivity.order].float().contiguous()
+    )  # Each row is a column's weights, until it has been rounded.
     for end in range(len(order), 0, -_BLOCK):
         start = max(end - _BLOCK, 0)
-        block, scale, zero = errors[start:end], scales[groups[start:end]], zeros[groups[start:end]]
+        block = errors[start:end]
         wanted, within = torch.addmm(block, feedback[end:, start:end].T, errors[end:]), feedback[start:end, start:end].T
         for k in reversed(range(end - start)):
-            code = wanted[k].addmv_(block[k + 1 :].T, within[k, k + 1 :])
-            code.div_(scale[k]).add_(zero[k]).round_().clamp_(low, high)
-            block[k].addcmul_(zero[k] - code, scale[k])
-        codes[start:end] = wanted
-    into.codes.copy_(codes[order.argsort()].T)
+            block[k] -= nearest(order[start + k], wanted[k].addmv_(block[k + 1 :].T, within[k, k + 1 :]))

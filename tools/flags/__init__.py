@@ -89,9 +89,11 @@ class ModelFlags:
         _model("For --quantize: another width, as in lm_head=8 or layers.0=float. Repeatable.", metavar="MODULE=BITS"),
     ] = None
     calibration: Annotated[
-        Path | None, _model("For --quantize: your own text, to calibrate and measure the loss on.", metavar="FILE")
+        Path | None, _model("Your own text, to calibrate compressed weights and measure their loss on.", metavar="FILE")
     ] = None
-    calibrate: Annotated[bool, _model("For --quantize. Rounding to nearest is quicker, and loses more.")] = True
+    calibrate: Annotated[
+        bool, _model("For --quantize and --palettize. Rounding to nearest is quicker, and loses more.")
+    ] = True
     palettize: Annotated[int | None, _model("Core AI's float16 palettes, with this many bits.", metavar="BITS")] = None
     rank: Annotated[int | None, _model("The replica that will run an HLO program.", min=0)] = None
     plugin: Annotated[

@@ -20,6 +20,7 @@ from pomona.compile_specs.task import Decoding
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as, require_file
 from pomona.frontends.hub import Imported
+from pomona.frontends.quantization.tables import Tables
 from pomona.frontends.sources import Request, is_pretrained, open_model
 from pomona.runtime_bridge.method import bind
 from pomona.tools.flags import Backend, DType, LoweringFlags, ModelFlags
@@ -54,13 +55,18 @@ def load_model(
         require_file(plugin)
         with reported_as(f"The plugin {plugin} failed"):
             runpy.run_path(str(plugin))
-    dtype, compress = flags.dtype, None
+    dtype, compress, tables = flags.dtype, None, None
     if flags.palettize is not None:
         if backend != Backend.COREAI or flags.quantize or dtype not in (None, DType.FLOAT16):
             raise PomonaError("--palettize needs --backend coreai and float16, and does not go with --quantize.")
-        from pomona.backends.coreai import palettize
+        from pomona.backends.coreai import palettes
 
-        dtype, compress = DType.FLOAT16, functools.partial(palettize, bits=flags.palettize)
+        dtype, compress = DType.FLOAT16, functools.partial(palettes.palettize, bits=flags.palettize)
+        tables = Tables(
+            functools.partial(palettes.best_values, palettes.checked_bits(flags.palettize)),
+            palettes.ROWS,
+            palettes.LEAST,
+        )
     if backend == Backend.COREML and is_pretrained(name):  # It has no bfloat16, which most checkpoints are in.
         dtype = dtype or DType.FLOAT32
     quantize, group_size = flags.quantize and flags.quantize.value, 32 if flags.group_size is None else flags.group_size
@@ -79,6 +85,7 @@ def load_model(
         None if flags.image_size is None else _image_size(flags.image_size),
         flags.max_seconds,
         shards,
+        tables,
     )
     return open_model(name, request, progress)
 

@@ -1,11 +1,15 @@
+import functools
+
 import pytest
 import torch
 import transformers
 from harness import BACKENDS, assert_same, lower
 from small_families import small_model
 
+from pomona.backends.coreai.palettes import best_values, palettize
 from pomona.frontends.hub import compression, import_pretrained, language, traceable
 from pomona.frontends.quantization.loss import SAMPLE, surprise
+from pomona.frontends.quantization.tables import Tables
 
 from ...tools import tiny_models
 from .language.test_state import KINDS
@@ -36,6 +40,23 @@ def test_calibrating_loses_less_and_gives_the_same_bytes_every_time(tmp_path):
     assert plain.quantized.calibration is None and "own text" in first.quantized.calibration
     assert_same(first.program.state_dict, second.program.state_dict, 0)
     assert first.loss.perplexity == pytest.approx(perplexity(first), rel=1e-3)
+
+
+def test_calibrated_palettes_lose_less_and_hold_the_calibrated_weights_exactly(tmp_path):
+    small(tmp_path)
+    bits = 3
+
+    def exactly(module):
+        before = {name: each.weight.clone() for name, each in module.named_modules() if name.endswith("up_proj")}
+        palettize(module, bits, min_elements=1)
+        assert before and all(module.get_submodule(name).weight.equal(weight) for name, weight in before.items())
+
+    options = {"dtype": torch.float16, "max_context": 64}
+    plain = import_pretrained(tmp_path, compress=lambda module: palettize(module, bits, min_elements=1), **options)
+    calibrated = import_pretrained(
+        tmp_path, compress=exactly, tables=Tables(functools.partial(best_values, bits), 16, 1), **options
+    )
+    assert calibrated.loss.relative_error < 0.95 * plain.loss.relative_error
 
 
 @pytest.mark.parametrize(

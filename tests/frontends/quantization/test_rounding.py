@@ -7,7 +7,7 @@ from pomona.frontends.quantization.rounding import Packed, Sensitivity
 
 
 def pack(weight, bits, sensitivity=None):
-    rounding.pack(weight, packed := Packed.empty(weight, bits, 32), sensitivity)
+    (packed := Packed.empty(weight, bits, 32)).pack(weight, sensitivity)
     assert packed.limits[0] <= packed.codes.min() and packed.codes.max() <= packed.limits[1]
     return packed
 
@@ -33,7 +33,7 @@ def test_each_weight_is_within_about_a_step_and_zeros_stay_zero(bits, dtype):
 
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_calibrating_halves_the_error_on_other_inputs_of_the_kind(bits, monkeypatch):
-    monkeypatch.setattr(rounding, "_ROUNDED_AT_ONCE", 4000)  # So that it takes several turns.
+    monkeypatch.setattr(rounding, "ROUNDED_AT_ONCE", 4000)  # So that it takes several turns.
     weight, fresh = torch.randn(48, 160), correlated(512)
     weight[0] = 0
     original = weight.clone()
