@@ -14,6 +14,7 @@ TASK = Format("task descriptor", b"PTSK", 1)
 TEXT_GENERATION, EMBEDDING = "text-generation", "sentence-similarity"
 # A decoder's file may have this method too. It reads a few tokens as the decoder does, and gives the logits of each.
 SCORE, MOST_SCORED = "score", 16
+ANY_LENGTH = "enable_dynamic_shape"  # If false, ExecuTorch's runner reads a prompt one token at a time.
 # An encoder-decoder's file has the first of these methods, and Whisper's has both.
 ENCODE, LOG_MEL = "encode", "log_mel"
 
@@ -55,7 +56,7 @@ class Decoding:
         """The constant methods that ExecuTorch's own `TextLLMRunner` asks a file for."""
         sizes = {"get_max_seq_len": self.chunk, "get_max_context_len": self.context}
         stops = {"get_eos_ids": self.stop_ids} if self.stop_ids else {}
-        return {**sizes, **stops, "use_kv_cache": True, "enable_dynamic_shape": True}
+        return {**sizes, **stops, "use_kv_cache": True, ANY_LENGTH: True}
 
 
 @dataclass(frozen=True)

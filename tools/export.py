@@ -16,7 +16,7 @@ from pomona.backends.partition.partitioner import DelegatePartitioner
 from pomona.backends.partition.state import UnsharedStateError
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.files import copy_access, destination, names_of, replacing, scratch_folder
-from pomona.compile_specs.task import SCORE, Task
+from pomona.compile_specs.task import ANY_LENGTH, SCORE, Task
 from pomona.frontends.hub import Imported
 from pomona.frontends.quantization.loss import Loss
 from pomona.frontends.quantization.selection import Summary
@@ -154,15 +154,15 @@ def _lower(model: Imported, partitioner: Partitioner, path: Path, speculate: boo
     """The method that checks drafts has to share the state, and takes sizes that no list of static ones names."""
     if model.earlier:
         return lower_stages(model, partitioner, path)
-    if (
-        speculate
-        and isinstance(partitioner, DelegatePartitioner)
-        and not getattr(partitioner, "input_enumerations", None)
-    ):
+    constants = model.constant_methods
+    if getattr(partitioner, "input_enumerations", None):
+        if constants and ANY_LENGTH in constants:
+            constants[ANY_LENGTH] = False
+    elif speculate and isinstance(partitioner, DelegatePartitioner):
         with suppress(UnsharedStateError):
-            lower_to_file(methods := model.methods(), partitioner, path, model.constant_methods)
+            lower_to_file(methods := model.methods(), partitioner, path, constants)
             return methods
-    lower_to_file(model.program, partitioner, path, model.constant_methods)
+    lower_to_file(model.program, partitioner, path, constants)
     return {"forward": model.program}
 
 

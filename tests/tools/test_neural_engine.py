@@ -5,6 +5,7 @@ from pathlib import Path
 
 import tokenizers
 import torch
+from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 
 import pomona
 from pomona.tasks.generation import generate_tokens
@@ -22,6 +23,13 @@ def test_export_picks_the_sizes_and_a_prompt_of_any_length_is_cut_to_them(cli):
         prompt = torch.randint(2, 288, (1, length))
         expected = model.generate(prompt, max_new_tokens=3, do_sample=False, eos_token_id=None)[0, length:]
         assert list(generate_tokens(loaded, prompt[0].tolist(), 3)) == expected.tolist()
+
+    # The runner hands Python each token as a string, which part of a character cannot be.
+    texts = ("the quick brown fox jumps"[:end] for end in range(9, 25))
+    text = next(each for each in texts if pomona.generate(loaded, each, max_tokens=1).text.isascii())
+    runner = TextLLMRunner("m.pte", "model/tokenizer.json")
+    runner.generate(text, GenerationConfig(echo=False, max_new_tokens=1, temperature=0), (pieces := []).append)
+    assert pieces == [pomona.generate(loaded, text, max_tokens=1).text]
 
     cli("inspect", "m.pte", "--extract", "app", status=0)
     assert json.loads(Path("app/manifest.json").read_text())["forward"][0]["compute"] == "neural-engine"
