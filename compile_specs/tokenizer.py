@@ -17,6 +17,8 @@ from pomona.errors import PomonaError
 
 METHOD = "tokenizer"  # A constant method: compressed JSON, as a tensor of bytes.
 
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+
 Message: TypeAlias = Mapping[str, object]  # With a "role" and a "content".
 
 
@@ -28,14 +30,17 @@ class Tokenizer:
     chat_template: str | None
     special_tokens: dict[str, str]
     stop_ids: list[int]
+    tidies_spaces: bool = False  # Whether decoded text loses those before punctuation and contractions, as T5's does.
 
     @classmethod
     def of(cls, tokenizer: Any, stop_ids: list[int]) -> "Tokenizer":
+        backend = tokenizer.backend_tokenizer
         return cls(
-            tokenizer.backend_tokenizer.to_str(),
+            backend.to_str(),
             tokenizer.get_chat_template() if tokenizer.chat_template else None,
             {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
             stop_ids,
+            tokenizer.clean_up_tokenization_spaces and not isinstance(backend.model, tokenizers.models.BPE),
         )
 
     def to_tensor(self) -> torch.Tensor:
@@ -61,6 +66,11 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text).ids
+
+    def tidied(self, text: str) -> str:
+        for spaced in _SPACED if self.tidies_spaces else ():
+            text = text.replace(spaced, spaced.strip())
+        return text
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The conversation, up to where the assistant's answer starts."""

@@ -1,10 +1,13 @@
 """Turn tokens into text as they come, up to a stop string."""
 
+import re
 from collections.abc import Sequence
 
 from tokenizers.decoders import DecodeStream
 
 from pomona.compile_specs.tokenizer import Tokenizer
+
+_MAY_BE_TIDIED = re.compile(r" [ ']*(n'?|v|r)?\Z")
 
 
 class Transcript:
@@ -12,19 +15,21 @@ class Transcript:
 
     def __init__(self, tokenizer: Tokenizer | None, stops: Sequence[str]) -> None:
         self.text, self.has_stopped = "", False
-        self._backend, self._stops = tokenizer.backend if tokenizer else None, stops
-        self._stream, self._held = DecodeStream(skip_special_tokens=True), ""
+        self._tokenizer, self._stops = tokenizer, stops
+        self._stream, self._held, self._raw = DecodeStream(skip_special_tokens=True), "", ""
 
     def add(self, token: int) -> str:
-        if self._backend:
-            self._held += self._stream.step(self._backend, token) or ""
+        if words := self._tokenizer:
+            self._raw += self._stream.step(words.backend, token) or ""
+            is_open = _MAY_BE_TIDIED.search(self._raw) if words.tidies_spaces else None
+            self._held = words.tidied(self._raw[: is_open.start()] if is_open else self._raw)[len(self.text) :]
         return self._release(is_last=False)
 
     def finish(self, tokens: list[int]) -> str:
         """The rest, with a character that never became whole."""
-        if self.has_stopped or not self._backend:
+        if self.has_stopped or not (words := self._tokenizer):
             return ""
-        if (whole := self._backend.decode(tokens)).startswith(self.text):
+        if (whole := words.tidied(words.backend.decode(tokens))).startswith(self.text):
             self._held = whole[len(self.text) :]
         return self._release(is_last=True)
 

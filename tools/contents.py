@@ -176,6 +176,7 @@ def extract_file(path: Path, folder: Path, sidecar_dir: Path | None = None) -> l
             **tokenizer.special_tokens,
             "chat_template": tokenizer.chat_template,
             "stop_ids": tokenizer.stop_ids,
+            "clean_up_tokenization_spaces": tokenizer.tidies_spaces,
         }
         texts |= {"tokenizer.json": tokenizer.definition, "tokenizer_config.json": json.dumps(settings, indent=2)}
     for name, content in texts.items():  # The folder may be the source model's, which has files of these names.
