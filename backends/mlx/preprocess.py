@@ -88,7 +88,9 @@ def _lower(g: Graph, part: Part, store: WeightStore) -> dict[str, object]:
             g.require(condition, guard.message)
     yields = translate(g, program.graph_module, [values[node] for node in program.graph.find_nodes(op="placeholder")])
     updates = [names[target] for target in programs.writers(program)]
-    for value in yields[: len(updates)]:
+    for place, value in enumerate(yields[: len(updates)]):
+        if value.made_by("transpose"):  # It is stored once, and read in every later call.
+            value = yields[place] = g.emit("contiguous", value, dtype=value.dtype, shape=value.shape)
         g.for_host(value)  # So that the next call can check its positions while the device still works.
     written = [value for value, (name, _) in initial.items() if name in updates]
     return Encoder(store, initial).program(inputs, paced(schedule(Body(g.steps, yields)), written), updates)

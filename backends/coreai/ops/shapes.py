@@ -31,6 +31,9 @@ def copy(g: Graph, target: Value, source: Operand, non_blocking: bool = False) -
 
 @lowering(aten.view.default, aten._unsafe_view.default)
 def view(g: Graph, x: Value, size: Sequence[Size]) -> Value:
+    if None in x.shape and [each for each in g.result_shape if each != 1] == x.sizes:
+        # Core AI would move the reshapes of a row and of a column past an operation on both, as if they were alike.
+        return g.unsqueeze(x, *(dim for dim, each in enumerate(g.result_shape) if each == 1))
     sizes = [known if isinstance(known, int) else given for known, given in zip(g.result_shape, size, strict=True)]
     for dim, each in enumerate(sizes):
         if isinstance(each, int) and each == -1:

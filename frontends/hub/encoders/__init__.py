@@ -101,6 +101,8 @@ def _with_usable_sides(
 
 
 def _call(model: Pretrained, inputs: Inputs) -> Results:
+    if text.MASK in inputs and text.INPUT not in inputs:  # Its sum is a length, which now provably fits 32 bits.
+        inputs = {**inputs, text.MASK: (inputs[text.MASK] != 0).to(inputs[text.MASK].dtype)}
     is_open = images.INPUT in inputs and not isinstance(inputs[images.INPUT].shape[-1], int)
     with sizes.symbolic_ints(model) if is_open else contextlib.nullcontext():
         output = model(**inputs, return_dict=True)

@@ -226,3 +226,8 @@ def test_a_position_beyond_the_rope_kernel_is_an_error():
     for position in (2**31, -(2**31) - 1):
         with pytest.raises(pomona.PomonaError, match=f"RoPE: the position {position} is out of range"):
             lowered.load()(x, torch.tensor([0, position]))
+
+
+def test_a_transpose_that_becomes_state_is_stored_row_by_row():
+    model = Function(lambda m, x: m.kept.copy_((x * 2).T).sum(), kept=torch.zeros(8, 4))
+    assert kernels(check("mlx", model, (torch.randn(4, 8),)))["contiguous"] == 1

@@ -129,3 +129,15 @@ def test_a_reshaped_static_operand_broadcasts_against_a_dynamic_one():
 
     calls = [(torch.randn(n), torch.randn(1), torch.randn(3)) for n in (5, 1, 2)]
     check("coreai", f, *calls, dynamic=[{0: Dim("n", min=1, max=8)}, None, None])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: a.view(1, -1).exp() - b.view(-1, 1).sin(),
+        lambda a, b: torch.where(a.view(1, 1, -1) <= a.view(1, -1, 1), b.view(1, 1, -1), b.view(1, -1, 1)),
+    ],
+)
+def test_a_row_and_a_column_of_dynamic_length_broadcast(function):
+    length = {0: torch.export.Dim("n", min=1, max=9)}
+    check("coreai", function, *((torch.randn(n), torch.randn(n)) for n in (7, 1, 3)), dynamic=[length, length])

@@ -48,7 +48,7 @@ FAMILIES = {
     "depth_anything": ("ForDepthEstimation", DEPTH, BY_PATCH, "depth-estimation", True),
     "clip": ("", CLIP, SQUARE, "zero-shot-image-classification", False),
     "wav2vec2": ("ForCTC", WAVE, SOUND, "automatic-speech-recognition", False),
-    "hubert": ("ForAudioClassification", WAVE, MASKED, "audio-classification", False),
+    "hubert": ("ForCTC", WAVE, MASKED, "automatic-speech-recognition", False),
     "audio-spectrogram-transformer": (
         "ForAudioClassification",
         {**LAYER, "max_length": 64},
