@@ -48,9 +48,10 @@ def test_inputs_of_other_shapes_are_not_mixed(path):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "cause"),
-    [("dies", "connection to a peer was lost"), pytest.param("idles", "not answered for 2 s", marks=pytest.mark.slow)],
+    [("dies", "connection to a peer was lost"), ("idles", "not answered for 2 s")],
 )
 def test_a_lost_rank_is_an_error_and_the_process_carries_on(path, tmp_path, how, cause):
     whole = ranks.saved(export(torch.neg, [torch.ones(1)]), tmp_path / "whole.pte")

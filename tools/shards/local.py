@@ -7,6 +7,7 @@ import pickle
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -70,7 +71,8 @@ def environments(count: int) -> Iterator[list[dict[str, str]]]:
     with scratch_folder() as folder:
         (hostfile := folder / "hosts.json").write_text(json.dumps(hosts))
         shared = {**os.environ, "MLX_HOSTFILE": str(hostfile), "PYTHONPATH": os.pathsep.join(sys.path)}
-        yield [{**shared, "MLX_RANK": str(rank)} for rank in range(count)]
+        # MLX compiles its CPU kernels in the temporary folder, and one rank could load what another has half written.
+        yield [{**shared, "MLX_RANK": str(rank), "TMPDIR": tempfile.mkdtemp(dir=folder)} for rank in range(count)]
 
 
 @contextmanager

@@ -187,9 +187,11 @@ Place join(int size) {
 
 Place place() { return {link().group.rank(), link().group.size()}; }
 
-bool is_lost() {
+bool is_lost() try {
   if (joined) mx::synchronize(joined->waiting);
   return joined && joined->has_failed;
+} catch (const std::exception&) {  // The device has failed in a collective's input. A destructor may be asking.
+  return true;
 }
 
 Place meet(const Terms& terms) {

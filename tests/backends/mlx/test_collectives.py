@@ -57,6 +57,7 @@ def test_every_collective_at_any_length(tmp_path, size):
             assert torch.equal(found[0], results[0][0])
 
 
+@pytest.mark.slow
 def test_each_dtype_keeps_its_own_arithmetic(tmp_path):
     dtypes = (torch.bool, torch.int8, torch.int64, torch.float16, torch.bfloat16, torch.float64)
     values = torch.tensor([[100, 0, 7], [99, 0, -3]])
@@ -81,6 +82,7 @@ def test_ranks_with_different_graphs_exchange_in_the_order_that_was_written(tmp_
     assert_same(ranks.group(2).call(ranks.run, paths, [(x,), (x * 2,)]), [(x * 3, x * 30), (x * 2 + 1, x * 30)])
 
 
+@pytest.mark.slow
 def test_a_loop_exchanges_in_each_turn(tmp_path):
     def model(x):
         return torch.while_loop(lambda x: x.sum() < 20, lambda x: (reduced(x, "avg") + reduced(x),), (x,))[0]

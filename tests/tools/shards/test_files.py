@@ -27,9 +27,9 @@ def greedy(model, count=16):
     return model.generate(torch.tensor([PROMPT]), max_new_tokens=count, do_sample=False)[0, len(PROMPT) :].tolist()
 
 
-def sharded(source, path, count, **options):
+def sharded(source, path, count, speculate=False, **options):
     imported = import_pretrained(source, shards=count, **options)
-    return export(imported, pomona.MLXPartitioner(), path, check=False)
+    return export(imported, pomona.MLXPartitioner(), path, check=False, speculate=speculate)
 
 
 def answers(path, count, like_metal=False, **options):
@@ -40,8 +40,8 @@ def answers(path, count, like_metal=False, **options):
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two ranks")
-    model = tiny_models.language_model(folder, **SIZES)
-    return model, sharded(folder, folder / "My Model.pte", 2)
+    model = tiny_models.language_model(folder, **SIZES, num_hidden_layers=1)
+    return model, sharded(folder, folder / "My Model.pte", 2, speculate=True)
 
 
 def test_two_ranks_give_the_greedy_tokens_of_one(llama, like_metal):
@@ -91,16 +91,16 @@ def test_ranks_that_do_not_belong_together_are_errors(llama):
 
 @pytest.mark.slow
 def test_a_model_with_one_other_weight_or_another_count_of_ranks_does_not_load(llama, tmp_path):
-    other = tiny_models.language_model(tmp_path, **SIZES)
-    other.model.layers[1].mlp.up_proj.weight.data[0, 0] += 1
+    other = tiny_models.language_model(tmp_path, **SIZES, num_hidden_layers=1)
+    other.model.layers[0].mlp.up_proj.weight.data[0, 0] += 1
     other.save_pretrained(tmp_path)
-    paths = [llama[1].file, sharded(tmp_path, tmp_path / "m.pte", 2).file]
+    paths = [llama[1].file, sharded(tmp_path, tmp_path / "m.pte", 2, speculate=True).file]
     ranks.all_fail(ranks.group(2).outcomes(ranks.run, paths), "Ranks 0 and 1 have different models")
     ranks.all_fail(ranks.group(4).outcomes(ranks.run, paths[:1] * 4), "runs on 2 ranks, and the group has 4")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "count"), [("llama", 4), ("qwen3", 2), ("qwen3", 4)])
+@pytest.mark.parametrize(("family", "count"), [("llama", 2), ("llama", 4), ("qwen3", 2), ("qwen3", 4)])
 def test_more_ranks_and_families(tmp_path, family, count):
     model = tiny_models.language_model(tmp_path, family, **SIZES)
     path = sharded(tmp_path, tmp_path / "m.pte", count).file
