@@ -141,5 +141,6 @@ def test_three_turns_with_smollm2_give_transformers_greedy_text(tmp_path, backen
         done = chat.send(text, max_tokens=20)
         inputs = tokenizer.apply_chat_template(chat.messages[:-1], add_generation_prompt=True, return_tensors="pt")
         ids = model.generate(**inputs, max_new_tokens=20, do_sample=False)[0, done.prompt_tokens :]
-        assert (done.text, done.reused_tokens) == (tokenizer.decode(ids, skip_special_tokens=True), held)
+        assert done.text == tokenizer.decode(ids, skip_special_tokens=True)
+        assert done.reused_tokens in (held, held + 1)  # A pass that was queued ahead has read the stop token too.
         held = done.prompt_tokens + len(done.tokens) - 1  # The last one was chosen, and not yet read.
