@@ -162,6 +162,17 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return torch.where(mask, picked.view(x.shape), x)
 
 
+@decomposition(aten.unique_consecutive.default)
+def unique_consecutive(
+    x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    if return_inverse or return_counts or dim is not None:
+        return NotImplemented
+    flat, nothing = x.reshape(-1), x.new_empty(0, dtype=torch.int64)
+    places = torch.arange(flat.shape[0])
+    return flat[(places == 0) | (flat != flat[(places - 1).clamp(min=0)])], nothing, nothing
+
+
 @decomposition(aten.masked_select.default)
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)

@@ -80,7 +80,8 @@ def load(name: str, task: str | None, dtype: torch.dtype | None, limits: Limits)
         if task is None and _has_lost_its_head(model, missing):
             return load(name, _FEATURES, dtype, limits)
         if encoders.is_headless(model) and any(key.startswith("pooler.") for key in missing):
-            model.pooler = None  # It is a leftover of pretraining, and often not stored.
+            # It is a leftover of pretraining, and often not stored. A text encoder's is never returned anyway.
+            model.pooler = model.pooler if model.main_input_name == "input_ids" else None
             missing = [key for key in missing if not key.startswith("pooler.")]
         if missing := [key for key in missing if not key.endswith(_FOR_TRAINING)]:
             raise PomonaError(f"{name} lacks {len(missing)} weight(s) of {chosen.__name__}, such as {missing[0]}.")

@@ -78,7 +78,7 @@ SEQ2SEQ = {
 
 
 def seq2seq(folder, family, **rules):
-    settings = {**SEQ2SEQ[family], **IDS, "decoder_start_token_id": 0}
+    settings = {**SEQ2SEQ[family], **IDS, "decoder_start_token_id": int(family == "m2m_100")}  # It skips padding.
     model = save(folder, transformers.AutoModelForSeq2SeqLM, family, **settings)
     model.generation_config.update(**rules)
     model.save_pretrained(folder)

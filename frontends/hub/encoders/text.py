@@ -32,7 +32,8 @@ def feed_of(model: Pretrained, tokenizer: Processor | None, limits: Limits, batc
         "a short pair": sample(model, tokenizer, 1, min(_EXAMPLE_TOKENS // 2, context)),
         "a long pair": sample(model, tokenizer, 1, context),  # Past any window of its attention.
     }
-    dims[1] = Dim("tokens", min=1, max=context)
+    shifts = "decoder_input_ids" in inspect.signature(model.forward).parameters  # As BART's heads do.
+    dims[1] = Dim("tokens", min=3 if shifts else 1, max=context)
     settings: dict[str, Setting] = {"max_tokens": context}
     if tokenizer:
         settings |= {"pad_token_id": tokenizer.pad_token_id, "padding_side": tokenizer.padding_side}

@@ -120,3 +120,15 @@ def test_a_size_is_fixed_by_the_model_or_on_request(tmp_path):
         shape("vit", max_context=8)
     with pytest.raises(PomonaError, match=r"fails on a sample input.*doesn't match"):
         shape("vit", image_size=(64, 64))
+
+
+@pytest.mark.slow
+def test_an_encoder_decoder_with_a_classifiers_head_is_called_once(tmp_path):
+    settings = {**tiny_models.BART, "decoder_layers": 1}
+    model = tiny_models.save(tmp_path, transformers.AutoModelForSequenceClassification, "bart", **settings)
+    words = {word: at for at, word in enumerate(["<s>", "<pad>", "</s>", "<unk>", "e", "a", "<mask>"])}
+    (tokenizer := transformers.BartTokenizer(words, [])).save_pretrained(tmp_path)
+    lowered = lower("mlx", import_pretrained(tmp_path).program)
+    inputs = tokenizer(["eae", "a", "ee"], ["a", "e", "aaa"], padding=True, return_tensors="pt")
+    assert_same(lowered.load()(**inputs).logits, model(**inputs).logits, 1e-3)
+    assert lowered.calls == (1, 0), {str(each) for each in lowered.refusals}
