@@ -8,6 +8,7 @@ from pomona.frontends.hub import export_pretrained, import_pretrained
 from pomona.tools.export import export
 
 from ....tools import tiny_models
+from ....tools.conftest import cli  # noqa: F401
 
 RULES = {"forced_bos_token_id": 7, "forced_eos_token_id": 1, "no_repeat_ngram_size": 2, "min_length": 12}
 QUICK = {("bart", "mlx")}
@@ -83,3 +84,14 @@ def used(program):
     names = program.graph_signature.inputs_to_parameters
     nodes = [node for node in program.graph.find_nodes(op="placeholder") if node.users and node.name in names]
     return {names[node.name]: program.state_dict[names[node.name]] for node in nodes}
+
+
+@pytest.mark.slow
+def test_verify_and_explain_reach_the_encoder(cli):  # noqa: F811
+    tiny_models.seq2seq("t5", "t5")
+    model = "t5", "--backend", "mlx", "--max-context", "16"
+    calls = [each["call"] for each in cli("verify", *model, "--json", status=0).data["checks"]]
+    assert {"encode: a long source", "forward: input_ids[1] = 16"} <= set(calls)
+    assert cli("explain", *model, "--method", "encode", status=0).out != cli("explain", *model, status=0).out
+    cli("explain", *model, "--method", "decode").assert_refused("It has: encode, forward.")
+    cli("export", "t5", "--backend", "coreml", "-o", "t5.pte").assert_refused("which Core ML cannot do")
