@@ -113,7 +113,7 @@ def _task_facts(task: Task, tokenizer: str | None) -> RenderableType:
             "Left out": ", ".join(task.left_out),
             "Tokenizer": tokenizer,
             "Languages": speech and " ".join(sorted(speech.codes.values())),
-            "Labels": ", ".join(task.labels[:_LABELS_SHOWN]) + more,
+            "Labels": "; ".join(task.labels[:_LABELS_SHOWN]) + more,
             "Preprocessing": "\n".join(f"{name}: {json.dumps(value)}" for name, value in task.preprocessing.items()),
         }
     )
