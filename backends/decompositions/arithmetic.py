@@ -102,7 +102,8 @@ def erfc(x: Tensor) -> Tensor:
 @decomposition(aten.linspace.default)
 def linspace(start: Number, end: Number, steps: int, **options: Any) -> Tensor:
     """For integers eager truncates the ends first, and torch's decomposition does not."""
-    if (options.get("dtype") or torch.float32).is_floating_point or not any(isinstance(n, float) for n in (start, end)):
+    dtype = options.get("dtype") or torch.float32
+    if dtype.is_floating_point or dtype.is_complex or not any(isinstance(n, float) for n in (start, end)):
         return NotImplemented
     return of_torch.linspace(int(start), int(end), steps, **options)
 

@@ -34,7 +34,7 @@ def var_mean(
 
 @decomposition(aten.var.correction)
 def var(x: Tensor, dim: Dims = None, **options: Any) -> Tensor:
-    return NotImplemented if x.is_complex() else var_mean(x, dim, **options)[0]
+    return var_mean(x, dim, **options)[0]
 
 
 def _like(x: Tensor, *results: Tensor) -> tuple[Tensor, ...]:

@@ -10,7 +10,7 @@ from executorch.exir.verification.verifier import EXIRATenDialectVerifier
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from pomona.backends.fx.nodes import aten, by_name
+from pomona.backends.fx.nodes import aten, by_name, with_copies
 from pomona.backends.fx.shapes import tensors_in
 from pomona.backends.private.of_torch import HigherOrderOperator, OpOverload, SpecViolationError
 from pomona.backends.reasons import Kind, Reason
@@ -28,6 +28,7 @@ _BUILT_IN = {
     aten.empty_like.default,
     aten.lift_fresh_copy.default,
 }
+_AS_REAL = with_copies("view_as_real")
 
 
 @functools.cache
@@ -67,6 +68,8 @@ class PortableTable(OperatorTable):
             return "ExecuTorch has no kernel for it"
         if op in self.faults and self.faults[op](*args, **kwargs):
             return "ExecuTorch's kernel gets these arguments wrong"
+        if _reads_complex(op, args, kwargs):
+            return "ExecuTorch's kernel takes no complex numbers"
         if result is not None and isinstance(op, OpOverload) and not _has_edge_dtypes(op, args, kwargs, result):
             return "ExecuTorch's kernel does not take these dtypes"
         return None
@@ -97,6 +100,12 @@ def why_not_held(values: object) -> str | None:
             continue
         return Reason(Kind.DATA_DEPENDENT, f"the data decides dimension {axis} of its result, and ExecuTorch {end}")
     return None
+
+
+def _reads_complex(op: Operator, args: Args, kwargs: Kwargs) -> bool:
+    """The edge dialect allows far more of that than the kernels do. Whatever works in pairs needs only this view."""
+    is_aten = isinstance(op, OpOverload) and op.namespace == "aten" and op not in _BUILT_IN
+    return is_aten and op not in _AS_REAL and any(x.is_complex() for x in tensors_in((args, kwargs)))
 
 
 def _has_edge_dtypes(op: OpOverload, args: Args, kwargs: Kwargs, result: Any) -> bool:

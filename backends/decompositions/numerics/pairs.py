@@ -127,6 +127,25 @@ def exp(z: Tensor) -> Tensor:
     return joined(a.exp() * b.cos(), (a.exp() * b.sin()).where(b != 0, b))
 
 
+@in_pairs(aten.expm1)
+def expm1(z: Tensor) -> Tensor:
+    a, b = parts(z)
+    return joined(a.expm1() * b.cos() - 2 * (b / 2).sin() ** 2, parts(exp(z))[1])
+
+
+@in_pairs(aten.log1p)
+def log1p(z: Tensor) -> Tensor:
+    a, b = parts(z)
+    return joined(torch.where(z.abs() < 0.5, (a * (2 + a) + b * b).log1p() / 2, (z + 1).abs().log()), b.atan2(a + 1))
+
+
+@in_pairs(aten.tanh)
+def tanh(z: Tensor) -> Tensor:
+    """By the sum formula, which cannot overflow."""
+    a, b = parts(z)
+    return divide(joined(a.tanh(), b.tan()), joined(torch.ones_like(a), a.tanh() * b.tan()))
+
+
 @in_pairs(aten.sqrt)
 def sqrt(z: Tensor) -> Tensor:
     """The larger part comes from a sum, and the other from that, so that nothing cancels."""
@@ -160,6 +179,24 @@ def addmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: complex = 1, alpha: compl
     return product if beta == 0 else add(product, bias, beta)
 
 
+@in_pairs(aten.convolution.default)
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: object) -> Tensor:
+    y = _product(lambda a, b: aten.convolution(a, b, None, *settings), x, weight)
+    return y if bias is None else y + bias.view(-1, *[1] * (weight.ndim - 2))
+
+
+def _by_truth(op: Expansion, *args: object, **kwargs: object) -> object:
+    return op(*(x != 0 if isinstance(x, Tensor) and x.is_complex() else x for x in args), **kwargs)
+
+
+for _name in ("any", "logical_not", "logical_and", "logical_or", "logical_xor", "nonzero"):
+    for _op in overloads(getattr(aten, _name)):
+        in_pairs(_op)(functools.partial(_by_truth, _op))
+
+in_pairs(aten.var.correction)(
+    lambda z, *args, **kwargs: operator.add(*(aten.var.correction(x, *args, **kwargs) for x in parts(z)))
+)
+in_pairs(aten.tan)(lambda z: tanh(z * 1j) * -1j)
 in_pairs(aten._conj, aten._conj_physical)(lambda z: joined(parts(z)[0], -parts(z)[1]))
 in_pairs(aten.sub)(lambda x, y, alpha=1: add(x, y, -alpha))
 in_pairs(aten.reciprocal)(lambda z: divide(1, z))

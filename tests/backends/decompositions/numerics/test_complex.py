@@ -7,6 +7,7 @@ from harness import Function, Rejected, assert_same, check, export, lower, on_bo
 from torch import fft, nn, randn
 from torch.export import Dim
 
+from pomona import PomonaError
 from pomona.backends.fx.fused_ops import ROPE_AT
 
 
@@ -22,6 +23,29 @@ def test_arithmetic(backend):
         return z * w.conj() + 2j, (1 - z) / w, z.sqrt(), z.log().imag, z @ w.mH, joined, torch.where(a > 0, z, 1) ** 2
 
     check(backend, as_pairs(forward), (randn(3, 4), randn(3, 4)))
+
+
+@on_both
+def test_functions_that_executorchs_kernels_lack_for_complex_numbers(backend):
+    def forward(a, b):
+        z = torch.complex(a, b) * (a > -1)
+        steps, strided = torch.linspace(4.3, 1, 5, dtype=z.dtype), z.as_strided((2, 2), (1, 2), 1)
+        filtered = nn.functional.conv1d(z, z[None, :, :2], z[0, :1])
+        return (
+            (z / 1e4).expm1().log1p() * 1e4,
+            z.log1p(),
+            (z * 50).tanh(),
+            z.tan(),
+            z.var(1),
+            z.any(0),
+            steps,
+            strided,
+            filtered,
+        )
+
+    check(backend, as_pairs(forward), (randn(3, 4), randn(3, 4)))
+    with pytest.raises(PomonaError, match="can run"):
+        lower(backend, export(lambda a: torch.view_as_real(torch.complex(a, a).prod()), [randn(3)]))
 
 
 @on_both
