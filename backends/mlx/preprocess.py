@@ -18,7 +18,7 @@ from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.mlx.ir.graph import Graph
 from pomona.backends.mlx.ir.pacing import paced
 from pomona.backends.mlx.ir.schedule import schedule
-from pomona.backends.mlx.ir.values import Body, Value
+from pomona.backends.mlx.ir.values import Body, Value, reads
 from pomona.backends.mlx.payload import Encoder, WeightStore
 from pomona.backends.mlx.translate import translate
 from pomona.backends.partition.backend import DelegateBackend, Part, get_default_passes
@@ -88,8 +88,10 @@ def _lower(g: Graph, part: Part, store: WeightStore) -> dict[str, object]:
             g.require(condition, guard.message)
     yields = translate(g, program.graph_module, [values[node] for node in program.graph.find_nodes(op="placeholder")])
     updates = [names[target] for target in programs.writers(program)]
-    for place, value in enumerate(yields[: len(updates)]):
-        if value.made_by("transpose"):  # It is stored once, and read in every later call.
+    read = {initial[x][0] for step in g.steps for x in reads(step) if x in initial}
+    for place, (name, value) in enumerate(zip(updates, yields, strict=False)):
+        # What is only written here is read in many later calls. A recurrence keeps the layout that its kernel wants.
+        if value.made_by("transpose") and name not in read:
             value = yields[place] = g.emit("contiguous", value, dtype=value.dtype, shape=value.shape)
         g.for_host(value)  # So that the next call can check its positions while the device still works.
     written = [value for value, (name, _) in initial.items() if name in updates]

@@ -75,7 +75,7 @@ def _each_part(op: Any, *args: object, **kwargs: object) -> object:
 
 _LINEAR = """
     alias clone detach lift_fresh_copy view.default _unsafe_view permute expand squeeze.dims unsqueeze slice.Tensor
-    select.int split_with_sizes flip cat constant_pad_nd slice_scatter select_scatter index.Tensor index_select gather
+    select.int split_with_sizes flip cat constant_pad_nd slice_scatter select_scatter index_select gather
     index_put index_add index_copy scatter.src scatter.value scatter_add where.self neg sum.dim_IntList mean cumsum full
     full_like scalar_tensor empty.memory_format empty_strided embedding unfold unfold_copy diagonal.default
     diagonal_copy diagonal_scatter repeat take masked_scatter reflection_pad1d replication_pad1d
@@ -83,6 +83,12 @@ _LINEAR = """
 for _name in _LINEAR.split():
     for _op in overloads(operator.attrgetter(_name)(aten)):
         in_pairs(_op)(functools.partial(_each_part, _op))
+
+
+@in_pairs(aten.index.Tensor)
+def index(z: Tensor, indices: list[Tensor | None]) -> Tensor:
+    """Both parts at once, so that a mask gives them one length."""
+    return joined(*aten.index(torch.view_as_real(z), indices).unbind(-1))
 
 
 def _product(op: Expansion, x: Operand, y: Operand) -> Tensor:

@@ -101,7 +101,7 @@ def test_rope_over_several_grids_and_a_cached_convolution_reach_metals_quick_ker
     lowered = lower("mlx", export_pretrained(str(tmp_path), max_context=50))
     steps = [step for payload in lowered.payloads for step in MLX_PAYLOAD.open(payload)["steps"]]
     assert {(*arguments[3], *arguments[4]) for name, _, arguments, *_ in steps if name == "convolution"} == {(0, 0)}
-    assert kernels(lowered)["rope"] and not kernels(lowered)["cos"]
+    assert kernels(lowered)["rope"] and not kernels(lowered)["cos"] and not kernels(lowered)["contiguous"]
 
 
 def test_a_graph_that_starts_early_keeps_its_state_in_place_and_whole():

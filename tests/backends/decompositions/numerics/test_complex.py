@@ -49,6 +49,15 @@ def test_functions_that_executorchs_kernels_lack_for_complex_numbers(backend):
 
 
 @on_both
+def test_a_mask_picks_both_parts(backend):
+    def forward(a, b):
+        z = torch.complex(a, b)
+        return z[a > 0].sum(), z.masked_select(b[0] > 0).sum(), z[:, torch.tensor([2, 0])]
+
+    check(backend, as_pairs(forward), (randn(3, 4), randn(3, 4)))
+
+
+@on_both
 @pytest.mark.slow
 def test_transforms_of_any_length_over_any_axes(backend, on_a_mac):
     def forward(x, long, prime):
