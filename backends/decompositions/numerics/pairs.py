@@ -191,7 +191,7 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: objec
     return y if bias is None else y + bias.view(-1, *[1] * (weight.ndim - 2))
 
 
-def _by_truth(op: Expansion, *args: object, **kwargs: object) -> object:
+def _by_truth(op: Any, *args: object, **kwargs: object) -> object:
     return op(*(x != 0 if isinstance(x, Tensor) and x.is_complex() else x for x in args), **kwargs)
 
 
