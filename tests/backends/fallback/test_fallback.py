@@ -250,7 +250,7 @@ def test_a_wider_tensor_of_rank_0_does_not_widen_the_result():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x, n: torch.complex(x, x).view(2, 2).tan().abs(), "aten.tan.* on complex numbers"),
+        (lambda x, n: torch.complex(x, x).view(2, 2).acos().abs(), "aten.acos.* on complex numbers"),
         (lambda x, n: x.repeat_interleave(n).view(-1, 1), "part of repeat_interleave, and the data decides"),
     ],
     ids=["complex", "unbounded"],
