@@ -27,6 +27,13 @@ def saved(path, backend, model, inputs):
     return pomona.load(path)
 
 
+def test_the_kernels_of_a_graph_that_starts_early_all_count(tmp_path, on_a_mac):
+    x = torch.randn(2, 8)
+    model = saved(tmp_path / "m.pte", "mlx", nn.Sequential(*(nn.Linear(8, 8) for _ in range(20))), [x])
+    found = pomona.profile(model, x, runs=1)
+    assert metal.read(model, x).early_starts and (found.kernels, found.waits) == (20, 1)
+
+
 def test_a_profile_has_each_module_operator_and_line_and_leaves_the_state(tmp_path, on_a_mac):
     x = torch.randn(2, 8)
     model = saved(tmp_path / "m.pte", "mlx", Lopsided(), [x])

@@ -102,7 +102,8 @@ def _profile(model: Model, method: str, runs: int, args: Sequence[Any], named: d
         track = "By step: MLX" if span.is_wait else "By step: host"
         events.append(Event(operator, track, usual.seconds + span.start, span.seconds, details))
     host = statistics.median(1 - sum(span.seconds for span in each.spans) / each.seconds for each in plain)
-    waits = sum(any(each.on_device or not has_device for each in span.operations) for span in counted.spans)
+    awaited = [span for span in counted.spans if span.is_wait]
+    waits = sum(any(each.on_device or not has_device for each in span.operations) for span in awaited)
     count = sum(len(kernels(span)) for span in counted.spans)
     return Profile(method, runs, 1e3 * median, host, count, waits, _steps(stepped, origins, kernels), note, events)
 

@@ -44,7 +44,8 @@ void evaluate(Arrays arrays) {
 
 void submit(Arrays arrays) {
   if (timeline::is_by_step()) return;
-  recording::note_evaluation(arrays, false);
+  auto operations = recording::note_evaluation(arrays, false);
+  if (timeline::is_running() && !operations.empty()) timeline::note_submitted(std::move(operations));
   mx::async_eval(std::move(arrays));
 }
 

@@ -90,6 +90,10 @@ void run_by_step(const Block& block, Frame& frame, uint32_t payload) {
   line.step = -1;
 }
 
+void note_submitted(std::vector<recording::Operation> operations) {
+  active->spans.push_back({false, active->payload, -1, active->now(), 0, std::move(operations)});
+}
+
 void evaluate(Arrays wanted) {
   Timeline& line = *active;
   line.end_building();  // A loop, or a step that reads a value, waits in the middle.

@@ -23,5 +23,6 @@ bool is_running();
 bool is_by_step();
 void run_by_step(const Block& block, Frame& frame, uint32_t payload);
 void evaluate(Arrays wanted);
+void note_submitted(std::vector<recording::Operation> operations);  // As a span of no time.
 
 }  // namespace pomona::mlx::timeline
