@@ -118,6 +118,15 @@ def power(g: Graph, a: Operand, b: Operand) -> Value:
 
 def _compare(test: Callable[[Value, Value], Value]) -> Callable[..., Value]:
     def emit(g: Graph, a: Operand, b: Operand) -> Value:
+        if (
+            isinstance(a, Value)
+            and test in (Value.eq, Value.ne)
+            and b in (math.inf, -math.inf)
+            and a.dtype.is_floating_point
+        ):
+            # Core AI folds a comparison of constants with a tolerance, by which every number equals an infinity.
+            is_equal = a > torch.finfo(a.dtype).max if b > 0 else a < torch.finfo(a.dtype).min
+            return is_equal if test is Value.eq else ~is_equal
         a, b = promoted(g, a, b)
         return test(a.to(torch.uint8), b.to(torch.uint8)) if a.dtype == torch.bool else test(a, b)
 

@@ -20,6 +20,18 @@ from pomona.compile_specs.options import Compute
 
 @lowering(aten.mm.default, aten.bmm.default, empty=True)
 def matmul(g: Graph, a: Value, b: Value) -> Value:
+    """Core AI moves a reshape of `b` past the product wherever the sizes still fit, as if that were elementwise.
+
+    So it gets `a @ b[..., 0]` wrong for a square `b`, and `a @ b[..., None]` too. No reshape passes a reversal.
+    """
+    matrix = b.shape[:-1] if b.shape[-1] == 1 else b.shape
+    if b.stored is None and len(matrix) > 1 and matrix[-1] == matrix[-2] and not (a.is_empty or b.is_empty):
+        sizes, a, b = a.sizes, a.map(ops.reverse, [a.ndim - 1]), b.map(ops.reverse, [b.ndim - 2])
+        a.sizes = sizes
+    return _product(g, a, b)
+
+
+def _product(g: Graph, a: Value, b: Value) -> Value:
     if a.is_empty:
         return g.broadcast(g.operand(0, a.dtype), [*g.sizes(a)[:-1], g.size(b, -1)])
     if not a.dtype.is_floating_point:  # Core AI's own product ends the process where integers would wrap around.
@@ -40,7 +52,8 @@ def linear(g: Graph, x: Value, weight: Value, bias: Value | None = None) -> Valu
     *leading, width = g.sizes(x)
     matrix = x if x.ndim == 2 else g.reshape(x, [g.product(leading), width])
     matrix.sizes = [matrix.sizes[0], x.sizes[-1]]
-    rows = matmul(g, matrix, g.transpose(weight))
+    cancels = getattr(weight.ir.owner, "name", "") == "coreai.transpose"  # Then whatever lies beneath is the operand.
+    rows = (matmul if cancels else _product)(g, matrix, g.transpose(weight))
     result = rows if x.ndim == 2 else g.reshape(rows, [*leading, g.size(weight, 0)])
     return result if bias is None else result + bias
 
@@ -59,7 +72,7 @@ def addmm(g: Graph, bias: Value, a: Value, b: Value, beta: Operand = 1, alpha: O
 def gather_mm(g: Graph, x: Value, weights: Value, chosen: Value) -> Value:
     def body(rows: Value, every: Value, at: Value) -> Value:
         rows.sizes = x.sizes
-        return matmul(g, rows, every.map(ops.gather_nd, g.unsqueeze(at, -1))).to(rows.dtype)
+        return _product(g, rows, every.map(ops.gather_nd, g.unsqueeze(at, -1))).to(rows.dtype)
 
     inputs = {"lhs": x, "rhs": weights, "rhs_indices": g.checks.index(chosen, weights, 0, wraps=True)}
     return g.composite("gather_mm", inputs, {"num_batch_axes": 0}, body)

@@ -56,6 +56,27 @@ def test_integer_overflow_wraps_or_raises_and_never_ends_the_process():
             check("coreai", model, [large // 8]).load()(large)
 
 
+def test_a_product_is_right_after_an_axis_of_one_comes_or_goes():
+    def model(a, b, c):
+        square = b[..., 0]
+        return a @ square, square.T @ square.relu(), F.linear(a, square.T), a @ c[..., None], a[:1] @ square
+
+    check("coreai", model, [torch.randn(3, 3), torch.randn(3, 3, 1), torch.randn(3, 3)])
+
+
+def test_a_constant_does_not_equal_an_infinity():
+    def model(x):
+        two = torch.scalar_tensor(2.0)
+        return (
+            x * two.hypot(two),
+            torch.view_as_real(2.0 ** torch.complex(x, x)),
+            x / 0 == -torch.inf,
+            x / 0 != torch.inf,
+        )
+
+    check("coreai", model, [torch.tensor([-1.0, 0, 2])])
+
+
 def test_half_precision_sums_do_not_stall():
     def model(m, x):
         return m.layer(x), x @ x.T, x[None] @ x.T[None], x.cumsum(1), F.avg_pool1d(x, 3000)
