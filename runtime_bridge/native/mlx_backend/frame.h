@@ -33,6 +33,7 @@ struct Frame {
   std::vector<Check> checks;
   Pass* pass = nullptr;          // Set for a call that is only queued.
   std::optional<Chosen> chosen;  // An input, which the host cannot read without a wait.
+  bool is_traced = false;        // MLX compiles what is built, for other sizes too.
   group::Sequence collectives;
   std::function<void()> begin_writing;  // Has to be called before a new state is computed.
   std::optional<mx::array> submitted;   // The last that the device has begun.

@@ -70,9 +70,7 @@ bool has_product(mx::Stream stream, const mx::array& x) {
 }
 
 mx::array product(mx::Stream stream, const mx::array& x, const mx::array& y, const MaybeArray& bias) {
-  auto mlx_product = [&](const mx::array& left) {
-    return bias ? mx::addmm(*bias, left, y, 1, 1, stream) : mx::matmul(left, y, stream);
-  };
+  auto mlx_product = [&](const mx::array& left) { return mlx::product(stream, left, y, bias); };
   if (!has_product(stream, x) || y.dtype() != x.dtype()) return mlx_product(x);
   bool is_layer =
       y.ndim() == 2 && y.size() && y.shape(0) == x.shape(-1) && y.is_available() && y.flags().col_contiguous;

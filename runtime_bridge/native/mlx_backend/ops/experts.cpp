@@ -2,6 +2,7 @@
 
 #include <mlx/ops.h>
 
+#include "mlx_backend/ops/immediate.h"
 #include "mlx_backend/recording.h"
 
 namespace pomona::mlx {
@@ -13,10 +14,18 @@ using S = mx::Stream;
 // From this many rows on, it pays to sort them: Metal then reads a weight once for all of its rows. mlx-lm does so too.
 constexpr int kRowsWorthSorting = 64;
 
+// The places of the rows, for which MLX would launch a kernel.
+std::optional<A> counted(int rows) {
+  A places = mx::arange(rows, mx::uint32, host_stream());
+  complete_if_trivial(places);
+  return places.is_available() ? std::optional(places) : std::nullopt;
+}
+
+// `product` takes the rows, their places, their weights' places, and whether those are sorted.
 A in_best_order(S s, const A& x, const A& chosen, auto product) {
-  if (x.shape(1) != 1 || x.shape(0) < kRowsWorthSorting) return product(x, chosen, false);
+  if (x.shape(1) != 1 || x.shape(0) < kRowsWorthSorting) return product(x, counted(x.shape(0)), chosen, false);
   A order = mx::argsort(chosen, 0, s);
-  A sorted = product(mx::take(x, order, 0, s), mx::take(chosen, order, 0, s), true);
+  A sorted = product(mx::take(x, order, 0, s), std::nullopt, mx::take(chosen, order, 0, s), true);
   return mx::take(sorted, mx::argsort(order, 0, s), 0, s);
 }
 
@@ -25,20 +34,20 @@ A wide(const A& x, S s) { return mx::astype(x, mx::float32, s); }
 }  // namespace
 
 A gather_mm(S s, A x, A weights, A chosen) {
-  return in_best_order(s, x, chosen, [&](const A& rows, const A& at, bool is_sorted) {
+  return in_best_order(s, x, chosen, [&](const A& rows, const std::optional<A>& own, const A& at, bool is_sorted) {
     if (s.device != mx::Device::cpu || x.dtype() == mx::float32)
-      return mx::gather_mm(rows, weights, {}, at, is_sorted, s);
+      return mx::gather_mm(rows, weights, own, at, is_sorted, s);
     // The CPU's kernel takes only float32. Widen the chosen weights or all of them, whichever are fewer.
     A result = at.shape(0) < weights.shape(0) ? mx::matmul(wide(rows, s), wide(mx::take(weights, at, 0, s), s), s)
-                                              : mx::gather_mm(wide(rows, s), wide(weights, s), {}, at, is_sorted, s);
+                                              : mx::gather_mm(wide(rows, s), wide(weights, s), own, at, is_sorted, s);
     return recording::as_one_kernel("GatherMM", mx::astype(result, x.dtype(), s), {rows, weights, at});
   });
 }
 
 A gather_qmm(S s, A x, A packed, A scales, A biases, int group, int bits, A chosen) {
-  return in_best_order(s, x, chosen, [&](const A& rows, const A& at, bool is_sorted) {
+  return in_best_order(s, x, chosen, [&](const A& rows, const std::optional<A>& own, const A& at, bool is_sorted) {
     auto product = [&](const A& left) {
-      return mx::gather_qmm(left, packed, scales, biases, {}, at, true, group, bits, "affine", {}, is_sorted, s);
+      return mx::gather_qmm(left, packed, scales, biases, own, at, true, group, bits, "affine", {}, is_sorted, s);
     };
     if (s.device != mx::Device::cpu) return product(rows);
     // Metal's kernel sums in float32, and the CPU's in the dtype of the result.

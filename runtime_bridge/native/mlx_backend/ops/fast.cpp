@@ -58,6 +58,12 @@ A erf(S s, A x) {
   return as_one_kernel("Erf", mx::astype(result, x.dtype(), s), {x});
 }
 
+// Beside the 1, the error of MLX's CPU kernel near 0 is rounded away.
+A one_plus_erf(S s, A x) {
+  MaybeArray own = cpu::erf(s, x);
+  return mx::add(own ? *own : mx::erf(x, s), A(1, x.dtype()), s);
+}
+
 A sigmoid(S s, A x) {
   MaybeArray result = cpu::sigmoid(s, x);
   return result ? *result : mx::sigmoid(x, s);

@@ -11,6 +11,7 @@ using MaybeArray = std::optional<mx::array>;
 
 mx::array exp(mx::Stream stream, mx::array x);
 mx::array erf(mx::Stream stream, mx::array x);
+mx::array one_plus_erf(mx::Stream stream, mx::array x);
 mx::array sigmoid(mx::Stream stream, mx::array x);
 mx::array softmax(mx::Stream stream, mx::array x, int axis);
 mx::array rms_norm(mx::Stream stream, mx::array x, MaybeArray weight, float eps);

@@ -7,6 +7,7 @@
 #include "mlx_backend/decoder.h"
 #include "mlx_backend/ops/experts.h"
 #include "mlx_backend/ops/fast.h"
+#include "mlx_backend/ops/immediate.h"
 #include "mlx_backend/ops/sums.h"
 #include "mlx_backend/ops/views.h"
 
@@ -28,7 +29,9 @@ Builder builder(A (*call)(S, Parameters...), std::index_sequence<I...>) {
     if (step.arguments.size() != sizeof...(I) || step.results.size() != 1) fail("a primitive has the wrong arity");
     std::tuple operands{decoder.operand<Parameters>(step.arguments[I])...};
     return [call, operands = std::move(operands), stream = step.stream, result = step.results[0]](Frame& frame) {
-      frame.arrays[result] = unless_empty(call(stream, std::get<I>(operands)(frame)...));
+      A made = unless_empty(call(stream, std::get<I>(operands)(frame)...));
+      if (!frame.is_traced) complete_if_trivial(made);
+      frame.arrays[result] = std::move(made);
     };
   };
 }
@@ -78,7 +81,7 @@ Builders primitives() {
       {"convolution", builder(cpu::convolution)},
       OWN(reshape), OWN(transpose), OWN(sum), OWN(mean), OWN(logsumexp), OWN(cumsum), OWN(logcumsumexp),
       OWN(exp), OWN(erf), OWN(sigmoid), OWN(softmax), OWN(rms_norm), OWN(layer_norm), OWN(rope), OWN(attention),
-      OWN(attention_with_sinks),
+      OWN(attention_with_sinks), OWN(one_plus_erf),
       OWN(quantized_matmul),
       PRIMITIVE(cumprod, mx::cumprod(x, axis, false, true, x.dtype(), s), A x, int axis),
       PRIMITIVE(where, mx::where(test, x, y, s), A test, A x, A y),

@@ -11,6 +11,7 @@
 #include "mlx_backend/backend.h"
 #include "mlx_backend/decoder.h"
 #include "mlx_backend/ops/fusion.h"
+#include "mlx_backend/ops/immediate.h"
 #include "mlx_backend/recording.h"
 
 namespace pomona::mlx {
@@ -24,8 +25,10 @@ std::string filled(std::string message, int64_t value) {
 
 // The elements of `values`, evaluated and in order. An input is read where it lies.
 mx::array readable(mx::array values, mx::Dtype dtype) {
-  if (values.is_available() && values.dtype() == dtype && values.flags().row_contiguous) return values;
-  values = mx::contiguous(mx::astype(values, dtype, host_stream()), false, host_stream());
+  values = mx::astype(values, dtype, host_stream());
+  complete_if_trivial(values);
+  if (values.is_available() && values.flags().row_contiguous) return values;
+  values = mx::contiguous(values, false, host_stream());
   evaluate({values});
   return values;
 }
@@ -207,6 +210,7 @@ Step fused(Decoder& d, const Instruction& step) {
   }
   auto steps = [body, sources, registers = d.array_count()](const Arrays& inputs) {
     Frame scratch;
+    scratch.is_traced = true;
     scratch.arrays.resize(registers);
     store(scratch, sources, inputs);
     return body->run(scratch);

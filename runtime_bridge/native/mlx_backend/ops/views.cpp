@@ -4,29 +4,17 @@
 #include <mlx/primitives.h>
 
 #include <algorithm>
-#include <typeindex>
+#include <string_view>
+
+#include "mlx_backend/ops/immediate.h"
 
 namespace pomona::mlx {
 namespace {
 
-std::type_index kind_of(const mx::array& x) {
-  const mx::Primitive& primitive = x.primitive();
-  return typeid(primitive);
-}
-
 bool is_pending_reshape(const mx::array& x) {
-  static const auto kReshape =
-      kind_of(mx::reshape(mx::array(0), {1}, host_stream()));  // MLX does not export the class.
-  return x.status() == mx::array::Status::unscheduled && x.has_primitive() && kind_of(x) == kReshape;
-}
-
-// Each linear layer transposes its weight in every call. That view needs no evaluation.
-mx::array transposed_at_once(const mx::array& x) {
-  mx::array view({x.shape(1), x.shape(0)}, x.dtype(), nullptr, {});
-  mx::array::Flags flags = {x.flags().contiguous, x.flags().col_contiguous, x.flags().row_contiguous};
-  view.copy_shared_buffer(x, {x.strides()[1], x.strides()[0]}, flags, x.data_size());
-  view.set_status(mx::array::Status::available);
-  return view;
+  if (x.status() != mx::array::Status::unscheduled || !x.has_primitive()) return false;
+  std::string_view name = x.primitive().name();
+  return name == "Reshape" || name == "Squeeze" || name == "Unflatten";
 }
 
 }  // namespace
@@ -37,12 +25,32 @@ mx::array reshape(mx::Stream stream, mx::array x, mx::Shape shape) {
 }
 
 mx::array transpose(mx::Stream stream, mx::array x, std::vector<int> axes) {
-  if (axes == std::vector{1, 0} && x.ndim() == 2 && x.is_available()) return transposed_at_once(x);
   mx::array result = mx::transpose(x, axes, stream);
+  complete_if_trivial(result);  // As for the weight of each linear layer.
+  if (result.is_available()) return result;
   // With one token, most transposes move only axes of length 1, and so can join the reshapes around them.
   std::erase_if(axes, [&](int axis) { return x.shape(axis) == 1; });
   bool keeps_order = std::ranges::is_sorted(axes) && (axes.empty() || axes.front() >= 0);
   return keeps_order ? reshape(stream, x, result.shape()) : result;
+}
+
+// By itself MLX folds a batch into the rows through two views that join no others, and with a residual not at all.
+mx::array product(mx::Stream stream, mx::array x, mx::array y, std::optional<mx::array> bias) {
+  auto multiply = [&] { return bias ? mx::addmm(*bias, x, y, 1, 1, stream) : mx::matmul(x, y, stream); };
+  if (x.ndim() <= 2 || y.ndim() != 2 || !x.size()) return multiply();
+  mx::Shape shape = x.shape();
+  if (x.size() == size_t(x.shape(-2)) * x.shape(-1)) {  // A batch of one, which costs a weight nothing to match.
+    std::ranges::copy(y.shape(), shape.end() - 2);
+    y = mx::broadcast_to(y, shape, stream);
+    return multiply();
+  }
+  shape.back() = y.shape(1);
+  if (bias && bias->ndim() > 1) {
+    if (bias->shape() != shape) return multiply();
+    bias = reshape(stream, *bias, {-1, shape.back()});
+  }
+  x = reshape(stream, x, {-1, x.shape(-1)});
+  return reshape(stream, multiply(), shape);
 }
 
 }  // namespace pomona::mlx
