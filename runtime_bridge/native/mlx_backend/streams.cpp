@@ -1,5 +1,6 @@
 #include "mlx_backend/streams.h"
 
+#include <mlx/memory.h>
 #include <mlx/transforms.h>
 
 #include <cstdlib>
@@ -16,6 +17,11 @@ bool is_switched_on(const char* variable) {
   return value && *value && value != std::string_view("0");
 }
 
+mx::Stream stand_in_for_gpu() {
+  mx::set_cache_limit(mx::get_memory_limit());  // As on Metal. By itself, the CPU build keeps 32 MB of freed buffers.
+  return mx::new_thread_unsafe_stream(mx::Device::cpu);
+}
+
 }  // namespace
 
 mx::Stream host_stream() {
@@ -26,7 +32,7 @@ mx::Stream host_stream() {
 mx::Stream device_stream() {
   static const bool has_gpu = mx::is_available(mx::Device::gpu);
   if (!has_gpu && !is_switched_on("POMONA_MLX_LIKE_METAL")) return host_stream();
-  static const mx::Stream stream = mx::new_thread_unsafe_stream(has_gpu ? mx::Device::gpu : mx::Device::cpu);
+  static const mx::Stream stream = has_gpu ? mx::new_thread_unsafe_stream(mx::Device::gpu) : stand_in_for_gpu();
   return stream;
 }
 
