@@ -13,6 +13,7 @@ from pomona.backends.passes.fusions.caches import FuseCachedAttentionPass
 from pomona.backends.passes.fusions.delta_rule import FuseDeltaRulePass
 from pomona.backends.passes.fusions.experts import FuseExpertsPass
 from pomona.backends.passes.fusions.grouped_heads import FuseGroupedHeadsPass
+from pomona.backends.passes.fusions.masks import TrimMasksPass
 from pomona.backends.passes.fusions.norms import FuseLayerNormPass, FuseRMSNormPass
 from pomona.backends.passes.fusions.rope import FuseRoPEPass
 from pomona.backends.passes.fusions.swiglu import FuseSwiGLUPass
@@ -38,6 +39,7 @@ FUSIONS = (
     FuseAttentionPass,
     FuseGroupedHeadsPass,
     FuseCachedAttentionPass,
+    TrimMasksPass,
     FuseRoPEPass,
     FuseSwiGLUPass,
     FuseExpertsPass,

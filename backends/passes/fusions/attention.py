@@ -31,7 +31,7 @@ from pomona.backends.passes.rewriter import Rewriter
 
 WHERE = overloads("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
 _MASKED_FILL = overloads("masked_fill.Scalar", "masked_fill.Tensor")
-_REARRANGING = EXPANDS | PERMUTES | RESHAPES | SLICES | TRANSPOSES
+REARRANGING = EXPANDS | PERMUTES | RESHAPES | SLICES | TRANSPOSES
 # A score this low gets a weight of exactly zero beside any realistic one. -1e4, also in use, does not.
 _HIDING_FILL = -1e9
 # Adding this leaves nothing of a score, in bfloat16 and in float32 alike.
@@ -55,7 +55,7 @@ def _possible_values(rewriter: Rewriter, value: Node | float) -> torch.Tensor | 
     """Every number that a mask can hold, or None when that depends on the inputs."""
     if not isinstance(value, Node):
         return torch.tensor([value], dtype=torch.float64)
-    node = rewriter.origin(value, lambda each: op_of(each) in _REARRANGING or is_widening(each) or is_identity(each))
+    node = rewriter.origin(value, lambda each: op_of(each) in REARRANGING or is_widening(each) or is_identity(each))
     if rewriter.constants.is_known(node):
         return rewriter.constants.value(node).flatten().double()
     if rewriter.producer(node, WHERE):

@@ -30,10 +30,10 @@ from pomona.backends.passes.cleanup.casts import is_widening
 from pomona.backends.passes.engine import RulePass, rule
 from pomona.backends.passes.fusions.attention import WHERE, transposed
 from pomona.backends.passes.fusions.grouped_heads import unrepeated
+from pomona.backends.passes.fusions.masks import AND
 from pomona.backends.passes.patterns import Call, Match, Number, Tensor, fusion
 from pomona.backends.passes.rewriter import Rewriter
 
-_AND = overloads("logical_and", "bitwise_and.Tensor", "__and__.Tensor", "mul.Tensor")
 _OR = overloads("logical_or", "bitwise_or.Tensor", "__or__.Tensor")
 _NOT = overloads("logical_not", "bitwise_not")
 # Each comparison as `a + gap <= b`: the place of `a` among its operands, and the gap.
@@ -66,7 +66,7 @@ def _taken_apart(rewriter: Rewriter, mask: Node, slots: int | torch.SymInt, nega
     op, sources = op_of(node), node.all_input_nodes
     if op and rewriter.is_free(node) and same_size(_width(node), slots):
         of_masks = all(is_tensor(x) and val(x).dtype == torch.bool for x in arguments(node).values())
-        if op in (_OR if negated else _AND) and of_masks:
+        if op in (_OR if negated else AND) and of_masks:
             parts = zip(*(_taken_apart(rewriter, x, slots, negated) for x in sources), strict=True)
             found = _Shown(*(sum(each, ()) for each in parts))
         elif op in EXPANDS or (op in _NOT and of_masks):
