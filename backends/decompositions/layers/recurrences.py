@@ -57,7 +57,7 @@ def associative_scan(combine: Step, inputs: Sequence[Tensor], more: Sequence[obj
 
 def _lstm(h: Tensor, c: Tensor, x: Tensor, weight: Tensor, projection: Tensor | None = None) -> list[Tensor]:
     keep, forget, new, show = (x + linear(h, weight)).chunk(4, -1)
-    c = forget.sigmoid() * c + keep.sigmoid() * new.tanh()
+    c = keep.sigmoid() * new.tanh() + forget.sigmoid() * c
     h = show.sigmoid() * c.tanh()
     return [h if projection is None else linear(h, projection), c]
 

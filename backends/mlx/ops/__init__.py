@@ -4,6 +4,7 @@ from pomona.backends.mlx.ops import (
     attention,
     collectives,
     control,
+    delta_rule,
     elementwise,
     indexing,
     layout,

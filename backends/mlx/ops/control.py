@@ -1,11 +1,11 @@
 """Branches and loops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.fx import GraphModule
 
-from pomona.backends.fx.fused_ops import GATED_DELTA, SURVIVORS
+from pomona.backends.fx.fused_ops import SURVIVORS
 from pomona.backends.mlx.ir.dtypes import common_type
 from pomona.backends.mlx.ir.graph import Graph
 from pomona.backends.mlx.ir.values import Operand, Size, Value
@@ -61,20 +61,19 @@ def survivors(g: Graph, hides: Value) -> Value:
     return kept
 
 
-def _turns(g: Graph, x: Value) -> Size:
+def turns(g: Graph, x: Value) -> Size:
     g.require(x.shape[0] > 0, "A scan needs at least one row.")
     return x.shape[0]
 
 
-@lowering(torch.ops.higher_order.scan)
-def scan(
-    g: Graph, body: GraphModule, initial: Sequence[Value], inputs: Sequence[Value], more: Sequence[Operand]
+def scanned(
+    g: Graph, step: Callable[..., list[Value]], initial: Sequence[Value], inputs: Sequence[Value]
 ) -> list[Value]:
-    count, turn, carried = _turns(g, inputs[0]), g.symbol(), [g.value(x.dtype, x.shape) for x in initial]
+    """`step` goes from the carried values and a row of each input to the next carried values and a row of results."""
+    count, turn, carried = turns(g, inputs[0]), g.symbol(), [g.value(x.dtype, x.shape) for x in initial]
 
     def take_turn() -> list[Value]:
-        rows = [g.reshape(g.slice(x, 0, turn, turn + 1), x.shape[1:]) for x in inputs]
-        results = translate(g, body, [*carried, *rows, *more])
+        results = step(*carried, *(g.reshape(g.slice(x, 0, turn, turn + 1), x.shape[1:]) for x in inputs))
         return results[: len(carried)] + [g.reshape(y, (1, *y.shape)) for y in results[len(carried) :]]
 
     built = g.body(take_turn)
@@ -83,12 +82,8 @@ def scan(
     return results
 
 
-@lowering(GATED_DELTA)
-def gated_delta(g: Graph, state: Value, q: Value, k: Value, v: Value, decay: Value, beta: Value) -> list[Value]:
-    """MLX has the batch before the tokens, and a state's values before its keys."""
-    _turns(g, q)
-    q, k, v, decay, beta = (g.move_axis(x, 0, 1) for x in (q, k, v, decay, beta))
-    decay, state = g.reshape(decay, beta.shape) if decay.shape[-1] == 1 else decay, g.move_axis(state, -1, -2)
-    outputs, last = g.value(v.dtype, v.shape), g.value(state.dtype, state.shape)
-    g.statement("gated_delta", q, k, v, decay, beta, state).results.extend([outputs, last])
-    return [g.move_axis(last, -1, -2), g.move_axis(outputs, 0, 1)]
+@lowering(torch.ops.higher_order.scan)
+def scan(
+    g: Graph, body: GraphModule, initial: Sequence[Value], inputs: Sequence[Value], more: Sequence[Operand]
+) -> list[Value]:
+    return scanned(g, lambda *values: translate(g, body, [*values, *more]), initial, inputs)

@@ -44,14 +44,17 @@ def _gated_delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """All are [batch, tokens, heads, ...]. `g` is the logarithm of a decay, for each head or each feature of a key."""
     q, k, v, g, beta = (each.float() for each in (query, key, value, g, beta))
+    decay = g.exp() if g.ndim == k.ndim else g.exp()[..., None]
     width = q.shape[-1]
-    if use_qk_l2norm_in_kernel:
-        q, k = (functional.rms_norm(each, [width], eps=1e-6 / width) * width**-0.5 for each in (q, k))
+    if use_qk_l2norm_in_kernel:  # As a norm's weight, a scale costs no kernel.
+        q = functional.rms_norm(q, [width], torch.full([width], 1 / width), eps=1e-6 / width)
+        k = functional.rms_norm(k, [width], torch.full([width], width**-0.5), eps=1e-6 / width)
+    else:
+        q = q * width**-0.5
     if (repeats := v.shape[2] // k.shape[2]) > 1:
         q, k = (each.repeat_interleave(repeats, 2) for each in (q, k))
     state = v.new_zeros(v.shape[0], *k.shape[2:], v.shape[3]) if initial_state is None else initial_state
-    decay = g.exp() if g.ndim == k.ndim else g.exp()[..., None]
-    inputs = [each.transpose(0, 1) for each in (q * width**-0.5, k, v, decay, beta)]
+    inputs = [each.transpose(0, 1) for each in (q, k, v, decay, beta)]
     state, outputs = _scan(_delta_step, state, inputs)
     return outputs.transpose(0, 1).to(query.dtype), state
 

@@ -11,6 +11,8 @@ import struct
 import sys
 from pathlib import Path
 
+from pomona.backends.mlx.ops.delta_rule import KERNEL_SIZES
+
 STORED = Path(__file__).with_suffix(".json")
 
 _DTYPE = r"(?P<dtype>bool|u?int(?:8|16|32|64)|b?float16|float32|complex64|float(?=_))"
@@ -55,8 +57,13 @@ def kernel_names(library):
     return [name.decode() for name in re.findall(rb"NAME..([^\0]+)\0", library[start : start + size + 4], re.DOTALL)]
 
 
-def read(wheels):
-    names, found = kernel_names((wheels / "mlx/lib/mlx.metallib").read_bytes()), {}
+def delta_rule_sizes(names):
+    matches = filter(None, map(re.compile(r"seq_gated_delta_float_(\d+)_(\d+)_(\d+)_(\d+)").match, names))
+    return {tuple(map(int, match.groups())) for match in matches}
+
+
+def read(names):
+    found = {}
     for primitive, pattern in _KERNELS:
         matches = list(filter(None, map(re.compile(pattern).match, names)))
         assert matches, f"No kernel's name starts with {pattern}"
@@ -71,7 +78,10 @@ def main():
     parser.add_argument("wheels", type=Path)
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
-    kernels = read(options.wheels)
+    names = kernel_names((options.wheels / "mlx/lib/mlx.metallib").read_bytes())
+    if (sizes := delta_rule_sizes(names)) != KERNEL_SIZES:
+        sys.exit(f"This mlx-metal has the gated delta rule for {sorted(sizes)}. Make that KERNEL_SIZES.")
+    kernels = read(names)
     if options.write:
         STORED.write_text(json.dumps(kernels, indent=0) + "\n")
     elif kernels != json.loads(STORED.read_text()):

@@ -61,9 +61,7 @@ def test_scans_of_any_length_with_integers_and_no_wait_in_a_turn(backend, on_a_m
         assert metal.read(lowered.load(), randn(50, 3)).waits == 1
 
 
-@on_both
-@pytest.mark.parametrize("gates", [1, 4])
-def test_the_gated_delta_rule_reaches_the_backends_own_kernel(backend, gates, on_a_mac):
+def delta_rule(x, state, repeats=1):
     def step(state, now):
         q, k, v, decay, beta = now
         state = state * decay[..., None]
@@ -71,15 +69,28 @@ def test_the_gated_delta_rule_reaches_the_backends_own_kernel(backend, gates, on
         state = state + k[..., None] * change[..., None, :]
         return state, (state * q[..., None]).sum(-2)
 
-    def forward(x, state):
-        q, k, v, decay, beta = x.split([4, 4, 5, gates, 1], -1)
-        return scan(
-            step, state, (q, k * 0.3, v, (-decay.abs().transpose(0, 1)).exp().transpose(0, 1), beta[..., 0].sigmoid())
-        )
+    keys, values = state.shape[2:]
+    q, k, v, beta, decay = x.tensor_split([keys, 2 * keys, 2 * keys + values, 2 * keys + values + 1], -1)
+    q, k = (
+        each.transpose(0, 1)[:, :, ::repeats].repeat_interleave(repeats, 2).transpose(0, 1) for each in (q, k / keys)
+    )
+    return scan(step, state, (q, k, v, (-decay.abs().transpose(0, 1)).exp().transpose(0, 1), beta[..., 0].sigmoid()))
 
+
+@on_both
+@pytest.mark.parametrize("gates", [1, 4])
+def test_the_gated_delta_rule_is_a_composite_or_a_loop_of_products(backend, gates, on_a_mac):
     calls = [(randn(n, 2, 3, 14 + gates), randn(2, 3, 4, 5)) for n in (6, 1)]
-    lowered = check(backend, forward, *calls, dynamic=LENGTH)
+    lowered = check(backend, delta_rule, *calls, dynamic=LENGTH)
     if backend == "mlx":
-        assert metal.read(lowered.load(), *calls[0]).kernels["GatedDeltaUpdate"] == 1
+        assert metal.read(lowered.load(), *calls[0]).kernels["Matmul"] == 2 * 6
     else:
         assert (b"gated_delta_update" in bytes(lowered.program.buffer)) == (gates == 1)
+
+
+@pytest.mark.parametrize(("heads", "repeats", "gates"), [(48, 3, 1), (16, 2, 128)])
+def test_the_gated_delta_rule_reaches_metals_kernel_with_heads_shared_or_repeated(heads, repeats, gates, on_a_mac):
+    """Metal has a kernel for 16 heads of keys with 48 of values, and for 16 with 16, but none for 48 or 8 of keys."""
+    calls = [(randn(n, 1, heads, 385 + gates), randn(1, heads, 128, 128)) for n in (3, 1)]
+    lowered = check("mlx", lambda x, state: delta_rule(x, state, repeats), *calls, dynamic=LENGTH)
+    assert metal.read(lowered.load(), *calls[0]).kernels["GatedDeltaUpdate"] == 1
