@@ -16,7 +16,7 @@ from pomona.compile_specs.group import Group
 # MLX computes these in 32 bits even for float64, or has no float64 kernel for them.
 _NOT_IN_FLOAT64 = {
     *("exp", "sin", "cos", "erf", "erfinv", "sigmoid", "softmax", "logsumexp", "logcumsumexp", "convolution"),
-    "gather_mm",
+    *("one_plus_erf", "gather_mm"),
     *("layer_norm", "rms_norm", "rope", "attention", "attention_with_sinks", "quantized_matmul", "dequantize"),
 }
 

@@ -21,7 +21,7 @@ ELEMENTWISE = _PREDICATES | {
     *("log", "log2", "log10", "log1p", "sigmoid", "erf", "erfinv", "sin", "cos", "tan", "sinh", "cosh", "tanh"),
     *("arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh", "arctan2", "bitwise_invert", "bitwise_and"),
     *("bitwise_or", "bitwise_xor", "left_shift", "right_shift", "add", "subtract", "multiply", "divide"),
-    *("floor_divide", "remainder", "power", "maximum", "minimum", "where", "astype"),
+    *("floor_divide", "remainder", "power", "maximum", "minimum", "where", "astype", "one_plus_erf"),
 }
 
 
@@ -73,7 +73,12 @@ class Graph(Builder):
         """An array or a number, as an array of `dtype`."""
         if not isinstance(x, Value):
             return self.scalar(x, dtype)
-        return x if x.dtype == dtype else self._pointwise("astype", [x], (dtype,), dtype)
+        if x.dtype == dtype:
+            return x
+        widened = (x.made_by("reshape") or [x])[0].made_by("astype")
+        if widened and x.dtype == torch.int64 and widened[0].dtype == dtype and dtype in (torch.int32, torch.uint32):
+            return self.reshape(widened[0], x.shape)  # Eager's indices have 64 bits, and those of most kernels 32.
+        return self._pointwise("astype", [x], (dtype,), dtype)
 
     def _pointwise(self, primitive: str, arrays: list[Value], more: tuple[object, ...], dtype: torch.dtype) -> Value:
         shape = broadcast_shapes(*(x.shape for x in arrays))

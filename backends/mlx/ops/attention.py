@@ -32,7 +32,7 @@ def attention(
     """With `ends_align`, a causal mask ends at the lower right, as MLX's does. Eager's starts at the upper left."""
     if dropout_p:
         raise Unsupported("its dropout is random", Kind.RANDOM)
-    rank = max(query.ndim, key.ndim, value.ndim)
+    rank, (query, factor) = max(query.ndim, key.ndim, value.ndim), _unscaled(g, query)
     q, k, v = (g.with_rank(x, 4) for x in (query, key, value))
     mask = None if attn_mask is None else g.with_rank(attn_mask, 4)
     batch = broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
@@ -49,26 +49,48 @@ def attention(
         if mask.dtype not in (torch.bool, q.dtype):  # Made narrower, it could overflow.
             q, k, v, mask = (x.to(wide(query.dtype)) for x in (q, k, v, mask))
         mask = scalable(g, mask)
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    scale = factor * (q.shape[-1] ** -0.5 if scale is None else scale)
 
-    def attend(k: Value, v: Value, mask: Value | None, causal: bool = False) -> Value:
+    def attend(mask: Value | None, causal: bool = False) -> Value:
         name, more = ("attention", ()) if sinks is None else ("attention_with_sinks", (sinks,))
         return g.emit(name, q, k, v, scale, causal, mask, *more, dtype=q.dtype, shape=(*q.shape[:-1], v.shape[-1]))
 
-    def attend_masked(k: Value, v: Value, mask: Value) -> Value:
-        """Eager gives zeros for a row that the mask hides whole."""
-        alive = g.reduce("any", mask if mask.dtype == torch.bool else mask.ne(-math.inf), [3])
-        result = attend(k, v, mask)
-        return result if _hides_no_row(attn_mask) else g.where(alive, result, 0)
-
     if is_causal and q.shape[2] != k.shape[2] and not ends_align:
         grid = (1, 1, q.shape[2], k.shape[2])
-        result = attend(k, v, g.positions(grid, 3) <= g.positions(grid, 2))
-    elif mask is None:
-        result = attend(k, v, None, is_causal)
+        result = attend(g.positions(grid, 3) <= g.positions(grid, 2))
+    elif mask is None or _hides_no_row(attn_mask):
+        result = attend(mask, is_causal and mask is None)
     else:
-        result = attend_masked(k, v, mask)
+        result = _with_dead_rows_zero(g, attend(mask), mask)
     return g.reshape(result, shape)
+
+
+def _unscaled(g: Graph, x: Value) -> tuple[Value, float]:
+    """`x` as an array and a factor for the kernel to apply. Only a power of two up to 1 is sure to change nothing."""
+    if view := x.made_by("reshape") or x.made_by("transpose"):
+        source, factor = _unscaled(g, view[0])
+        viewed = g.reshape(source, x.shape) if x.made_by("reshape") else g.transpose(source, view[1])
+        return viewed, factor
+    source, by = x.made_by("multiply") or (x, x)
+    factor = float(by.constant) if by.constant is not None and not by.ndim and by is not source else math.nan
+    return (source, factor) if factor <= 1 and math.frexp(factor)[0] == 0.5 else (x, 1)
+
+
+def _with_dead_rows_zero(g: Graph, result: Value, mask: Value) -> Value:
+    """Eager gives zeros for a row that the mask hides whole."""
+    alive = g.reduce("any", mask if mask.dtype == torch.bool else mask.ne(-math.inf), [3])
+
+    def zeroed() -> list[Value]:
+        """With the tokens before the heads, as the kernel stores it and the next product wants it."""
+        test, rows = (g.move_axis(x, 1, 2) for x in (alive, result))
+        return [
+            g.move_axis(g.emit("where", test, rows, g.cast(0, rows.dtype), dtype=rows.dtype, shape=rows.shape), 1, 2)
+        ]
+
+    if not (mask.light and mask.shape[2] == 1 != result.shape[2]):
+        return zeroed()[0]
+    # A mask of padding is so small that the host can tell, once for all layers.
+    return g.cond(g.item(g.reduce("all", alive, range(4), keep=False)), lambda: [result], zeroed)[0]
 
 
 def scalable(g: Graph, mask: Value) -> Value:

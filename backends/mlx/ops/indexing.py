@@ -89,7 +89,7 @@ def gather(g: Graph, x: Value, dim: int, index: Value, *, sparse_grad: bool = Fa
 def nonzero(g: Graph, x: Value) -> Value:
     flat = g.reshape(g.cast(x, torch.bool), [numel(x.shape)])
     count = g.item(g.reduce("sum", g.cast(flat, torch.int32), [0]))
-    places = g.reshape(g.slice(order_of(g, ~flat, 0), 0, 0, count), (count, 1))
+    places = g.reshape(g.slice(order_of(g, ~flat, 0), 0, 0, count), (count, 1)).to(torch.int64)
     if not x.ndim or 0 in x.shape:
         return g.full((count, x.ndim), 0, torch.int64)
     columns = [g.remainder(g.floor_divide(places, numel(x.shape[axis + 1 :])), n) for axis, n in enumerate(x.shape)]

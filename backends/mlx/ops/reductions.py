@@ -109,13 +109,22 @@ lowering(aten.cummax.default)(lambda g, x, dim: _running(g, "cummax", x, dim))
 lowering(aten.cummin.default)(lambda g, x, dim: _running(g, "cummin", x, dim))
 
 
+def _reversed_keys(g: Graph, x: Value) -> Value:
+    """Integers that fall where `x` rises. Both zeros have one key, and every NaN has the lowest."""
+    if not x.dtype.is_floating_point:
+        return g.bitwise_invert(x)
+    dtype = {2: torch.int16, 4: torch.int32, 8: torch.int64}[x.dtype.itemsize]
+    bits, limits = g.emit("view", x, dtype, dtype=dtype, shape=x.shape), torch.iinfo(dtype)
+    size = g.bitwise_and(bits, limits.max)
+    is_nan = size > int(torch.tensor(math.inf, dtype=x.dtype).view(dtype))
+    return g.where(is_nan, limits.min, g.where(bits < 0, size, -size))
+
+
 def order_of(g: Graph, rows: Value, axis: int, descending: bool = False) -> Value:
     """The indices that sort `rows`, with equal elements in their first order."""
     rows = _sortable(g, rows)
-    if descending:
-        last = g.scalar(rows.shape[axis] - 1, torch.int32)
-        return semantics.descending_order(rows, last, partial(order_of, g, axis=axis), partial(g.flip, axis=axis))
-    return g.cast(g.emit("argsort", rows, axis, dtype=torch.uint32, shape=rows.shape), torch.int32)
+    keys = _reversed_keys(g, rows) if descending else rows
+    return g.emit("argsort", keys, axis, dtype=torch.uint32, shape=rows.shape)
 
 
 @lowering(aten.sort.default, aten.sort.stable)

@@ -78,9 +78,47 @@ def test_a_token_compiles_nothing_starts_early_and_waits_once(llama):
     model(token, torch.tensor([0]))
     for position in range(1, 140):
         calls = metal.read(model, token, torch.tensor([position]))
-        assert (calls.traces, calls.early_starts, calls.waits) == (0, 1, 1)
+        assert (calls.traces, calls.early_starts, calls.waits, calls.on_host.total()) == (0, 1, 1, 0)
     assert [calls.kernels[name] for name in ("Matmul", "AddMM", "RMSNorm", "ScaledDotProductAttention")] == [7, 6, 7, 3]
     assert calls.kernels.total() <= 3 * 11 + 4
+
+
+def test_queries_and_keys_share_their_norm_and_their_rope(tmp_path):
+    eager, tokens = small_model("qwen3"), torch.tensor([[3, 1, 4, 1, 5]])
+    for name, weight in eager.named_parameters():
+        if "norm" in name:
+            weight.data.uniform_(0.5, 2)
+    eager.save_pretrained(tmp_path)
+    lowered, layers = lower("mlx", export_pretrained(str(tmp_path), max_context=50)), eager.config.num_hidden_layers
+    assert (kernels(lowered)["rope"], kernels(lowered)["rms_norm"]) == (layers, 3 * layers + 1)
+    assert_same(lowered.load()(tokens, torch.arange(5)), eager(tokens).logits[:, -1:].detach())
+
+
+def test_an_encoder_repairs_rows_only_in_a_call_that_hides_a_whole_text():
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2}
+    bert, tokens = transformers.BertModel(transformers.BertConfig(vocab_size=9, **sizes)), torch.randint(9, (2, 5))
+    assert "any" not in kernels(check("mlx", Function(lambda m, x: m.bert(x)[0], bert=bert), [tokens]))
+
+    calls = [[tokens, (torch.arange(5) < torch.tensor([[5], [length]])).long()] for length in (3, 0)]
+    model = check("mlx", Function(lambda m, x, shown: m.bert(x, shown)[0], bert=bert), *calls).load()
+    costs = [metal.read(model, *call) for call in calls]
+    assert [(each.kernels["Select"], each.waits) for each in costs] == [(0, 1), (2, 1)]
+
+
+@pytest.mark.parametrize(("factor", "products"), [(0.125, 0), (0.3, 1), (2, 1), (-0.5, 1)])
+def test_attention_takes_over_a_scale_of_its_queries_that_rounds_nothing(factor, products):
+    def attend(x, keys):
+        return F.scaled_dot_product_attention((x * factor).view(1, 5, 2, 8).transpose(1, 2), keys, keys)
+
+    assert kernels(check("mlx", attend, [randn(5, 16), randn(1, 2, 3, 8)]))["multiply"] == products
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64])
+def test_a_falling_sort_gathers_only_its_result_and_keeps_ties_and_nans_in_order(dtype):
+    values = [0.0, -0.0, 1, -1, 1, math.inf, -math.inf, math.nan, -math.nan, 0.0, 1e-40]
+    x = torch.tensor(values, dtype=dtype) if dtype.is_floating_point else torch.tensor([0, -(2**63), 2**63 - 1, 0, 1])
+    lowered = check("mlx", lambda x: x.sort(descending=True, stable=True), [torch.stack([x, x.flip(0)])])
+    assert not kernels(lowered)["take"]
 
 
 def test_a_choice_of_state_by_a_position_copies_nothing():

@@ -20,7 +20,7 @@ def gelu(g: Graph, x: Value, *, approximate: str = "none") -> Value:
     if approximate == "tanh":  # (1 + tanh(y)) / 2 is sigmoid(2 * y), which is the cheaper one.
         scale = 2 * math.sqrt(2 / math.pi)
         return x * g.sigmoid((x * x * (0.044715 * scale) + scale) * x)
-    return (g.erf(x * math.sqrt(0.5)) + 1) * x * 0.5
+    return g.one_plus_erf(x * math.sqrt(0.5)) * x * 0.5
 
 
 @lowering(aten.silu)
