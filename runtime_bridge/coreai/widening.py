@@ -1,8 +1,8 @@
-"""Make a CPU sum float16 matrix products in float32, as the GPU does.
+"""Make a CPU sum half-precision products in float32, as the GPU does.
 
-Core AI's CPU runtime sums them in float16, which loses 0.6% over 1,536 terms, and takes 70 times as long. An asset
-cannot ask for a wider sum, except by casts that would keep the product off the Neural Engine and slow the GPU. Only
-the compiler's private bindings can edit one.
+Core AI's CPU runtime sums some in their own type, which in float16 loses 0.6% over 1,536 terms, and takes 70 times as
+long. An asset cannot ask for a wider sum, except by casts that would keep the product off the Neural Engine and slow
+the GPU. Only the compiler's private bindings can edit one.
 """
 
 from pathlib import Path
@@ -23,7 +23,7 @@ def widened(source: Path, target: Path) -> Path:
         program, products = AIModelAsset.load(source).program, []
 
         def note(operation: Any) -> Any:
-            if operation.name.endswith("batch_matmul") and operation.result.type.element_type == ir.F16Type.get():
+            if _sums_narrowly(operation):
                 products.append(operation)
             return ir.WalkResult.ADVANCE
 
@@ -37,12 +37,23 @@ def widened(source: Path, target: Path) -> Path:
     return target
 
 
+def _sums_narrowly(operation: Any) -> bool:
+    is_product = operation.name.endswith("batch_matmul")
+    if not is_product and operation.name != "coreai.conv_transpose2d":
+        return False
+    if operation.result.type.element_type == ir.BF16Type.get():  # Only where a batch is broadcast.
+        left, right = (each.type.shape[:-2] for each in [*operation.operands][:2])
+        return is_product and left != right
+    return operation.result.type.element_type == ir.F16Type.get()
+
+
 def _widen(product: Any) -> None:
     def wide(value: Any) -> Any:
         return ir.RankedTensorType.get(value.type.shape, ir.F32Type.get())
 
     with ir.InsertionPoint(product):
-        operands = [ops.CastOp(wide(each), each).result for each in product.operands]
+        left, right, *settings = product.operands
+        operands = [*(ops.CastOp(wide(each), each).result for each in (left, right)), *settings]
         result = ir.Operation.create(product.name, [wide(product.result)], operands).result
         product.result.replace_all_uses_with(ops.CastOp(product.result.type, result).result)
     product.erase()

@@ -11,8 +11,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from pomona.backends.coreai.emitter import emit_function, sources_of
-from pomona.backends.coreai.ir.bindings import authoring, ir, operations, register_should_const_folding_hook
+from pomona.backends.coreai.ir.bindings import authoring, ir, operations, register_should_const_folding_hook, save_asset
 from pomona.backends.coreai.ir.graph import Graph, Shared
+from pomona.backends.coreai.ir.products import reveal_products
+from pomona.backends.coreai.ir.twins import merge_twins
 from pomona.backends.coreai.ir.weights import should_fold
 from pomona.backends.coreai.shapes.caches import CacheUse, cache_uses, distinct
 from pomona.backends.coreai.shapes.variants import Boundary, Shapes
@@ -53,12 +55,15 @@ def build_asset(partitions: Sequence[Partition], options: AssetOptions, path: Pa
     try:
         # With no location, nothing in the asset tells of the machine that built it.
         with authoring.Context(), ir.Location.unknown():
+            ir.Context.current.allow_unregistered_dialects = True
             register_should_const_folding_hook(callable=should_fold, context=ir.Context.current)
             shared = Shared(ir.Module.create(), options.compute)
             program = authoring.AIProgram._from_mlir_module(shared.module)
             with program._module, ir.Location.unknown():  # Leaving this runs Core AI's own optimizations.
                 variants = [_variants(shared, partition, taken) for partition in partitions]
                 _name_composites(shared.module, taken)
+            reveal_products(shared.module)
+            merge_twins(shared.module)
             shared.weights.lay_out(shared.module)
             shared.weights.rename_folded(shared.module)
         if any(variant.function for each in variants for variant in each):
@@ -131,7 +136,6 @@ def _save(program: authoring.AIProgram, module: ir.Module, version: str, path: P
     sizes: list[int] = []
     module.operation.write_bytecode(SimpleNamespace(write=lambda data: sizes.append(len(data))))
     require_room(path.parent, int(_GROWTH * sum(sizes)) + _BESIDES)
-    program.save_asset(path, minimum_os=known[floor])
+    save_asset(program, path, known[floor])
     metadata = json.loads((path / "metadata.json").read_text())
-    del metadata["creationDate"]
     (path / "metadata.json").write_text(json.dumps(metadata, indent=2, sort_keys=True))

@@ -1,7 +1,9 @@
 """Apple's compiler bindings, and torch's dtypes in their terms. The private names are imported only here."""
 
+import hashlib
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import coreai.authoring as authoring  # First: the dialect and this package import each other.
@@ -12,6 +14,7 @@ from coreai._compiler import ir as _ir
 from coreai._compiler._mlir_libs._coreaiIR._bindings.mlir.dialects.coreai import register_should_const_folding_hook
 from coreai._compiler.dialects import coreai as _ops
 from coreai._compiler.ir import Attribute, Module
+from coreai.authoring.asset import _COREAI_PRODUCER, _AIModelAsset
 
 with warnings.catch_warnings():
     # It warns about any torch newer than its own tests. Ours hold each resolver that we use to eager.
@@ -72,3 +75,13 @@ def operations(module: Module, name: str) -> list[Any]:
 
     module.operation.walk(visit)
     return found
+
+
+def save_asset(program: authoring.AIProgram, path: Path, minimum_os: authoring.OSVersion) -> None:
+    """As `program.save_asset`, but with no date, and without reading all the weights back into memory for a hash."""
+    path.mkdir(parents=True)
+    asset: Any = _AIModelAsset._create(path=str(path), metadata=None)
+    program._save_bytecode(asset._program_bytecode_path, minimum_os=minimum_os)
+    asset.update_metadata(updates=lambda metadata: setattr(metadata, "_producer", _COREAI_PRODUCER))
+    with asset._program_bytecode_path.open("rb") as file:
+        asset._program_hash_path.write_bytes(hashlib.file_digest(file, "sha256").digest())

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pomona.backends.coreai.ir.bindings import ops, tensor_type, unsigned
 from pomona.backends.coreai.ir.graph import Graph
+from pomona.backends.coreai.ir.products import hidden_product
 from pomona.backends.coreai.ir.sums import is_long_product, long_product
 from pomona.backends.coreai.ir.values import Operand, Value
 from pomona.backends.coreai.ops.reductions import reduce
@@ -20,18 +21,6 @@ from pomona.compile_specs.options import Compute
 
 @lowering(aten.mm.default, aten.bmm.default, empty=True)
 def matmul(g: Graph, a: Value, b: Value) -> Value:
-    """Core AI moves a reshape of `b` past the product wherever the sizes still fit, as if that were elementwise.
-
-    So it gets `a @ b[..., 0]` wrong for a square `b`, and `a @ b[..., None]` too. No reshape passes a reversal.
-    """
-    matrix = b.shape[:-1] if b.shape[-1] == 1 else b.shape
-    if b.stored is None and len(matrix) > 1 and matrix[-1] == matrix[-2] and not (a.is_empty or b.is_empty):
-        sizes, a, b = a.sizes, a.map(ops.reverse, [a.ndim - 1]), b.map(ops.reverse, [b.ndim - 2])
-        a.sizes = sizes
-    return _product(g, a, b)
-
-
-def _product(g: Graph, a: Value, b: Value) -> Value:
     if a.is_empty:
         return g.broadcast(g.operand(0, a.dtype), [*g.sizes(a)[:-1], g.size(b, -1)])
     if not a.dtype.is_floating_point:  # Core AI's own product ends the process where integers would wrap around.
@@ -40,7 +29,7 @@ def _product(g: Graph, a: Value, b: Value) -> Value:
         return long_product(a, b, terms)
     # On a CPU Core AI sums a float16 product in float16. The loader widens those of a graph that is shaped otherwise.
     dtype = torch.float32 if a.dtype == torch.float16 and g.compute == Compute.CPU else a.dtype
-    return a.to(dtype).map(ops.broadcasting_batch_matmul, b.to(dtype))
+    return a.to(dtype).map(hidden_product, b.to(dtype))
 
 
 def _plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> str | None:
@@ -49,13 +38,18 @@ def _plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> str |
 
 @lowering(aten.linear.default, when=_plain_layer)
 def linear(g: Graph, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    # Apple's own graphs keep the batch. But on a CPU, Core AI would sum that in bfloat16, and lose 5% over 2,048 terms.
+    keeps_batch = x.ndim > 2 and x.dtype != torch.bfloat16 and not is_long_product(g.scalars.most(x.sizes[-1]))
+    result = matmul(g, x, g.transpose(weight)) if keeps_batch else _of_rows(g, x, weight)
+    return result if bias is None else result + bias
+
+
+def _of_rows(g: Graph, x: Value, weight: Value) -> Value:
     *leading, width = g.sizes(x)
     matrix = x if x.ndim == 2 else g.reshape(x, [g.product(leading), width])
     matrix.sizes = [matrix.sizes[0], x.sizes[-1]]
-    cancels = getattr(weight.ir.owner, "name", "") == "coreai.transpose"  # Then whatever lies beneath is the operand.
-    rows = (matmul if cancels else _product)(g, matrix, g.transpose(weight))
-    result = rows if x.ndim == 2 else g.reshape(rows, [*leading, g.size(weight, 0)])
-    return result if bias is None else result + bias
+    rows = matmul(g, matrix, g.transpose(weight))
+    return rows if x.ndim == 2 else g.reshape(rows, [*leading, g.size(weight, 0)])
 
 
 @lowering(aten.addmm.default, empty=True)
@@ -72,7 +66,7 @@ def addmm(g: Graph, bias: Value, a: Value, b: Value, beta: Operand = 1, alpha: O
 def gather_mm(g: Graph, x: Value, weights: Value, chosen: Value) -> Value:
     def body(rows: Value, every: Value, at: Value) -> Value:
         rows.sizes = x.sizes
-        return _product(g, rows, every.map(ops.gather_nd, g.unsqueeze(at, -1))).to(rows.dtype)
+        return matmul(g, rows, every.map(ops.gather_nd, g.unsqueeze(at, -1))).to(rows.dtype)
 
     inputs = {"lhs": x, "rhs": weights, "rhs_indices": g.checks.index(chosen, weights, 0, wraps=True)}
     return g.composite("gather_mm", inputs, {"num_batch_axes": 0}, body)
@@ -107,7 +101,7 @@ def convolution(
         options = [[first, *each] for first, each in zip((1, 0, 1, 0), options, strict=True)]
         shape.insert(2, 1)
     dtype = x.dtype
-    if rank == 3:  # In half precision, Core AI's long sums here lose a visible part of the result.
+    if rank == 3 or (dtype == torch.float16 and g.compute == Compute.CPU):  # Core AI would sum in half precision.
         x, weight = x.to(torch.float32), weight.to(torch.float32)
     op = ops.ConvTranspose3dOp if rank == 3 else ops.ConvTranspose2dOp
     made = op(tensor_type(shape, x.dtype), x.ir, weight.ir, *map(unsigned, options), unsigned(groups))

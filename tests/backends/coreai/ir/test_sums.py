@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from coreai_samples import program_text
-from harness import export, lower
+from harness import Function, export, lower
 from torch.export import Dim
 
 # Each takes an image [1, 2, height, width]. Sums are scaled to what a half can hold.
@@ -72,3 +72,16 @@ def test_a_short_sum_is_one_operation():
     exported = export(lambda x: x.sum(1), [torch.ones(2, 8, 3)], [{1: Dim("n", max=4096)}])
     text = program_text(lower("coreai", exported))
     assert text.count("coreai.reduce_sum") == 1 and "coreai.pad" not in text
+
+
+@pytest.mark.parametrize("compute", ["gpu", "cpu"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_layers_sum_in_float32(dtype, compute):
+    def model(m, x):
+        return m.linear(x), m.spread(x.mT[..., None])
+
+    layers = {"linear": torch.nn.Linear(2048, 16), "spread": torch.nn.ConvTranspose2d(2048, 4, 3)}
+    model, x = Function(model, **layers).to(dtype), torch.randn(2, 5, 2048).to(dtype)
+    actual = lower("coreai", export(model, [x], [{1: Dim("n", max=9)}]), compute=compute).load()(x)
+    for found, exact in zip(actual, model.double()(x.double()), strict=True):
+        assert (found - exact).norm() < torch.finfo(dtype).eps * exact.norm()

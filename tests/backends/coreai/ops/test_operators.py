@@ -64,6 +64,21 @@ def test_a_product_is_right_after_an_axis_of_one_comes_or_goes():
     check("coreai", model, [torch.randn(3, 3), torch.randn(3, 3, 1), torch.randn(3, 3)])
 
 
+def test_a_product_is_right_after_a_reshape_that_keeps_its_inner_size():
+    def model(a, b, c):
+        return (a[None] @ b.reshape(1, 5, 4))[..., None], a @ b.reshape(1, 4, 5, 1).reshape(1, 5, 4), a @ c.squeeze(0)
+
+    check("coreai", model, [randn(4, 5), randn(4, 5, 1), randn(1, 3, 5, 4)])
+
+
+def test_equal_running_sums_of_a_dynamic_size_do_not_end_the_process():
+    def model(x):
+        first, second = ((x * tensor(3.0) @ x.T).cumsum(1).cumsum(0) for _ in range(2))
+        return first, second.sum(1)
+
+    check("coreai", model, [randn(5, 4)], [randn(3, 4)], dynamic=[{0: Dim("n", max=9)}])
+
+
 def test_a_constant_does_not_equal_an_infinity():
     def model(x):
         two = torch.scalar_tensor(2.0)
