@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 from pomona.backends.decompositions.gathers import nonzero
 from pomona.backends.fx.nodes import aten
 from pomona.backends.fx.shapes import Size
+from pomona.backends.private.of_torch import is_contiguous_or_false, untraced
 from pomona.backends.table import OperatorTable
 
 EDGE = OperatorTable("The edge dialect")
@@ -47,6 +48,18 @@ def slice_of(x: Tensor, dim: int = 0, start: int | None = None, end: int | None 
     if isinstance(end, int) and end >= 0:
         torch._check(count <= end)
     return x.index_select(dim, torch.arange(count) * step + first)
+
+
+@EDGE.decomposition(aten.view.default)
+def view(x: Tensor, size: Sequence[Size]) -> Tensor:
+    """The operator before it may have been decomposed into others, whose result has strides that allow no view."""
+    if not is_contiguous_or_false(x):
+        try:
+            with untraced((x, size), {}) as (fakes, _):
+                aten.view.default(*fakes)
+        except ValueError:
+            return x.clone(memory_format=torch.contiguous_format).view(size)
+    return NotImplemented
 
 
 @EDGE.decomposition(aten.where.self)

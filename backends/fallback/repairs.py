@@ -1,5 +1,7 @@
 """The calls that ExecuTorch's kernels get wrong or reject, each with its repair. The OpInfo sweep finds them."""
 
+import math
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -10,7 +12,7 @@ from pomona.backends.decompositions import semantics
 from pomona.backends.decompositions.arithmetic import is_integral
 from pomona.backends.decompositions.registry import Number, aten, promoted, wide
 from pomona.backends.fallback.table import fault, repair
-from pomona.backends.fx.shapes import is_contiguous
+from pomona.backends.fx.shapes import Size, is_contiguous, upper_bound
 from pomona.backends.table import Expansion
 
 
@@ -137,3 +139,20 @@ def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | N
     runs = ((values != before) & ~(values.isnan() & before.isnan())).cumsum(-1)
     order = order.gather(-1, (runs * count + order).topk(count, largest=False).indices)
     return rows.gather(-1, order).movedim(-1, dim).reshape(x.shape), order.movedim(-1, dim).reshape(x.shape)
+
+
+def _outgrows(x: Tensor, size: Sequence[Size]) -> bool:
+    """ExecuTorch lays a view into its operand's memory at its own largest sizes, and then cannot load the file."""
+    return math.prod(map(upper_bound, _sizes_of_view(x, size))) > math.prod(map(upper_bound, x.shape))
+
+
+def _sizes_of_view(x: Tensor, size: Sequence[Size]) -> list[Size]:
+    given = [each for each in size if not isinstance(each, int) or each != -1]
+    return [x.numel() // math.prod(given) if isinstance(each, int) and each == -1 else each for each in size]
+
+
+@repair(aten.view.default, when=_outgrows)
+def view(x: Tensor, size: Sequence[Size]) -> Tensor:
+    sizes = _sizes_of_view(x, size)
+    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    return torch.as_strided_copy(x.clone(memory_format=torch.contiguous_format), sizes, strides, 0)

@@ -12,6 +12,7 @@ from torch._inductor.decomposition import (
     decompositions as decomposition_table,
 )  # Where torchao keeps the plain forms of its operators.
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket  # Operators have no public types.
+from torch._prims_common import is_contiguous_or_false  # It assumes nothing of a dynamic size.
 from torch._refs import istft, linspace  # A decomposition that calls the operator itself would never end.
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily  # For meta["val"].
 from torch._subclasses.functional_tensor import FunctionalTensor

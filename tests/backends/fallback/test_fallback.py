@@ -24,6 +24,22 @@ def check_outside(function, *inputs):
     assert lowered.calls[1]
 
 
+def test_a_view_outside_may_be_larger_than_its_operand_at_the_largest_sizes():
+    def model(x, marks):
+        marked = x[marks]
+        torch._check(marked.shape[0] // x.shape[0] >= 1)
+        torch._check(marked.shape[0] % x.shape[0] == 0)
+        return marked.view(x.shape[0], -1, 32)[:, -1] * 2
+
+    calls = [(randn(n, 64, 32), (torch.arange(64) % 9 == 0).expand(n, -1).clone()) for n in (2, 8, 1)]
+    check("coreai", model, *calls, dynamic=[{0: torch.export.Dim("n", max=8)}] * 2, whole=False)
+
+
+@on_both
+def test_a_view_survives_a_decomposition_that_changes_its_operands_strides(backend):
+    check(backend, lambda x: x.repeat(3, 3, 1, 1).view(3, 3, 1, 9), [randn(3, 1, 3, 1)])
+
+
 @on_both
 def test_what_stays_outside_is_still_right(backend):
     def model(m, i, x):

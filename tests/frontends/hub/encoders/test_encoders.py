@@ -49,6 +49,7 @@ FAMILIES = {
     "clip": ("", CLIP, SQUARE, "zero-shot-image-classification", False),
     "wav2vec2": ("ForCTC", WAVE, SOUND, "automatic-speech-recognition", False),
     "hubert": ("ForCTC", WAVE, MASKED, "automatic-speech-recognition", False),
+    "unispeech": ("ForAudioClassification", WAVE, MASKED, "audio-classification", False),
     "audio-spectrogram-transformer": (
         "ForAudioClassification",
         {**LAYER, "max_length": 64},
@@ -123,12 +124,16 @@ def test_a_size_is_fixed_by_the_model_or_on_request(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_encoder_decoder_with_a_classifiers_head_is_called_once(tmp_path):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_encoder_decoder_with_a_classifiers_head_is_called_once(tmp_path, backend):
     settings = {**tiny_models.BART, "decoder_layers": 1}
     model = tiny_models.save(tmp_path, transformers.AutoModelForSequenceClassification, "bart", **settings)
     words = {word: at for at, word in enumerate(["<s>", "<pad>", "</s>", "<unk>", "e", "a", "<mask>"])}
     (tokenizer := transformers.BartTokenizer(words, [])).save_pretrained(tmp_path)
-    lowered = lower("mlx", import_pretrained(tmp_path).program)
+    lowered = lower(backend, import_pretrained(tmp_path).program)
     inputs = tokenizer(["eae", "a", "ee"], ["a", "e", "aaa"], padding=True, return_tensors="pt")
     assert_same(lowered.load()(**inputs).logits, model(**inputs).logits, 1e-3)
-    assert lowered.calls == (1, 0), {str(each) for each in lowered.refusals}
+    # Core AI leaves the choice of each text's last end mark outside.
+    assert lowered.calls == (1, 0) if backend == "mlx" else lowered.calls[0] == 2, {
+        str(each) for each in lowered.refusals
+    }
