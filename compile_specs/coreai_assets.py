@@ -1,6 +1,7 @@
 """Core AI assets as folders on disk: describe one, check one, and put one in place without harming what is there."""
 
 import hashlib
+import itertools
 import os
 import shutil
 import tempfile
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pomona.compile_specs.coreai_manifest import Asset, Blob, content_name
+from pomona.compile_specs.envelope import piece_keys
 from pomona.errors import PomonaError
 
 SIDECAR_VARIABLE = "COREAI_SIDECAR_DIR"
@@ -39,26 +41,23 @@ def difference(asset: Asset, folder: Path) -> str | None:
     return None
 
 
-def _fetch_checked(blob: Blob, fetch: Fetch, what: str) -> Any:
-    data = fetch(blob.key)
-    if data is None:
+def _write_checked(blob: Blob, fetch: Fetch, what: str, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.writelines(itertools.takewhile(bool, map(fetch, piece_keys(blob.key))))
+    found = _blob_at(path)
+    if blob.size and not found.size:
         raise PomonaError(f"The .pte is damaged: it does not hold {what}.")
-    if len(data) != blob.size:
-        raise PomonaError(f"The .pte is damaged: {what} is truncated, with {len(data)} of {blob.size} bytes.")
-    if Blob.of(data) != blob:
+    if found.size != blob.size:
+        raise PomonaError(f"The .pte is damaged: {what} is truncated, with {found.size} of {blob.size} bytes.")
+    if found != blob:
         raise PomonaError(f"The .pte is damaged: the checksum of {what} does not match.")
-    return data
 
 
-def inline_files(asset: Asset, fetch: Fetch) -> dict[str, Any]:
-    return {name: _fetch_checked(blob, fetch, f"{name} of {asset.name}") for name, blob in asset.files.items()}
-
-
-def write_files(files: dict[str, Any], folder: Path) -> None:
+def write_inline(asset: Asset, fetch: Fetch, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
-    for name, data in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(data)
+    for name, blob in asset.files.items():
+        _write_checked(blob, fetch, f"{name} of {asset.name}", folder / name)
 
 
 def find_sidecar(asset: Asset, folder: Path) -> Path:

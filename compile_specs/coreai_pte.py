@@ -53,8 +53,7 @@ class SavedProgram:
     def extract(self, asset: Asset, folder: Path) -> Path:
         if asset.in_sidecar:
             return coreai_assets.publish_copy(asset, coreai_assets.find_sidecar(asset, self.sidecar_dir), folder)
-        files = coreai_assets.inline_files(asset, self.fetch)
-        return coreai_assets.publish(asset, partial(coreai_assets.write_files, files), folder)
+        return coreai_assets.publish(asset, partial(coreai_assets.write_inline, asset, self.fetch), folder)
 
 
 def _parse(path: Path) -> PTEFile:

@@ -1,8 +1,9 @@
 """The frame around every payload: a kind, a format version, a checksum and a MessagePack body."""
 
+import itertools
 import struct
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,3 +73,9 @@ def _add_compute(body: Any) -> None:
 MLX_PAYLOAD = Format("MLX payload", b"PMLX", 2)  # Version 2 only adds primitives, a dtype and pieces.
 COREAI_PAYLOAD = Format("Core AI payload", b"PCAI", 3, (_add_extents, _add_compute))
 SIGNATURE = Format("method signature", b"PSIG", 2, (_add_guards,))
+
+
+def piece_keys(key: str) -> Iterator[str]:
+    """Where the pieces of a large weight or file are in a .pte's named data. A reader takes them until it has all."""
+    yield key
+    yield from (f"{key}.{number}" for number in itertools.count(1))

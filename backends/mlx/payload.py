@@ -9,12 +9,11 @@ import torch
 
 from pomona.backends.fx.sizes import to_expression
 from pomona.backends.mlx.ir.values import Body, Operand, Step, Value, nested, reads
-from pomona.backends.private.spool import CHUNK, Data, Spool
+from pomona.backends.private.spool import CHUNK, PIECE, Data, Spool
 
 Record: TypeAlias = dict[str, object]  # One map of the payload.
 
 _INLINE_BYTES = 64
-_PIECE_BYTES = 2**24  # ExecuTorch reads an entry whole, so a load holds that much beside the weights.
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -40,8 +39,7 @@ class WeightStore:
         digest.update(data)
         key = digest.hexdigest()[:32]
         if key not in self.blobs:
-            for number, piece in enumerate(_cut(data, _PIECE_BYTES)):
-                self.blobs[f"{key}.{number}" if number else key] = self._spool.add([piece], len(piece))
+            self.blobs |= self._spool.entries(key, _cut(data, PIECE))
         return {**entry, "key": key, "checksum": zlib.crc32(data)}
 
 

@@ -9,9 +9,11 @@ from typing import Any, TypeAlias
 
 from executorch.exir._serialize._cord import FileBackedData
 
+from pomona.compile_specs.envelope import piece_keys
 from pomona.compile_specs.files import writing
 
 CHUNK = 2**20  # Bytes. Less than this is not worth a file.
+PIECE = 2**24  # Bytes. ExecuTorch reads an entry of named data whole, so a load holds that much beside the weights.
 
 Data: TypeAlias = bytes | FileBackedData
 
@@ -23,19 +25,23 @@ class Spool:
         self.descriptor: int | None = None
         self._size = 0
 
-    def add(self, chunks: Iterable[bytes | memoryview], size: int) -> Data:
-        """A copy of `size` bytes, which later changes to the model do not reach."""
-        if size < CHUNK:
-            return b"".join(chunks)
+    def _add(self, data: bytes | memoryview) -> Data:
+        """A copy, which later changes to the model do not reach."""
+        if (size := len(data)) < CHUNK:
+            return bytes(data)
         with writing("the weights to the temporary folder, which TMPDIR names"):
             if self.descriptor is None:
                 with tempfile.TemporaryFile() as file:
                     self.descriptor = os.dup(file.fileno())
                 weakref.finalize(self, os.close, self.descriptor)
             with open(self.descriptor, "ab", closefd=False) as file:
-                file.writelines(chunks)
+                file.write(data)
         self._size += size
         return _Stretch(self, self._size - size, size)
+
+    def entries(self, key: str, pieces: Iterable[bytes | memoryview]) -> dict[str, Data]:
+        """Named data for one long run of bytes."""
+        return {name: self._add(piece) for name, piece in zip(piece_keys(key), pieces, strict=False)}
 
 
 class _Stretch(FileBackedData):

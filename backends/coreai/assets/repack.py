@@ -55,7 +55,7 @@ def compile_pte(
         unused = _keys(saved.assets) - _keys(assets)
         store = NamedDataStore()
         for key, data in blobs.items():
-            if key not in unused:
+            if key not in unused and key.rpartition(".")[0] not in unused:
                 store.add_named_data(key, data)
         contents = PTEFile(saved.file.program, saved.file.mutable_data, store.get_named_data_store_output())
         serialize_pte_binary(contents, extract_delegate_segments=True).write_to_file(file)

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 
-from pomona.backends.private.spool import CHUNK, Data, Spool
+from pomona.backends.private.spool import PIECE, Data, Spool
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.coreai_assets import SIDECAR_VARIABLE
 from pomona.compile_specs.coreai_manifest import Asset
@@ -51,5 +51,5 @@ def store(built: dict[Path, Asset], folder: Path | None, blobs: dict[str, Data])
         else:
             for name, blob in asset.files.items():
                 with (source / name).open("rb") as file:
-                    blobs[blob.key] = spool.add(iter(functools.partial(file.read, CHUNK), b""), blob.size)
+                    blobs |= spool.entries(blob.key, iter(functools.partial(file.read, PIECE), b""))
     return [replace(asset, in_sidecar=folder is not None) for asset in built.values()]

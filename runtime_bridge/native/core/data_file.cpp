@@ -143,4 +143,16 @@ DataFile::DataFile(const std::filesystem::path& path)
   if (!store_.ok()) fail_foreign(path.filename());
 }
 
+size_t read_pieces(const et::NamedDataMap& store, const std::string& key, size_t size,
+                   const std::function<void(Bytes, size_t)>& take) {
+  size_t done = 0;
+  for (size_t number = 0; done < size; ++number) {
+    auto piece = store.get_data(number ? key + "." + std::to_string(number) : key);
+    if (!piece.ok()) break;
+    if (piece->size() <= size - done) take(bytes_of(*piece), done);
+    done += piece->size();
+  }
+  return done;
+}
+
 }  // namespace pomona

@@ -1,6 +1,8 @@
 #include "coreai/assets.h"
 
 #include <algorithm>
+#include <cstring>
+#include <fstream>
 
 #include "core/data_file.h"
 #include "coreai/sha256.h"
@@ -14,25 +16,36 @@ constexpr const char* kSidecarVariable = "COREAI_SIDECAR_DIR";
 std::string difference(const Asset& asset, const fs::path& folder) {
   for (const auto& [name, blob] : asset.files) {
     if (!fs::is_regular_file(folder / name)) return name + " is missing";
-    MappedFile file(folder / name);
-    if (file.bytes().size() != blob.size) {
-      return message(name, " has ", file.bytes().size(), " bytes in place of ", blob.size);
+    const fs::path path = folder / name;
+    if (size_t size = fs::file_size(path); size != blob.size) {
+      return message(name, " has ", size, " bytes in place of ", blob.size);
     }
-    if (sha256(file.bytes()) != blob.sha256) return "the checksum of " + name + " does not match";
+    if (sha256([&](const Take& take) { read_file(path, take); }) != blob.sha256) {
+      return "the checksum of " + name + " does not match";
+    }
   }
   return "";
 }
 
+void read_whole(const Store* store, const Blob& blob, const std::string& what,
+                const std::function<void(Bytes, size_t)>& take) {
+  size_t found = store ? read_pieces(*store, "pomona.coreai." + blob.sha256, blob.size, take) : 0;
+  if (found == blob.size) return;
+  if (!found) fail("The .pte is damaged: it does not hold ", what, ".");
+  fail("The .pte is damaged: ", what, " is truncated, with ", found, " of ", blob.size, " bytes.");
+}
+
 }  // namespace
 
-et::FreeableBuffer fetch(const Store* store, const Blob& blob, const std::string& what) {
-  auto data = store ? store->get_data("pomona.coreai." + blob.sha256) : et::Error::NotFound;
-  if (!data.ok()) fail("The .pte is damaged: it does not hold ", what, ".");
-  if (data->size() != blob.size) {
-    fail("The .pte is damaged: ", what, " is truncated, with ", data->size(), " of ", blob.size, " bytes.");
-  }
-  if (sha256(bytes_of(*data)) != blob.sha256) fail("The .pte is damaged: the checksum of ", what, " does not match.");
-  return std::move(*data);
+void fetch(const Store* store, const Blob& blob, const std::string& what,
+           const std::function<void(Bytes, size_t)>& take) {
+  auto read = [&](const Take& hash) {
+    read_whole(store, blob, what, [&](Bytes piece, size_t at) {
+      hash(piece);
+      take(piece, at);
+    });
+  };
+  if (sha256(read) != blob.sha256) fail("The .pte is damaged: the checksum of ", what, " does not match.");
 }
 
 fs::path find_sidecar(const Asset& asset, const fs::path& folder) {
@@ -57,19 +70,33 @@ fs::path find_sidecar(const Asset& asset, const fs::path& folder) {
   }
 }
 
-InlineAsset::InlineAsset(const Asset& asset, const Store* store) : name_(asset.name) {
-  for (const auto& [name, blob] : asset.files) files_.emplace(name, fetch(store, blob, name + " of " + name_));
+void check_inline(const Asset& asset, const Store* store) {
+  for (const auto& [name, blob] : asset.files) fetch(store, blob, name + " of " + asset.name, [](Bytes, size_t) {});
 }
 
-cache::Entry InlineAsset::extract() const {
+// Comparing the bytes takes less time than a second checksum.
+cache::Entry extract(const Asset& asset, const Store* store) {
   auto is_intact = [&](const fs::path& folder) {
-    return std::ranges::all_of(files_, [&](const auto& file) {
-      const fs::path path = folder / file.first;
-      return fs::is_regular_file(path) && std::ranges::equal(MappedFile(path).bytes(), bytes_of(file.second));
+    return std::ranges::all_of(asset.files, [&](const auto& entry) {
+      const fs::path path = folder / entry.first;
+      if (!fs::is_regular_file(path) || fs::file_size(path) != entry.second.size) return false;
+      std::ifstream file(path, std::ios::binary);
+      std::vector<char> kept;
+      bool is_same = true;
+      read_whole(store, entry.second, entry.first, [&](Bytes piece, size_t) {
+        kept.resize(piece.size());
+        is_same =
+            is_same && file.read(kept.data(), kept.size()) && !std::memcmp(kept.data(), piece.data(), kept.size());
+      });
+      return is_same;
     });
   };
-  return cache::obtain(name_, is_intact, [&](const fs::path& folder) {
-    for (const auto& [name, data] : files_) write_file(folder / name, bytes_of(data));
+  return cache::obtain(asset.name, is_intact, [&](const fs::path& folder) {
+    for (const auto& [name, blob] : asset.files) {
+      const fs::path path = folder / name;
+      append_to_file(path, {});
+      read_whole(store, blob, name, [&](Bytes piece, size_t) { append_to_file(path, piece); });
+    }
   });
 }
 

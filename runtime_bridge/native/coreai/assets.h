@@ -16,23 +16,17 @@ struct MissingSidecar : Error {
   using Error::Error;
 };
 
-// `store` may be null.
-executorch::runtime::FreeableBuffer fetch(const Store* store, const Blob& blob, const std::string& what);
+// `take` gets each piece and its place. `store` may be null.
+void fetch(const Store* store, const Blob& blob, const std::string& what,
+           const std::function<void(Bytes, size_t)>& take);
 
 // With an empty `folder`, it is looked up where the environment says.
 fs::path find_sidecar(const Asset& asset, const fs::path& folder);
 
-// The files of an asset that is inside the .pte.
-class InlineAsset {
- public:
-  InlineAsset(const Asset& asset, const Store* store);
+// For an asset that is inside the .pte.
+void check_inline(const Asset& asset, const Store* store);
 
-  // Core AI loads only from disk.
-  cache::Entry extract() const;
-
- private:
-  std::string name_;
-  std::map<std::string, executorch::runtime::FreeableBuffer> files_;
-};
+// Core AI loads only from disk. The asset has been checked.
+cache::Entry extract(const Asset& asset, const Store* store);
 
 }  // namespace pomona::coreai

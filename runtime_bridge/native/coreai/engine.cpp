@@ -21,9 +21,9 @@ bool is_mutated(const State& state) { return state.is_written && !std::ranges::c
 Array initial_value(const State& state, const Store* store) {
   Array value{held_as(state.dtype), state.shape, dense_strides(state.shape)};
   if (!state.initial) return value;
-  auto stored = fetch(store, *state.initial, "the first value of " + written(state.name));
   value = Array::allocate(value.dtype, value.shape);
-  std::memcpy(value.data, stored.data(), stored.size());
+  fetch(store, *state.initial, "the first value of " + written(state.name),
+        [&](Bytes piece, size_t at) { std::ranges::copy(piece, static_cast<uint8_t*>(value.data) + at); });
   return value;
 }
 

@@ -1,13 +1,13 @@
 #include "coreai/files.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <system_error>
+#include <vector>
 
 namespace pomona::coreai {
 
@@ -23,23 +23,16 @@ Descriptor::~Descriptor() {
   if (number_ >= 0) close(number_);
 }
 
-MappedFile::MappedFile(const fs::path& path) {
+void read_file(const fs::path& path, const std::function<void(Bytes)>& take) {
   Descriptor file(path, O_RDONLY);
-  size_t size = checked(lseek(file.number(), 0, SEEK_END));
-  if (!size) return;
-  void* start = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.number(), 0);
-  if (start == MAP_FAILED) checked(-1);
-  bytes_ = {static_cast<const uint8_t*>(start), size};
+  std::vector<uint8_t> buffer(1 << 18);
+  while (size_t size = checked(read(file.number(), buffer.data(), buffer.size()))) take({buffer.data(), size});
 }
 
-MappedFile::~MappedFile() {
-  if (!bytes_.empty()) munmap(const_cast<uint8_t*>(bytes_.data()), bytes_.size());
-}
-
-void write_file(const fs::path& path, Bytes data) {
+void append_to_file(const fs::path& path, Bytes data) {
   constexpr size_t kPiece = 1 << 30;  // macOS refuses a write of 2 GB.
   fs::create_directories(path.parent_path());
-  Descriptor file(path, O_WRONLY | O_CREAT | O_TRUNC);
+  Descriptor file(path, O_WRONLY | O_CREAT | O_APPEND);
   while (!data.empty()) data = data.subspan(checked(write(file.number(), data.data(), std::min(data.size(), kPiece))));
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <utility>
 
 #include "core/envelope.h"
@@ -25,21 +26,11 @@ class Descriptor {
   int number_;
 };
 
-// A file's bytes. Being mapped, they do not count against an app's memory.
-class MappedFile {
- public:
-  explicit MappedFile(const fs::path& path);
-  MappedFile(const MappedFile&) = delete;
-  ~MappedFile();
+// Passes on a file's bytes, a few at a time.
+void read_file(const fs::path& path, const std::function<void(Bytes)>& take);
 
-  Bytes bytes() const { return bytes_; }
-
- private:
-  Bytes bytes_;
-};
-
-// Makes the folders that lead to it too.
-void write_file(const fs::path& path, Bytes data);
+// Makes the file, and the folders that lead to it, if they are missing.
+void append_to_file(const fs::path& path, Bytes data);
 
 // Empty if it is not set.
 std::string variable(const char* name);

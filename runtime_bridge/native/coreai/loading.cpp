@@ -59,8 +59,7 @@ std::vector<uint8_t> kept_bookmark(const std::string& name) {
   std::vector<uint8_t> bookmark;
   auto read = [&](const fs::path& folder) {
     if (!fs::is_regular_file(folder / kBookmarkFile)) return false;
-    MappedFile file(folder / kBookmarkFile);
-    bookmark.assign(file.bytes().begin(), file.bytes().end());
+    read_file(folder / kBookmarkFile, [&](Bytes data) { bookmark.insert(bookmark.end(), data.begin(), data.end()); });
     return !bookmark.empty();
   };
   cache::find(name, read);
@@ -69,7 +68,7 @@ std::vector<uint8_t> kept_bookmark(const std::string& name) {
 
 void keep_bookmark(const std::string& name, const Array& bookmark) {
   auto write = [&](const fs::path& folder) {
-    write_file(folder / kBookmarkFile, {static_cast<const uint8_t*>(bookmark.data), bookmark.nbytes()});
+    append_to_file(folder / kBookmarkFile, {static_cast<const uint8_t*>(bookmark.data), bookmark.nbytes()});
   };
   cache::obtain(name, [](const fs::path&) { return false; }, write);
 }
@@ -93,19 +92,16 @@ struct Loader {
   }
 
   // With a bookmark, the system's specialized model is the only copy beside the .pte.
-  void load_inline(const Asset& asset, std::optional<InlineAsset>& files, LoadedAsset& loaded) const {
+  void load_inline(const Asset& asset, LoadedAsset& loaded) const {
     std::string name = device.program ? short_digest(key(asset) + " " + device.program) + ".bookmark" : "";
     if (auto kept = device.program ? kept_bookmark(name) : std::vector<uint8_t>(); !kept.empty()) {
-      files.reset();  // A phone has no room for the weights twice.
       try {
         loaded.model = driver::resume(kept);
         return;
       } catch (const Declined&) {  // The system has purged it.
-        files.emplace(asset, store);
       }
     }
-    loaded.entry.emplace(files->extract());
-    files.reset();
+    loaded.entry.emplace(extract(asset, store));
     Array bookmark;
     loaded.model = load(asset, loaded.entry->path(), device.program ? &bookmark : nullptr);
     if (!bookmark.data) return;
@@ -116,15 +112,14 @@ struct Loader {
 
   // The .pte's own copy is checked even when the same asset is already loaded, so that damage always shows.
   Loaded open(const Asset& asset) const {
-    std::optional<InlineAsset> files;
     fs::path sidecar = asset.in_sidecar ? find_sidecar(asset, sidecar_dir) : fs::path();
-    if (!asset.in_sidecar) files.emplace(asset, store);
+    if (!asset.in_sidecar) check_inline(asset, store);
     if (Loaded known = Known::get().find(key(asset))) return known;
     auto loaded = std::make_shared<LoadedAsset>(LoadedAsset{asset.name, asset.kind()});
     if (asset.in_sidecar) {
       loaded->model = load(asset, sidecar);
     } else {
-      load_inline(asset, files, *loaded);
+      load_inline(asset, *loaded);
     }
     Known::get().add(key(asset), loaded);
     return loaded;

@@ -13,16 +13,19 @@ namespace pomona::coreai {
 namespace {
 
 using Digest = std::array<uint8_t, 32>;
+using Reader = std::function<void(const Take&)>;
 
 #ifdef __APPLE__
 
-Digest digest(Bytes data) {
+Digest digest(const Reader& read) {
   constexpr size_t kPiece = 1 << 30;  // A length has 32 bits.
   CC_SHA256_CTX context;
   CC_SHA256_Init(&context);
-  for (size_t at = 0; at < data.size(); at += kPiece) {
-    CC_SHA256_Update(&context, &data[at], CC_LONG(std::min(kPiece, data.size() - at)));
-  }
+  read([&](Bytes data) {
+    for (size_t at = 0; at < data.size(); at += kPiece) {
+      CC_SHA256_Update(&context, &data[at], CC_LONG(std::min(size_t{kPiece}, data.size() - at)));
+    }
+  });
   Digest result;
   CC_SHA256_Final(result.data(), &context);
   return result;
@@ -66,16 +69,25 @@ void compress(std::array<uint32_t, 8>& state, const uint8_t* block) {
   for (size_t i = 0; i < state.size(); ++i) state[i] += changes[i];
 }
 
-Digest digest(Bytes data) {
+Digest digest(const Reader& read) {
   static const auto start = root_fractions<8>(sqrtl);
   auto state = start;
-  const uint64_t bits = data.size() * 8;
-  for (; data.size() >= kBlock; data = data.subspan(kBlock)) compress(state, data.data());
-  uint8_t tail[2 * kBlock] = {};
-  *std::ranges::copy(data, tail).out = 0x80;
-  const size_t length = data.size() + 1 + sizeof bits > kBlock ? 2 * kBlock : kBlock;
+  uint64_t size = 0;
+  uint8_t block[kBlock];
+  auto take = [&](Bytes data) {
+    while (!data.empty()) {
+      const size_t count = std::min(data.size(), kBlock - size_t(size % kBlock));
+      std::ranges::copy(data.first(count), block + size % kBlock);
+      data = data.subspan(count);
+      if ((size += count) % kBlock == 0) compress(state, block);
+    }
+  };
+  read(take);
+  const uint64_t bits = size * 8;
+  uint8_t tail[2 * kBlock] = {0x80};
+  const size_t length = kBlock - (size + sizeof bits) % kBlock + sizeof bits;
   for (size_t i = 0; i < sizeof bits; ++i) tail[length - 1 - i] = uint8_t(bits >> 8 * i);
-  for (size_t at = 0; at < length; at += kBlock) compress(state, tail + at);
+  take({tail, length});
   Digest result;
   for (size_t i = 0; i < result.size(); ++i) result[i] = uint8_t(state[i / 4] >> (24 - 8 * (i % 4)));
   return result;
@@ -85,10 +97,10 @@ Digest digest(Bytes data) {
 
 }  // namespace
 
-std::string sha256(Bytes data) {
+std::string sha256(const Reader& read) {
   constexpr std::string_view kDigits = "0123456789abcdef";
   std::string text;
-  for (uint8_t byte : digest(data)) text += {kDigits[byte / 16], kDigits[byte % 16]};
+  for (uint8_t byte : digest(read)) text += {kDigits[byte / 16], kDigits[byte % 16]};
   return text;
 }
 

@@ -16,25 +16,20 @@ mx::array from_payload(const Weight& weight) {
   return repeated;
 }
 
-// A large weight goes on under "KEY.1", "KEY.2" and so on. Only one piece is in memory at a time.
-void read_pieces(const Weight& weight, const et::NamedDataMap* store, const std::string& sidecar, auto take) {
+void read_checked(const Weight& weight, const et::NamedDataMap* store, const std::string& sidecar, auto take) {
   std::string place = sidecar.empty() ? "The .pte" : "The sidecar \"" + sidecar + "\"";
   if (!store) fail(place, " was not found, or has no weights. Use pomona.load(), or pass data_path=.");
-  auto require = [&](bool holds) {
-    if (!holds) fail(place, " is damaged or was changed: the weight ", weight.key, " does not match its checksum.");
-  };
   uint32_t checksum = 0;
-  for (size_t done = 0, number = 0; done < weight.nbytes; ++number) {
-    std::string key = number ? weight.key + "." + std::to_string(number) : weight.key;
-    auto buffer = store->get_data(key);
-    if (!buffer.ok()) fail(place, " lacks the weight ", key, ": it is truncated, or belongs to another model.");
-    Bytes piece = bytes_of(*buffer);
-    require(!piece.empty() && piece.size() <= weight.nbytes - done);
+  size_t found = read_pieces(*store, weight.key, weight.nbytes, [&](Bytes piece, size_t at) {
     checksum = crc32(piece, checksum);
-    take(piece, done);
-    done += piece.size();
+    take(piece, at);
+  });
+  if (found < weight.nbytes) {
+    fail(place, " lacks the weight ", weight.key, ": it is truncated, or belongs to another model.");
   }
-  require(checksum == weight.checksum);
+  if (found > weight.nbytes || checksum != weight.checksum) {
+    fail(place, " is damaged or was changed: the weight ", weight.key, " does not match its checksum.");
+  }
 }
 
 std::shared_ptr<mx::array> from_store(const Weight& weight, const et::NamedDataMap* store, const std::string& sidecar) {
@@ -43,12 +38,12 @@ std::shared_ptr<mx::array> from_store(const Weight& weight, const et::NamedDataM
   auto entry = loaded.find(weight.key);
   auto known = entry == loaded.end() ? nullptr : entry->second.lock();
   if (known && known->shape() == weight.shape && known->dtype() == weight.dtype) {
-    read_pieces(weight, store, sidecar, [](Bytes, size_t) {});  // A damaged file fails whatever else is loaded.
+    read_checked(weight, store, sidecar, [](Bytes, size_t) {});  // A damaged file fails whatever else is loaded.
     return known;
   }
   mx::array array = allocated(weight.shape, weight.dtype);
-  read_pieces(weight, store, sidecar,
-              [&](Bytes piece, size_t at) { std::memcpy(array.data<uint8_t>() + at, piece.data(), piece.size()); });
+  read_checked(weight, store, sidecar,
+               [&](Bytes piece, size_t at) { std::memcpy(array.data<uint8_t>() + at, piece.data(), piece.size()); });
   // Whoever drops the last reference holds the backend's lock, as this function's caller does.
   std::shared_ptr<mx::array> fresh(new mx::array(std::move(array)), [key = weight.key](mx::array* unused) {
     if (loaded[key].expired()) loaded.erase(key);

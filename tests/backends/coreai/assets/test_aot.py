@@ -96,6 +96,14 @@ def test_a_saved_file_compiles_to_what_lowering_would_have_made(xcrun, saved, tm
     assert [path.suffix for path in extract_assets(tmp_path / "compiled.pte", tmp_path)] == [".aimodelc", ".aimodel"]
 
 
+def test_compiling_drops_every_piece_of_an_asset_that_it_replaces(xcrun, tmp_path):
+    table, path = torch.nn.Embedding(9000, 1024), tmp_path / "model.pte"
+    pomona.save(lower("coreai", export(table, [IDS])).program, path)
+    (bundle,) = compile_pte(path, AOTCompileConfig(architectures=["h13g"], keep_portable=False))
+    assert path.stat().st_size < bundle.size + 2**16
+    assert_same(pomona.load(path)(IDS), table(IDS))
+
+
 def test_compiling_keeps_what_executorch_itself_holds(xcrun, tmp_path):
     def step(m, x):
         m.total.add_(x.double() * m.scale)
