@@ -1,7 +1,9 @@
 """What the benchmarks share: lowering, interleaved timing, and the rows of a report."""
 
 import os
+import resource
 import statistics
+import subprocess
 import sys
 import tempfile
 import timeit
@@ -9,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 from executorch.exir import to_edge_transform_and_lower
 from torch.export import ExportedProgram
 
@@ -52,6 +55,18 @@ def interleaved(*jobs: Callable[[], Any], rounds: int, calls: int = 1) -> list[f
         for index in range(len(jobs))[:: -1 if number % 2 else 1]:
             times[index] += timeit.repeat(jobs[index], number=1, repeat=calls)
     return [statistics.median(found[calls:]) for found in times]  # The first round warms up.
+
+
+def peak_in_new_process(script: str, *arguments: str | Path) -> int:
+    """What the script gives `print_peak`. A shell forks, because on Linux a process starts with its parent's peak."""
+    return int(subprocess.check_output(["sh", "-c", '"$@"; exit', "sh", sys.executable, script, *arguments]))
+
+
+def print_peak(job: Callable[..., object], *arguments: str) -> None:
+    """The bytes that the job adds to a new process, whose peak so far is that of its imports. Mapped files count."""
+    before = psutil.Process().memory_info().rss
+    job(*arguments)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) - before)
 
 
 def report(

@@ -64,7 +64,8 @@ def main() -> bool:
     options = parser.parse_args()
     options.report.parent.mkdir(parents=True, exist_ok=True)
 
-    scripts = sorted(path for kind in ("mlx", "coreai", "lowering") for path in HERE.rglob(f"{kind}_*.py"))
+    patterns = "mlx_*.py", "coreai_*.py", "lowering_*.py", "*_memory.py"
+    scripts = sorted(path for pattern in patterns for path in HERE.rglob(pattern))
     rows, outcomes = map(list, zip(*(output_of(sys.executable, script) for script in scripts), strict=True))
     sections = {"Ratios": TABLE_HEAD + "".join(rows)}
     with tempfile.TemporaryDirectory() as scratch:

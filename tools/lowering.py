@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 
 import pomona
 from pomona.backends.partition.partitioner import DelegatePartitioner
+from pomona.backends.private.of_executorch import forget_lowered
 from pomona.compile_specs.coreai_pte import BACKEND_ID as COREAI
 from pomona.compile_specs.files import replacing
 from pomona.compile_specs.group import collectives
@@ -44,6 +45,7 @@ def lower_to_file(
             compile_config=EdgeCompileConfig(_check_ir_validity=False),
         )
         pomona.save(edge.to_executorch(ExecutorchBackendConfig(passes=passes)), path)
+    forget_lowered(edge)
 
 
 def lower_stages(model: Imported, partitioner: Partitioner, path: Path) -> dict[str, ExportedProgram]:

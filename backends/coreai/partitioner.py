@@ -21,6 +21,7 @@ from pomona.backends.fx.shapes import tensors_in
 from pomona.backends.fx.sizes import to_expression
 from pomona.backends.partition.partitioner import DelegatePartitioner, flag
 from pomona.backends.partition.plan import Partitions, calls, is_scalar
+from pomona.backends.passes.weights.linears import FuseSiblingLinearsTransposedPass
 from pomona.backends.reasons import Kind, Reason
 from pomona.compile_specs.options import (
     OPTIONS_KEY,
@@ -86,10 +87,9 @@ class CoreAIPartitioner(DelegatePartitioner):
 
     def fusions(self) -> list[type[passes.RulePass | passes.ProgramPass]]:
         """Those that Core AI has a composite for. Joined linears are fewer kernels, which only the GPU gains from."""
-        idle: list[type] = [passes.FuseSwiGLUPass, passes.FoldConstantsPass]
-        if self.compute != Compute.GPU:
-            idle.append(passes.FuseSiblingLinearsPass)
-        return [*(kind for kind in passes.FUSIONS if kind not in idle), MaskUnchosenIntegersPass]
+        idle = passes.FuseSwiGLUPass, passes.FoldConstantsPass, passes.FuseSiblingLinearsPass
+        joining = [FuseSiblingLinearsTransposedPass] if self.compute == Compute.GPU else []
+        return [*(kind for kind in passes.FUSIONS if kind not in idle), *joining, MaskUnchosenIntegersPass]
 
     def review(self, program: ExportedProgram, partitions: Partitions, reasons: dict[Node, str]) -> dict[Node, str]:
         stored = narrowing.stored_bounds(program) if self.take_over_constant_data else {}

@@ -5,10 +5,14 @@ from collections.abc import Callable, Hashable, MutableMapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from executorch.exir import EdgeProgramManager
 from executorch.exir._serialize._named_data_store import NamedDataStore  # `preprocess` returns its weights in one.
 from executorch.exir._serialize._program import PTEFile, serialize_pte_binary  # To swap the assets of a saved file.
+from executorch.exir.backend.utils import is_same_node
 from executorch.exir.dialects.edge._ops import EdgeOpOverload  # The only way to tell an edge operator.
 from executorch.exir.tracer import _default_decomposition_table as default_decompositions  # We expand as it would.
+from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 
 Note = TypeVar("Note")
@@ -23,6 +27,16 @@ def _locals_of(module: str, function: str) -> Locals:
     while frame and (frame.f_code.co_name, frame.f_globals.get("__name__")) != (function, module):
         frame = frame.f_back
     return frame.f_locals if frame else {}
+
+
+def forget_lowered(edge: EdgeProgramManager) -> None:
+    """Caches of ExecuTorch and torch have a lowered graph in their keys, and so would keep its weights for good."""
+    is_same_node.cache_clear()
+    FakeTensorMode.cache_clear()
+    for method in edge.methods:
+        mode = detect_fake_mode([node.meta.get("val") for node in edge.exported_program(method).graph.nodes])
+        if mode and mode.shape_env:
+            mode.shape_env.fake_tensor_cache.clear()
 
 
 @dataclass(frozen=True)

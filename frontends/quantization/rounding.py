@@ -83,10 +83,8 @@ class Sensitivity:
     def of(cls, inputs: Tensor, is_looked_up: bool = False) -> "Sensitivity | None":
         """For inputs of [tokens, columns]. None if they tell nothing."""
         count, width = inputs.shape
-        moments = torch.zeros(width, width)
-        for part in inputs.split(max(ROUNDED_AT_ONCE // width, 1)):
-            moments.addmm_((wide := part.float()).T, wide)
-        squares = moments.diagonal()
+        parts = inputs.split(max(ROUNDED_AT_ONCE // width, 1))
+        squares = torch.stack([part.float().square().sum(0) for part in parts]).sum(0)
         if not (squares.isfinite().all() and squares.any()):
             return None
         # The fewer the tokens, the more of a correlation is chance. The median, because a few inputs can be huge.
@@ -94,9 +92,13 @@ class Sensitivity:
         squares += doubt * (squares + usual) / 2
         if is_looked_up:  # Then each number also counts by itself.
             squares += _LOOKUP_SHARE * usual
-        order = squares.argsort(stable=True)
-        moments = moments[order[:, None], order]
-        factor, failed = torch.linalg.cholesky_ex(moments)
+        # This matrix can be larger than any weight. So it is made in its order, and column by column, which is how
+        # LAPACK factors it in place.
+        order, factor = squares.argsort(stable=True), torch.zeros(width, width).T
+        for part in parts:
+            factor.addmm_((wide := part[:, order].float()).T, wide)
+        factor.diagonal().copy_(squares[order])
+        _, failed = torch.linalg.cholesky_ex(factor, out=(factor, torch.zeros((), dtype=torch.int32)))
         if failed:
             return None
         roots = factor.diagonal().clone()

@@ -1,6 +1,6 @@
 """Judge a model's calls by eager, allowing each output what eager's own rounding costs it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.node import map_aggregate, map_arg
+from torch.nn.functional import linear
 
 from pomona.tools.verify.comparison import Difference, compare, worst
 from pomona.tools.verify.draws import as_drawn, drawn_outputs
@@ -16,6 +17,7 @@ from pomona.tools.verify.eager import Eager, copied
 _WIDER = dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64) | {
     torch.complex64: torch.complex128
 }
+_WIDENED_AT_ONCE = 2**20  # Elements.
 EAGER_FAILURES = (RuntimeError, IndexError, AssertionError)
 
 
@@ -104,6 +106,9 @@ class _Widening(Interpreter):
         assert callable(node.target)
         if node.target is torch.ops.aten._assert_tensor_metadata.default:
             return None
+        if node.target in _LARGE_READERS:
+            args, kwargs = self.fetch_args_kwargs_from_env(node)
+            return _LARGE_READERS[node.target](*args, **kwargs)
         if node.target is not torch.ops.aten.view.dtype:  # It reads the bits.
             args, kwargs = _widened(self.fetch_args_kwargs_from_env(node))
             try:
@@ -116,6 +121,20 @@ class _Widening(Interpreter):
     def _as_traced(self, node: Node) -> Any:
         value, fake = self.env[node], node.meta.get("val")
         return value.to(fake.dtype) if isinstance(value, Tensor) and isinstance(fake, Tensor) else value
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    parts = weight.chunk(weight.numel() // _WIDENED_AT_ONCE + 1) if weight.ndim == 2 else [weight]
+    products = [linear(_widened(x), _widened(part)) for part in parts]
+    product = torch.cat(products, -1) if products[1:] else products[0]
+    return product if bias is None else product + _widened(bias)
+
+
+# A whole matrix in float64 can be as large as the model. These never widen one.
+_LARGE_READERS: dict[object, Callable[..., Tensor]] = {
+    torch.ops.aten.linear.default: _linear,
+    torch.ops.aten.embedding.default: lambda *args, **kwargs: _widened(torch.embedding(*args, **kwargs)),
+}
 
 
 def _widened(values: Any) -> Any:

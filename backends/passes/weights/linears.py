@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Hashable
+from functools import partial
 
 import torch
 import torchao.quantization.quant_primitives  # noqa: F401  (defines torch.ops.torchao.dequantize_affine)
@@ -9,7 +10,7 @@ from torch.fx import Node
 
 from pomona.backends.fx.nodes import arguments, aten, op_of, readers, val
 from pomona.backends.fx.programs import identity
-from pomona.backends.passes.engine import ProgramPass, rule
+from pomona.backends.passes.engine import ProgramPass, Rule
 from pomona.backends.passes.rewriter import Rewriter, provenance
 from pomona.backends.private.of_executorch import Lowering
 
@@ -48,25 +49,25 @@ def _kind(rewriter: Rewriter, linear: Node) -> Hashable:
     return val(weight).dtype if rewriter.constants.is_private(weight, [linear]) else None
 
 
-def _stack(rewriter: Rewriter, parts: list[Node | None], rows: list[int]) -> Node | None:
-    """Store `parts` as one constant, with zeros for each that is missing."""
+def _stack(rewriter: Rewriter, parts: list[Node | None], rows: list[int], axis: int = 0) -> Node | None:
+    """Store `parts` as one constant, with their rows along `axis`, and zeros for each that is missing."""
     values = [rewriter.constants.value(part) if part else None for part in parts]
     sample = next((value for value in values if value is not None), None)
     if sample is None:
         return None
     filled = [sample.new_zeros(count) if value is None else value for value, count in zip(values, rows, strict=True)]
-    return rewriter.store(rewriter.constants.name_for("stacked", *parts, rows), _joined(filled))
+    return rewriter.store(rewriter.constants.name_for("stacked", *parts, rows, axis), _joined(filled, axis))
 
 
-def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
+def _joined(parts: list[torch.Tensor], axis: int) -> torch.Tensor:
     """The methods of one file share the result. The parts are kept with it, so that no address is used again."""
+    join = partial(torch.cat, [part.movedim(0, axis) for part in parts], axis)
     if (lowering := Lowering.current()) is None:
-        return torch.cat(parts)
-    return lowering.note((_joined, *map(identity, parts)), lambda: (torch.cat(parts), parts))[0]
+        return join()
+    return lowering.note((_joined, axis, *map(identity, parts)), lambda: (join(), parts))[0]
 
 
-@rule({_LINEAR}, exact=False)
-def join_siblings(rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
+def join_siblings(rewriter: Rewriter, node: Node, is_transposed: bool = False) -> dict[Node, Node] | None:
     x, kind = arguments(node)["input"], _kind(rewriter, node)
     if kind is None:
         return None
@@ -78,6 +79,8 @@ def join_siblings(rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
     if op_of(weights[0]) is _DEQUANTIZE:
         stacked = {name: _stack(rewriter, [arguments(each)[name] for each in weights], rows) for name in _PACKED_PARTS}
         weight: Node | None = rewriter.emit(_DEQUANTIZE, *{**arguments(weights[0]), **stacked}.values())
+    elif is_transposed:
+        weight = rewriter.emit(aten.permute.default, _stack(rewriter, weights, rows, axis=1), [1, 0])
     else:
         weight = _stack(rewriter, weights, rows)
     product = rewriter.emit(_LINEAR, x, weight, _stack(rewriter, biases, rows))
@@ -93,4 +96,10 @@ def join_siblings(rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
 class FuseSiblingLinearsPass(ProgramPass):
     """Turns linears on one input, with float or group-wise quantized weights, into one linear and a split."""
 
-    rules = (join_siblings,)
+    rules = (Rule({_LINEAR}, join_siblings, exact=False),)
+
+
+class FuseSiblingLinearsTransposedPass(ProgramPass):
+    """The same for a backend that stores float weights as [inputs, outputs], which then needs no second copy."""
+
+    rules = (Rule({_LINEAR}, partial(join_siblings, is_transposed=True), exact=False),)
