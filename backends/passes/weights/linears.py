@@ -8,7 +8,7 @@ import torch
 import torchao.quantization.quant_primitives  # noqa: F401  (defines torch.ops.torchao.dequantize_affine)
 from torch.fx import Node
 
-from pomona.backends.fx.nodes import arguments, aten, op_of, readers, val
+from pomona.backends.fx.nodes import arguments, aten, op_of, operand, readers, val
 from pomona.backends.fx.programs import identity
 from pomona.backends.passes.engine import ProgramPass, Rule
 from pomona.backends.passes.rewriter import Rewriter, provenance
@@ -26,8 +26,7 @@ def _packed_kind(rewriter: Rewriter, weight: Node) -> Hashable:
     if height != 1 or not isinstance(group, int):
         return None
     parts = [given[name] for name in _PACKED_PARTS if given[name] is not None]
-    # Scales and zero points are small, and torchao may give equal ones the same tensor. The data must be private.
-    if not rewriter.constants.is_private(parts[0], [weight]) or not all(map(rewriter.constants.is_stored, parts)):
+    if not all(map(rewriter.constants.is_stored, parts)):
         return None
     if any(val(part).shape[:1] != (rows,) or val(part).numel() != rows * columns // group for part in parts[1:]):
         return None
@@ -35,18 +34,43 @@ def _packed_kind(rewriter: Rewriter, weight: Node) -> Hashable:
     return *settings, *((val(part).dtype, val(part).shape[1:]) for part in parts)
 
 
+def _data(linear: Node) -> Node:
+    """Its weight, or the codes of that. Scales and zero points are small, and equal ones may be one tensor."""
+    weight = arguments(linear)["weight"]
+    return operand(weight) if op_of(weight) is _DEQUANTIZE else weight
+
+
+def _company(linear: Node) -> list[Node]:
+    """The data of all linears on the same input."""
+    x = arguments(linear)["input"]
+    return [_data(each) for each in sorted(x.users) if op_of(each) is _LINEAR and arguments(each)["input"] is x]
+
+
+def _is_always_joined(rewriter: Rewriter, linear: Node) -> bool:
+    """Whether a joined weight can replace this one's everywhere, as in a layer that runs several times."""
+    data, company = _data(linear), _company(linear)
+    if not rewriter.constants.is_private(data, readers(data)) or company.count(data) > 1:
+        return False
+    users = [
+        each for reader in readers(data) for each in (readers(reader) if op_of(reader) is _DEQUANTIZE else [reader])
+    ]
+    return all(
+        rewriter.producer(each, {_LINEAR}) and _company(each) == company and _data(each) is data for each in users
+    )
+
+
 def _kind(rewriter: Rewriter, linear: Node) -> Hashable:
     """A value that is equal for linears whose weights can be stacked, or None when this one's cannot."""
     if op_of(linear) is not _LINEAR or not rewriter.is_free(linear):
         return None
     _, weight, bias = arguments(linear).values()
-    if val(weight).ndim != 2 or readers(weight) != [linear]:
+    if val(weight).ndim != 2 or not _is_always_joined(rewriter, linear):
         return None
     if bias is not None and not (rewriter.constants.is_known(bias) and val(bias).shape == val(weight).shape[:1]):
         return None
     if rewriter.producer(weight, {_DEQUANTIZE}):
         return _packed_kind(rewriter, weight)
-    return val(weight).dtype if rewriter.constants.is_private(weight, [linear]) else None
+    return val(weight).dtype
 
 
 def _stack(rewriter: Rewriter, parts: list[Node | None], rows: list[int], axis: int = 0) -> Node | None:
@@ -56,7 +80,10 @@ def _stack(rewriter: Rewriter, parts: list[Node | None], rows: list[int], axis: 
     if sample is None:
         return None
     filled = [sample.new_zeros(count) if value is None else value for value, count in zip(values, rows, strict=True)]
-    return rewriter.store(rewriter.constants.name_for("stacked", *parts, rows, axis), _joined(filled, axis))
+    if (key := (_stack, axis, *parts, *rows)) not in rewriter.memo:
+        name = rewriter.constants.name_for("stacked", *parts, rows, axis)
+        rewriter.memo[key] = rewriter.store(name, _joined(filled, axis))
+    return rewriter.memo[key]
 
 
 def _joined(parts: list[torch.Tensor], axis: int) -> torch.Tensor:

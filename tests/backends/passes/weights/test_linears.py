@@ -54,6 +54,13 @@ def test_quantized_weights_join_and_stay_packed(mapping):
     assert stored_bytes(program) == before + 4 * 4  # The zeros for the missing bias.
 
 
+def test_a_layer_that_runs_twice_is_joined_both_times_on_one_weight():
+    model = projections(lambda m, x: [(m.q(each), m.k(each), m.v(each)) for each in (x, x.sin())])
+    before = stored_bytes(export(model, torch.randn(3, 64), form="predispatch"))
+    program = rewritten(model, torch.randn(3, 64), by=FuseSiblingLinearsPass, form="predispatch")
+    assert (count(program)["linear"], stored_bytes(program)) == (2, before + 4 * 4)
+
+
 def tied():
     model = projections(lambda m, x: (m.q(x), m.k(x), m.v(x), m.twin(x.sin())))
     model.twin = nn.Linear(64, 4, bias=False)
@@ -67,6 +74,8 @@ def tied():
         (lambda: projections(lambda m, x: (m.q(x), m.k(x), m.v(x), m.k.weight.sum())), 2),
         (lambda: projections(lambda m, x: (m.q(x), m.k(x.sin()), m.v(x))), 2),
         (lambda: projections(lambda m, x: (m.q(x), nn.functional.linear(x, x), m.v(x))), 2),
+        (lambda: projections(lambda m, x: (m.q(x), m.k(x), m.v(x), m.k(x.sin()))), 3),
+        (lambda: projections(lambda m, x: (m.q(x), m.k(x), m.v(x), m.k(x))), 3),
         (tied, 3),
     ],
 )
