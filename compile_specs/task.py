@@ -14,6 +14,8 @@ TASK = Format("task descriptor", b"PTSK", 1)
 TEXT_GENERATION, EMBEDDING = "text-generation", "sentence-similarity"
 # A decoder's file may have this method too. It reads a few tokens as the decoder does, and gives the logits of each.
 SCORE, MOST_SCORED = "score", 16
+# And this one, which goes on from the likeliest token a few times. It gives the logits of each turn, and those tokens.
+UNROLLED, MOST_UNROLLED = "unrolled", 8
 ANY_LENGTH = "enable_dynamic_shape"  # If false, ExecuTorch's runner reads a prompt one token at a time.
 # An encoder-decoder's file has the first of these methods, and Whisper's has both.
 ENCODE, LOG_MEL = "encode", "log_mel"

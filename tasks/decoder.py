@@ -5,11 +5,12 @@ from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import numpy as np
 import torch
 
-from pomona.compile_specs.task import ENCODE, SCORE, Decoding
+from pomona.compile_specs.task import ENCODE, SCORE, UNROLLED, Decoding
 from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import Model
 from pomona.runtime_bridge.queued import Choice, Queued
@@ -65,6 +66,8 @@ class Decoder:
         self._kept: _State | None = None
         self.agreement = Agreement(model.ranks)
         self.can_run_ahead = model.can_queue(decoding.method)
+        unrolled = model.signature(UNROLLED) if UNROLLED in model.methods else None
+        self.tokens_per_call = cast(int, unrolled.outputs[0].shape[1]) if unrolled else 1
 
     @property
     def model(self) -> Model:
@@ -116,6 +119,22 @@ class Decoder:
         with self._afresh_if_it_fails():
             return self._call(SCORE, tokens[start:] + draft, start)[-len(draft) - 1 :]
 
+    def unroll(self, tokens: list[int]) -> tuple[np.ndarray, list[int]]:
+        """As `score`, for a draft that the model makes on the way, of its likeliest tokens. Also return that draft."""
+        start = self._before_the_last(tokens)
+        with self._afresh_if_it_fails():
+            logits, guesses = self._state.model.run(UNROLLED, *self._state.inputs(tokens[start:], start))
+            self._state.inputs(draft := guesses[0].tolist(), start + 1)
+            self.passes += self.tokens_per_call
+            return _finite_rows(logits), draft
+
+    def _before_the_last(self, tokens: list[int]) -> int:
+        """The position of the last token, once the state can go on from there."""
+        start = len(tokens) - 1
+        if self._state.start_for(tokens, self.decoding) < start:
+            self.read(tokens[:start])
+        return start
+
     def run_ahead(
         self, tokens: list[int], choice: Callable[[], Choice], goes_on: Callable[[], bool]
     ) -> Generator[int, None, None]:
@@ -123,9 +142,7 @@ class Decoder:
 
         `goes_on` says whether another token is wanted after the one that is due.
         """
-        start = len(tokens) - 1
-        if self._state.start_for(tokens, self.decoding) < start:
-            self.read(tokens[:start])
+        start = self._before_the_last(tokens)
         due: Queued | None = None
         try:
             with self._afresh_if_it_fails():
@@ -159,10 +176,14 @@ class Decoder:
     def _call(self, method: str, ids: list[int], start: int) -> np.ndarray:
         logits = self._state.model.run(method, *self._state.inputs(ids, start))
         self.passes += 1
-        rows = logits.float().numpy().reshape(-1, logits.shape[-1])
-        if not np.isfinite(rows.max()):
-            raise PomonaError(_NOT_FINITE)
-        return rows
+        return _finite_rows(logits)
+
+
+def _finite_rows(logits: torch.Tensor) -> np.ndarray:
+    rows = logits.float().numpy().reshape(-1, logits.shape[-1])
+    if not np.isfinite(rows.max()):
+        raise PomonaError(_NOT_FINITE)
+    return rows
 
 
 class Lender:

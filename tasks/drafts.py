@@ -15,6 +15,7 @@ from pomona.tasks.decoder import Decoder
 # estimates, and count as much as _PRIOR_WEIGHT tokens of the text itself.
 _PRIORS = (0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.85, 0.9)
 _PRIOR_WEIGHT, _MEMORY = 4, 0.97
+UNROLLING = -1  # What `Costs` has in place of a length for a call that makes its own draft.
 
 
 class Chance:
@@ -107,15 +108,18 @@ class Costs:
     def note(self, length: int, seconds: float) -> None:
         self._seconds[length].append(seconds)
 
-    def best_length(self, chances: list[float], lengths: Iterable[int]) -> int:
-        """The one that gives the most tokens for its time, which may be 0."""
-        expected = list(itertools.accumulate(itertools.accumulate(chances, operator.mul, initial=1.0)))
-        return max((0, *(n for n in lengths if n <= len(chances))), key=lambda n: expected[n] / self._relative(n))
+    def best_length(self, chances: list[float], lengths: Iterable[int], unrolled: float = 0) -> int:
+        """The one that gives the most tokens for its time: perhaps 0, or UNROLLING, which would give `unrolled`."""
+        counts = list(itertools.accumulate(itertools.accumulate(chances, operator.mul, initial=1.0)))
+        expected = {n: counts[n] for n in (0, *lengths) if n <= len(chances)}
+        if unrolled and len(self._seconds[0]) > 1:  # Only plain passes can tell whether it pays.
+            expected[UNROLLING] = unrolled
+        return max(expected, key=lambda n: expected[n] / self._relative(n))
 
     def _relative(self, length: int) -> float:
         """The first pass of a length may compile. Until there is a second, its cost is a hopeful guess."""
         known = {n: statistics.median_low(times) for n, times in self._seconds.items() if len(times) > 1}
         if length in known and 0 in known:
             return known[length] / known[0]
-        shorter = [seconds / known[0] for n, seconds in known.items() if n < length and 0 in known]
+        shorter = [seconds / known[0] for n, seconds in known.items() if 0 <= n < length and 0 in known]
         return max([1.2 + length / 16, *shorter]) if length else 1

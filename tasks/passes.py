@@ -1,4 +1,4 @@
-"""Which pass over the weights comes next: one that checks a draft, or plain ones, queued ahead where they can be."""
+"""Which pass over the weights comes next: one with a draft, or plain ones, queued ahead where they can be."""
 
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -7,7 +7,7 @@ from contextlib import closing
 import numpy as np
 
 from pomona.tasks.decoder import Decoder
-from pomona.tasks.drafts import Costs, Drafter
+from pomona.tasks.drafts import UNROLLING, Chance, Costs, Drafter
 from pomona.tasks.sampling import Sampling
 
 
@@ -28,6 +28,8 @@ class Passes:
         self._rule = rule
         self._decoder, self._sampling, self._costs, self._text, self._end = decoder, sampling, costs, text, end
         self._drafter = drafter if decoder.draft_lengths else None
+        self._unrolled = decoder.tokens_per_call if drafter else 1
+        self._likeliest = Chance(0.9)  # That the token which is drawn is the likeliest.
         self._random = np.random.default_rng(sampling.seed)
         self._agreed = decoder.agreement.on
         self._unshared: list[tuple[int, int]] = []  # Each pass's draft length and nanoseconds.
@@ -40,17 +42,23 @@ class Passes:
             if not length and self._decoder.can_run_ahead and not self._rule:
                 yield from self._ahead()
                 continue
-            draft = self._agreed(self._drafter.draft(self._text, length)) if self._drafter else []
-            rows = self._decoder.score(self._text, draft) if draft else self._decoder.read(self._text)[None]
+            if length == UNROLLING:
+                rows, draft = self._decoder.unroll(self._text)
+            else:
+                draft = self._agreed(self._drafter.draft(self._text, length)) if self._drafter else []
+                rows = self._decoder.score(self._text, draft) if draft else self._decoder.read(self._text)[None]
             self._note(length, since)
-            yield from self._drawn(rows, draft)
+            for token, guess in self._drawn(rows, draft):
+                yield token, None if length == UNROLLING else guess  # A drafter learns from its own guesses.
 
     def _drawn(self, rows: np.ndarray, draft: list[int]) -> Iterator[tuple[int, int | None]]:
         """Each token is drawn from the model's own logits, as it would be with no draft, and then compared."""
         for logits, guess in zip(rows, [*draft, None], strict=True):
+            likeliest = logits.argmax() if self._unrolled > 1 else None
             if self._rule:
                 self._rule(logits, self._text, self._end)
             [token] = self._agreed([self._sampling.choose(logits, self._text, self._random)])
+            self._likeliest.note(token == likeliest)
             yield token, guess
             if token != guess:
                 return
@@ -79,8 +87,9 @@ class Passes:
             self._unshared.clear()
 
     def _draft_length(self) -> int:
-        if not self._drafter:
-            return 0
-        lengths = self._decoder.draft_lengths
-        chances = self._drafter.chances(self._text, min(lengths[-1], self._end - len(self._text) - 1))
+        lengths, room = self._decoder.draft_lengths, self._end - len(self._text)
+        chances = self._drafter.chances(self._text, min(lengths[-1], room - 1)) if self._drafter else []
+        if 1 < self._unrolled <= room:
+            unrolled = sum(float(self._likeliest) ** count for count in range(self._unrolled))
+            return self._costs.best_length(chances, lengths, unrolled)
         return self._costs.best_length(chances, lengths) if chances else 0

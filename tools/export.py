@@ -16,16 +16,18 @@ from pomona.backends.partition.partitioner import DelegatePartitioner
 from pomona.backends.partition.state import UnsharedStateError
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.files import copy_access, destination, names_of, replacing, scratch_folder
-from pomona.compile_specs.task import ANY_LENGTH, SCORE, Task
+from pomona.compile_specs.task import ANY_LENGTH, SCORE, UNROLLED, Task
+from pomona.errors import PomonaError
 from pomona.frontends.hub import Imported
 from pomona.frontends.quantization.loss import Loss
 from pomona.frontends.quantization.selection import Summary
 from pomona.runtime_bridge.model import Model, load
 from pomona.tools.contents import inspect_file
-from pomona.tools.lowering import backend_name, lower_stages, lower_to_file, why_not_here
+from pomona.tools.lowering import COREAI, backend_id, backend_name, lower_stages, lower_to_file, why_not_here
 from pomona.tools.reports import Report, counted, facts, in_bytes, text
 from pomona.tools.shards.files import on_local_ranks, shard_names, why_not_together, write_list
 from pomona.tools.verify.check import Verification, check_in_turn, check_model
+from pomona.tools.verify.unrolled import check_unrolled
 
 
 @dataclass(frozen=True)
@@ -84,16 +86,19 @@ def export(
     check: bool = True,
     tolerance: float | None = None,
     speculate: bool = True,
+    tokens_per_call: int = 1,
     progress: Callable[[str], object] = len,
 ) -> Export:
     """The check leaves out the upper end of each dynamic range, which `verify` covers, and adds the model's trials."""
+    if tokens_per_call != 1 and (why := _why_not_unrolled(partitioner, speculate)):
+        raise PomonaError(f"Several tokens in a call {why}.")
     with scratch_folder(beside=path) as folder:
         staged = folder / "model.pte"
         files = [folder / name for name in shard_names(model, path)] or [staged]
         for rank, (part, file) in enumerate(zip(model.shards or [model], files, strict=True)):
             progress(f"Lowering {f'rank {rank} ' if model.shards else ''}to {backend_name(partitioner)}")
             gc.collect()  # Graphs have cycles, so the weights that the last stage made or replaced are still held.
-            methods = _lower(part, partitioner, file, speculate)
+            methods = _lower(part, partitioner, file, speculate, tokens_per_call)
         if model.shards:
             write_list(model, [file.name for file in files], staged)
         gc.collect()
@@ -135,6 +140,14 @@ def export(
     )
 
 
+def _why_not_unrolled(partitioner: Partitioner, speculate: bool) -> str | None:
+    if backend_id(partitioner) != COREAI:
+        return "are for Core AI. MLX queues each token ahead by itself"
+    if getattr(partitioner, "input_enumerations", None):
+        return "need dynamic sizes, and this export has a list of them"
+    return None if speculate else "are guesses, which --no-speculate rules out"
+
+
 def _why_unchecked(model: Imported, partitioner: Partitioner, folder: Path) -> str | None:
     return why_not_together(folder) if model.shards else why_not_here(partitioner, model.program)
 
@@ -143,18 +156,27 @@ def _check(
     loaded: Model, model: Imported, scoring: ExportedProgram | None, partitioner: Partitioner, tolerance: float | None
 ) -> Verification:
     result = check_in_turn(loaded, model, partitioner, tolerance, largest=False)
-    if not result.ok or scoring is None:
-        return result
-    loaded.reset()
-    scored, _ = check_model(loaded, scoring, partitioner, tolerance, largest=False, method=SCORE)
-    return result if scored.ok else scored
+    if result.ok and scoring is not None:
+        loaded.reset()
+        if not (scored := check_model(loaded, scoring, partitioner, tolerance, largest=False, method=SCORE)[0]):
+            return scored
+    if result.ok and UNROLLED in loaded.methods:
+        loaded.reset()
+        checks = [*result.checks, *check_unrolled(loaded, model.program, tolerance)]
+        return replace(result, ok=checks[-1].ok, checks=checks)
+    return result
 
 
-def _lower(model: Imported, partitioner: Partitioner, path: Path, speculate: bool) -> dict[str, ExportedProgram]:
+def _lower(
+    model: Imported, partitioner: Partitioner, path: Path, speculate: bool, tokens_per_call: int
+) -> dict[str, ExportedProgram]:
     """The method that checks drafts has to share the state, and takes sizes that no list of static ones names."""
+    constants = model.constant_methods
+    if tokens_per_call != 1:
+        lower_to_file(methods := model.methods(tokens_per_call), partitioner, path, constants)
+        return methods
     if model.earlier:
         return lower_stages(model, partitioner, path)
-    constants = model.constant_methods
     if getattr(partitioner, "input_enumerations", None):
         if constants and ANY_LENGTH in constants:
             constants[ANY_LENGTH] = False

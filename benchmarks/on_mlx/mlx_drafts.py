@@ -1,6 +1,5 @@
 """Whole answers of SmolLM2-135M with drafting on, against mlx-lm."""
 
-import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -11,31 +10,12 @@ import torch
 from measuring import LANGUAGE_MODEL, report
 from mlx_language import peer
 from mlx_lm.generate import generate_step, generation_stream
+from prompts import PROMPTS
 
 import pomona
 from pomona.frontends.hub import import_pretrained
 
 TOKENS = 64
-TEXTS = (
-    "The orchard on the north slope was planted in 1962. It has forty rows of trees, and most of them still bear "
-    "fruit. Pickers arrive in the second week of September, and the last crates leave before the first frost.",
-    "Dear tenants, the water will be turned off on Tuesday between nine and noon while we replace a valve in the "
-    "basement. Please fill a few bottles beforehand. We are sorry for the trouble, and thank you for your patience.",
-)
-CODE = (
-    "def total(items):\n    result = 0\n    for item in items:\n        if item.price > 0:\n"
-    "            result += item.price * item.count\n    return result\n",
-    "class Queue:\n    def __init__(self):\n        self.items = []\n\n    def push(self, item):\n"
-    "        self.items.append(item)\n\n    def pop(self):\n        return self.items.pop(0)\n",
-)
-ON_TEXT = ("Correct any spelling mistakes in this text", "Quote this text exactly", "Put each sentence on a line")
-ON_CODE = ("Add type hints to this code", "Add a docstring to this code", "Rename items to entries in this code")
-PROMPTS = {
-    "that edit, quote or reformat": [
-        f"{task}:\n\n{given}" for task, given in (*itertools.product(ON_TEXT, TEXTS), *itertools.product(ON_CODE, CODE))
-    ],
-    "of free text": ["Why is the sky blue?", "Tell a story about a fox.", "How is bread made?", "Describe Lisbon."],
-}
 
 
 def answers(model: pomona.Model, other: Any, prompts: Sequence[list[int]]) -> tuple[float, float, float]:

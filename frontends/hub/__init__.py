@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from pomona.compile_specs.task import SCORE, Constant, Task
+from pomona.compile_specs.task import SCORE, UNROLLED, Constant, Task
 from pomona.compile_specs.tokenizer import METHOD, Tokenizer
 from pomona.errors import PomonaError
 from pomona.frontends.failures import require_extra
 from pomona.frontends.hub.scoring import scoring_program
+from pomona.frontends.hub.unrolling import unrolled_program
 from pomona.frontends.quantization.corpus import read_text
 from pomona.frontends.quantization.loss import Loss
 from pomona.frontends.quantization.recipe import Calibration, Recipe
@@ -42,11 +43,18 @@ class Imported:
         """The methods that the file cannot do without, in the order of their use."""
         return {**self.earlier, "forward": self}
 
-    def methods(self) -> dict[str, ExportedProgram]:
-        """For `to_edge_transform_and_lower`. A causal language model gets one more, which checks drafts."""
+    def methods(self, tokens_per_call: int = 1) -> dict[str, ExportedProgram]:
+        """For `to_edge_transform_and_lower`.
+
+        A causal language model gets one more, which checks drafts, and on request one that makes several tokens.
+        """
         decoding = self.task.decoding if self.task and not self.earlier else None
-        scoring = decoding and scoring_program(self.program, decoding)
-        return {**{name: each.program for name, each in self.stages.items()}, **({SCORE: scoring} if scoring else {})}
+        methods = {name: each.program for name, each in self.stages.items()}
+        if tokens_per_call != 1:
+            methods[UNROLLED] = unrolled_program(self.program, decoding, tokens_per_call)
+        if decoding and (scoring := scoring_program(self.program, decoding)):
+            methods[SCORE] = scoring
+        return methods
 
     @property
     def constant_methods(self) -> dict[str, Constant] | None:

@@ -89,6 +89,7 @@ def _export(
     aot: Annotated[bool, option("Add compiled bundles, on a Mac.", "--aot", panel="Compiling ahead of time")] = False,
     check: Annotated[bool, option("Compare the file with eager before it is put in place.")] = True,
     speculate: Annotated[bool, option("Give a language model the method that checks drafts.")] = True,
+    tokens_per_call: Annotated[int, option("Core AI: add a method that makes N tokens.", metavar="N", min=1)] = 1,
     shards: Annotated[int | None, option("MLX: split a language model between N ranks.", metavar="N", min=1)] = None,
     tolerance: Tolerance = None,
 ) -> "Report":
@@ -101,7 +102,14 @@ def _export(
     from pomona.tools.export import export
 
     return export(
-        imported, partitioner, output, check=check, tolerance=tolerance, speculate=speculate, progress=terminal.step
+        imported,
+        partitioner,
+        output,
+        check=check,
+        tolerance=tolerance,
+        speculate=speculate,
+        tokens_per_call=tokens_per_call,
+        progress=terminal.step,
     )
 
 

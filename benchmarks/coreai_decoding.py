@@ -1,0 +1,58 @@
+"""Answers on Core AI with drafts and with four tokens in a call, against one call for each token of the same file."""
+
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+from unittest import mock
+
+import measuring
+import torch
+import transformers
+from prompts import PROMPTS
+
+import pomona
+from pomona.frontends.hub import import_pretrained
+from pomona.tools.export import export
+
+NARROW = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 1, "num_hidden_layers": 4}
+GREEDY = {"max_tokens": 64, "temperature": 0, "repetition_penalty": 1}
+
+
+def loaded(name: str) -> pomona.Model:
+    imported, path = import_pretrained(name, dtype=torch.float32, max_context=1024), measuring.new_path()
+    export(imported, pomona.CoreAIPartitioner(), path, check=False, tokens_per_call=4)
+    return pomona.load(path)
+
+
+def compare(work: str, model: pomona.Model, prompts: Sequence[Any]) -> None:
+    """The prompt's own calls and its token are left out."""
+    pomona.generate(model, prompts[0], **GREEDY)  # Core AI specializes for each shape.
+    tokens, calls, seconds = 0, 0, {True: 0.0, False: 0.0}
+    for prompt in prompts:
+        pomona.generate(model, prompt, max_tokens=1)  # Now one call reads it.
+        with mock.patch.object(pomona.Model, "run", autospec=True, side_effect=pomona.Model.run) as run:
+            guessed = pomona.generate(model, prompt, **GREEDY)
+        answers = {guesses: pomona.generate(model, prompt, speculate=guesses, **GREEDY) for guesses in seconds}
+        assert answers[True].tokens == answers[False].tokens == guessed.tokens, "The guesses changed a token."
+        tokens, calls = tokens + len(guessed.tokens) - 1, calls + run.call_count - 1
+        for guesses, answer in answers.items():
+            seconds[guesses] += (len(answer.tokens) - 1) / (answer.decode_tokens_per_second or 1)
+    detail = f"{tokens / seconds[True]:.1f} against {tokens / seconds[False]:.1f} tokens/s, {tokens / calls:.2f} a call"
+    measuring.report(
+        f"Core AI, {work}, rate against a call for each token", seconds[False] / seconds[True], detail, at_least=1
+    )
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        config = transformers.LlamaConfig(initializer_range=0.2, eos_token_id=None, vocab_size=512, **NARROW)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        compare("a Llama of 4 layers and width 64", loaded(folder), torch.randint(512, (12, 3)).tolist())
+    model = loaded(measuring.LANGUAGE_MODEL)
+    for kind, prompts in PROMPTS.items():
+        compare(f"{len(prompts)} prompts {kind}", model, [[{"role": "user", "content": each}] for each in prompts])
+
+
+if __name__ == "__main__":
+    main()

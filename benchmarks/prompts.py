@@ -1,0 +1,24 @@
+"""What the language models are asked."""
+
+import itertools
+
+TEXTS = (
+    "The orchard on the north slope was planted in 1962. It has forty rows of trees, and most of them still bear "
+    "fruit. Pickers arrive in the second week of September, and the last crates leave before the first frost.",
+    "Dear tenants, the water will be turned off on Tuesday between nine and noon while we replace a valve in the "
+    "basement. Please fill a few bottles beforehand. We are sorry for the trouble, and thank you for your patience.",
+)
+CODE = (
+    "def total(items):\n    result = 0\n    for item in items:\n        if item.price > 0:\n"
+    "            result += item.price * item.count\n    return result\n",
+    "class Queue:\n    def __init__(self):\n        self.items = []\n\n    def push(self, item):\n"
+    "        self.items.append(item)\n\n    def pop(self):\n        return self.items.pop(0)\n",
+)
+ON_TEXT = ("Correct any spelling mistakes in this text", "Quote this text exactly", "Put each sentence on a line")
+ON_CODE = ("Add type hints to this code", "Add a docstring to this code", "Rename items to entries in this code")
+PROMPTS = {
+    "that edit, quote or reformat": [
+        f"{task}:\n\n{given}" for task, given in (*itertools.product(ON_TEXT, TEXTS), *itertools.product(ON_CODE, CODE))
+    ],
+    "of free text": ["Why is the sky blue?", "Tell a story about a fox.", "How is bread made?", "Describe Lisbon."],
+}
