@@ -34,12 +34,10 @@ def _unrepeated(g: Graph, x: Value) -> Value:
     repeated = (x.made_by("reshape") or [x])[0]
     if repeated.ndim != 5 or not (spread := repeated.made_by("broadcast_to")):
         return x
-    (batch, tokens, _, width), heads = x.shape, repeated.shape[2]
-    return (
-        g.reshape(spread[0], (batch, tokens, heads, width))
-        if spread[0].shape == (batch, tokens, heads, 1, width)
-        else x
-    )
+    (batch, tokens, _, width), (heads, count) = x.shape, repeated.shape[2:4]
+    if (spread[0].shape, repeated.shape) != ((batch, tokens, heads, 1, width), (batch, tokens, heads, count, width)):
+        return x
+    return g.reshape(spread[0], (batch, tokens, heads, width))
 
 
 def _step(g: Graph, state: Value, q: Value, k: Value, v: Value, decay: Value, beta: Value) -> list[Value]:
