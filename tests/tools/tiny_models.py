@@ -67,7 +67,7 @@ T5 = {
     "d_ff": 32,
     "num_layers": 1,
     "num_heads": 2,
-    "initializer_factor": 3.0,
+    "initializer_factor": 2.0,  # With more, float32 itself is off by 1e-3.
 }
 T5 |= {"num_decoder_layers": 2}
 BART = {**HALVES, "max_position_embeddings": 64}

@@ -21,8 +21,5 @@ def hidden_product(a: Raw, b: Raw) -> Raw:
 def reveal_products(module: Module) -> None:
     for hidden in operations(module, _HIDDEN):
         with ir.InsertionPoint(hidden):
-            product = ops.broadcasting_batch_matmul(*hidden.operands)
-            if product.type != hidden.result.type:  # The optimizer has found out a size.
-                product = ops.ReshapeOp(product, ops.get_shape(product), results=[hidden.result.type]).result
-        hidden.result.replace_all_uses_with(product)
+            hidden.result.replace_all_uses_with(ops.broadcasting_batch_matmul(*hidden.operands))
         hidden.erase()

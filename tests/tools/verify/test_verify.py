@@ -119,7 +119,9 @@ def test_a_wrong_lowering_in_the_middle_of_minilm_is_named(monkeypatch, tmp_path
     def change_one_layer(encoder):  # So that the model has one sigmoid, in the fourth of its six layers.
         encoder.model.encoder.layer[3].intermediate.intermediate_act_fn = Odd()
 
-    exported = export_pretrained("sentence-transformers/all-MiniLM-L6-v2", compress=change_one_layer)
+    exported = export_pretrained(
+        "sentence-transformers/all-MiniLM-L6-v2", task="feature-extraction", compress=change_one_layer
+    )
     chosen = partitioner(backend)
     plant(monkeypatch, chosen, aten.sigmoid.default, lambda g, y, x: y * 1.02)
     culprit = pomona.verify(exported, chosen, reproducer=tmp_path / "small.pt2").culprit

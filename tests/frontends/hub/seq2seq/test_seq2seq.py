@@ -35,7 +35,10 @@ def exported(request, tmp_path_factory):
 def test_each_source_gets_transformers_greedy_answer(exported):
     ours, theirs, tokenizer = exported
     for text in ("the lazy dog sleeps: zzz, zzz", "x", "the fox"):
-        ids = theirs.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=20)[0, 1:].tolist()
+        # transformers gives T5's cache as many layers as its encoder has, which here are too few.
+        ids = theirs.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=20, use_cache=False)[
+            0, 1:
+        ].tolist()
         answer = pomona.generate(ours, text, max_tokens=20)
         assert (answer.tokens, answer.text) == (ids, tokenizer.decode(ids, skip_special_tokens=True))
         assert answer.stopped_by == ("max tokens" if len(ids) == 20 else "stop token")
