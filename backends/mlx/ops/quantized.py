@@ -12,6 +12,7 @@ from pomona.backends.mlx.table import lowering
 
 _GROUPS = (128, 64, 32)  # What MLX's kernels take. A larger block is several groups with one scale.
 _WIDTHS = (2, 3, 4, 5, 6, 8)
+_MOST_RECOVERED = 6  # Bits. With more, a bias may have been rounded by half a step.
 _PACKED_AT_ONCE = 2**20  # Codes.
 
 
@@ -90,8 +91,18 @@ def quantized_rows(g: Graph, weight: Value, indices: Value) -> Value | None:
     """weight[indices], if the weight is packed. Only those rows are unpacked."""
     if (packed := weight.made_by("dequantize")) is None:
         return None
-    rows = [g.take(part, g.with_rank(indices, 1), 0) for part in packed[:3]]
-    shape = (*indices.shape, *weight.shape[1:])
-    return g.reshape(
-        g.emit("dequantize", *rows, *packed[3:], dtype=weight.dtype, shape=(*rows[0].shape[:-1], shape[-1])), shape
-    )
+    words, scales, biases = (g.take(part, g.with_rank(indices, 1), 0) for part in packed[:3])
+    if _has_rounded_biases(*packed[1:3], packed[4]):
+        scales, biases = scales.to(torch.float32), biases.to(torch.float32)
+        biases = (biases / scales).round() * scales
+    shape = (*words.shape[:-1], weight.shape[-1])
+    rows = g.emit("dequantize", words, scales, biases, *packed[3:], dtype=scales.dtype, shape=shape)
+    return g.reshape(rows.to(weight.dtype), (*indices.shape, *weight.shape[1:]))
+
+
+def _has_rounded_biases(scales: Value, biases: Value, bits: int) -> bool:
+    """Whether each is a whole number of steps, rounded to a bfloat16. Rows would then be three times as far off."""
+    if scales.dtype != torch.bfloat16 or bits > _MOST_RECOVERED or scales.constant is None or biases.constant is None:
+        return False
+    steps = (biases.constant.float() / scales.constant).round()
+    return torch.equal((steps * scales.constant).bfloat16(), biases.constant) and bool(steps.abs().max() <= 2**bits)

@@ -10,6 +10,8 @@ from torchao import quantization
 from torchao.quantization.pt2e import allow_exported_model_train_eval
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
+from pomona.frontends.quantization.rounding import Packed
+
 WIDTH = 256
 
 
@@ -45,3 +47,15 @@ def test_one_weight_is_dequantized_to_two_dtypes(backend):
 
     codes = torch.randint(-8, 8, (4, 64), dtype=torch.int8)
     check(backend, Function(model, codes=codes, scales=torch.rand(4, 2)), [randn(2, 64)])
+
+
+@on_both
+def test_the_rows_of_a_bfloat16_embedding_are_eagers_to_the_bit(backend):
+    packed = Packed.empty(weight := torch.randn(50, 128).bfloat16(), 4, 32)
+    packed.pack(weight)
+
+    def rows(m, ids):
+        return torch.embedding(torch.ops.torchao.dequantize_affine(*packed.arguments(m.codes, m.scale, m.zero)), ids)
+
+    model = Function(rows, codes=packed.codes, scale=packed.scale, zero=packed.zero)
+    assert torch.equal(check(backend, model, [torch.arange(50)]).load()(torch.arange(50)), packed.unpack())
