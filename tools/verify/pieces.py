@@ -127,6 +127,7 @@ class Cutter:
             [ModuleCallEntry("", ModuleCallSignature([], [], *trees, [twins[node].name for node in inputs]))],
             (tuple(example), {}),
         )
+        program._guards_code = []  # They name the whole model's inputs, which have met them.
         return Piece(program, example, expected)
 
 

@@ -108,6 +108,14 @@ def test_a_piece_runs_when_its_inputs_share_dynamic_sizes(tmp_path):
     assert_same(lower("mlx", piece.program).load()(*piece.inputs), piece.expected)
 
 
+def test_a_piece_is_not_held_to_guards_on_inputs_that_it_lacks():
+    dims = [{0: Dim.DYNAMIC(max=9)}] * 2
+    inputs = [torch.randn(5), torch.randn(5)]
+    program = pomona.MLXPartitioner().prepare(export(lambda x, y: (x + y).sin().cos(), inputs, dims))[0]
+    piece = Cutter(program, Eager(program).values(inputs)).cut(1, 2)
+    assert_same(lower("mlx", piece.program).load()(*piece.inputs), piece.expected)
+
+
 class Odd(torch.nn.Module):
     def forward(self, x):
         return x * torch.sigmoid(1.702 * x)

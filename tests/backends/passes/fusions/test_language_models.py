@@ -65,7 +65,9 @@ def assert_fully_fused(program, family, attention):
         assert found["softmax"] == LAYERS
     else:
         fused = find(program, "scaled_dot_product_attention") + find(program, "cached_attention")
-        assert [node.args[1].meta["val"].shape[1] for node in fused] == [2] * LAYERS  # No head of keys is repeated.
+        assert [node.args[1].meta["val"].shape[1] for node in fused] == [
+            1 if family == "gemma" else 2
+        ] * LAYERS  # No head of keys is repeated.
         assert found["softmax"] == found["masked_fill"] == 0
 
 
