@@ -109,7 +109,7 @@ def export(
             if model.shards and SCORE in methods:
                 methods = model.methods()  # The ranks together have to equal the whole model.
             with on_local_ranks(staged, len(files)) if model.shards else nullcontext(load(staged)) as loaded:
-                result = _check(loaded, model, methods.get(SCORE), partitioner, tolerance)
+                result = _check(loaded, model, methods, partitioner, tolerance)
         found = [inspect_file(file) for file in files]
         contents, size = found[0], staged.stat().st_size
         sidecars = sorted(each.name for each in folder.iterdir() if each != staged)
@@ -153,14 +153,19 @@ def _why_unchecked(model: Imported, partitioner: Partitioner, folder: Path) -> s
 
 
 def _check(
-    loaded: Model, model: Imported, scoring: ExportedProgram | None, partitioner: Partitioner, tolerance: float | None
+    loaded: Model,
+    model: Imported,
+    methods: dict[str, ExportedProgram],
+    partitioner: Partitioner,
+    tolerance: float | None,
 ) -> Verification:
     result = check_in_turn(loaded, model, partitioner, tolerance, largest=False)
-    if result.ok and scoring is not None:
+    if result.ok and SCORE in methods:
         loaded.reset()
-        if not (scored := check_model(loaded, scoring, partitioner, tolerance, largest=False, method=SCORE)[0]):
+        scored, _ = check_model(loaded, methods[SCORE], partitioner, tolerance, largest=False, method=SCORE)
+        if not scored.ok:
             return scored
-    if result.ok and UNROLLED in loaded.methods:
+    if result.ok and UNROLLED in methods:
         loaded.reset()
         checks = [*result.checks, *check_unrolled(loaded, model.program, tolerance)]
         return replace(result, ok=checks[-1].ok, checks=checks)
