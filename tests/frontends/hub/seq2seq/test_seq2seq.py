@@ -44,7 +44,9 @@ def test_each_source_gets_transformers_greedy_answer(exported):
         assert answer.stopped_by == ("max tokens" if len(ids) == 20 else "stop token")
         assert (answer.prompt_tokens, answer.reused_tokens) == (len(tokenizer(text).input_ids), 0)
     first, second = (pomona.stream(ours, each, max_tokens=20) for each in (text, "another"))
-    assert next(first) + "".join(first if list(second) else ()) == answer.text
+    begun = next(first, "")  # A random model may say nothing.
+    second.finish()
+    assert begun + "".join(first) == answer.text
 
 
 def test_the_methods_share_their_caches_and_pass_over_padding(exported):
