@@ -92,7 +92,7 @@ def quantized_rows(g: Graph, weight: Value, indices: Value) -> Value | None:
     if (packed := weight.made_by("dequantize")) is None:
         return None
     words, scales, biases = (g.take(part, g.with_rank(indices, 1), 0) for part in packed[:3])
-    if _has_rounded_biases(*packed[1:3], packed[4]):
+    if _has_rounded_biases(packed[1], packed[2], packed[4]):
         scales, biases = scales.to(torch.float32), biases.to(torch.float32)
         biases = (biases / scales).round() * scales
     shape = (*words.shape[:-1], weight.shape[-1])
