@@ -75,7 +75,7 @@ class Graph(Builder):
             return self.scalar(x, dtype)
         if x.dtype == dtype:
             return x
-        widened = (x.made_by("reshape") or [x])[0].made_by("astype")
+        widened = x.unshaped.made_by("astype")
         if widened and x.dtype == torch.int64 and widened[0].dtype == dtype and dtype in (torch.int32, torch.uint32):
             return self.reshape(widened[0], x.shape)  # Eager's indices have 64 bits, and those of most kernels 32.
         return self._pointwise("astype", [x], (dtype,), dtype)
@@ -103,7 +103,7 @@ class Graph(Builder):
         return self.transpose(x, axes)
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
-        x = (x.made_by("reshape") or [x])[0]
+        x = x.unshaped
         return x if x.shape == tuple(shape) else self.emit("reshape", x, list(shape), dtype=x.dtype, shape=tuple(shape))
 
     def underlying(self, x: Value) -> Value:

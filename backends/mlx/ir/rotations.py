@@ -36,17 +36,13 @@ def with_rotations_joined(steps: list[Step]) -> list[Step]:
     return [each for step in steps for each in joined.get(step, [step])]
 
 
-def _unshaped(x: Value) -> Value:
-    return (x.made_by("reshape") or [x])[0]
-
-
 def _heads(step: Step) -> _Heads | None:
     x = step.arguments[0]
-    source, weight, eps = _unshaped(x).made_by("rms_norm") or (x, None, None)
+    source, weight, eps = x.unshaped.made_by("rms_norm") or (x, None, None)
     known = None if weight is None else weight.constant
     if eps is not None and (known is None or known.shape != x.shape[3:] or not isinstance(x.shape[1], int)):
         return None
-    if not (cut := _unshaped(source).made_by("slice")):
+    if not (cut := source.unshaped.made_by("slice")):
         return None
     whole, start, stop, stride = cut
     is_whole = not any(start[:-1]) and tuple(stop[:-1]) == whole.shape[:-1] and set(stride) == {1}

@@ -43,6 +43,11 @@ class Value:
         """The arguments of the step that made this value, if it is this primitive."""
         return self.step.arguments if self.step and self.step.name == primitive else None
 
+    @property
+    def unshaped(self) -> "Value":
+        """The array that this is a reshape of, or else itself."""
+        return (self.made_by("reshape") or [self])[0]
+
     def to(self, dtype: torch.dtype) -> "Value":
         return self.graph.cast(self, dtype)
 

@@ -31,7 +31,7 @@ def gated_delta(g: Graph, state: Value, q: Value, k: Value, v: Value, decay: Val
 
 def _unrepeated(g: Graph, x: Value) -> Value:
     """The array whose heads, each repeated in place, make up `x`. If there is none, `x`."""
-    repeated = (x.made_by("reshape") or [x])[0]
+    repeated = x.unshaped
     if repeated.ndim != 5 or not (spread := repeated.made_by("broadcast_to")):
         return x
     (batch, tokens, _, width), (heads, count) = x.shape, repeated.shape[2:4]

@@ -86,9 +86,15 @@ def transposed(rewriter: Rewriter, keys: Node) -> Node:
     return rewriter.emit(aten.permute.default, keys, order)
 
 
-def _attend(rewriter: Rewriter, match: Match, scale: float, mask: Node | None = None) -> Node:
+def with_rows(rewriter: Rewriter, mask: Node | None) -> Node | None:
+    """Attention takes no mask of a rank below 2."""
     while mask is not None and val(mask).ndim < 2:
         mask = rewriter.emit(aten.unsqueeze.default, mask, 0)
+    return mask
+
+
+def _attend(rewriter: Rewriter, match: Match, scale: float, mask: Node | None = None) -> Node:
+    mask = with_rows(rewriter, mask)
     return rewriter.emit(SDPA, match["query"], transposed(rewriter, match["keys"]), match["values"], mask, scale=scale)
 
 

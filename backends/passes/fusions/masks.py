@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from pomona.backends.fx.nodes import EXPANDS, SDPA, arguments, aten, is_tensor, op_of, operand, overloads, val
 from pomona.backends.passes.engine import RulePass, rule
-from pomona.backends.passes.fusions.attention import REARRANGING
+from pomona.backends.passes.fusions.attention import REARRANGING, with_rows
 from pomona.backends.passes.rewriter import Rewriter
 
 AND = overloads("logical_and", "bitwise_and.Tensor", "__and__.Tensor", "mul.Tensor")
@@ -51,9 +51,7 @@ def trim_mask(rewriter: Rewriter, node: Node) -> Node | None:
     kept = [term for term in terms if not _hides_nothing(rewriter, term)]
     if len(kept) == len(terms):
         return None
-    mask = reduce(partial(rewriter.emit, aten.logical_and.default), kept) if kept else None
-    while mask is not None and val(mask).ndim < 2:
-        mask = rewriter.emit(aten.unsqueeze.default, mask, 0)
+    mask = with_rows(rewriter, reduce(partial(rewriter.emit, aten.logical_and.default), kept) if kept else None)
     operands = (given[name] for name in ("query", "key", "value"))
     options = {name: given[name] for name in ("scale", "enable_gqa")}
     return rewriter.emit(SDPA, *operands, mask, given["dropout_p"], given["is_causal"], **options)
