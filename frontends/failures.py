@@ -1,7 +1,7 @@
 """Turn a library's failure on the user's model or file into one clear message."""
 
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -32,6 +32,14 @@ def reported_as(what: str) -> Iterator[None]:
 def require_extra(extra: str, module: str, purpose: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise PomonaError(f"{purpose} needs the {extra} extra: pip install 'pomona[{extra}]'")
+
+
+def refuse_gguf(name: str, files: Iterable[str]) -> None:
+    if any(file.lower().endswith(".gguf") for file in files):
+        raise PomonaError(
+            f"{name} is in llama.cpp's GGUF format, which pomona does not read. Export the original checkpoint that "
+            "it was converted from, with --quantize for small weights."
+        )
 
 
 def require_file(path: Path) -> None:

@@ -1,8 +1,7 @@
 """Open whatever the user names as a model: a .pt2, an HLO or StableHLO file, or a Hugging Face id or folder."""
 
 import zipfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,36 +12,18 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pomona.errors import PomonaError
 from pomona.frontends import hlo
-from pomona.frontends.failures import reported_as, require_file
-from pomona.frontends.hub import Imported, import_pretrained
+from pomona.frontends.failures import refuse_gguf, reported_as, require_file
+from pomona.frontends.hub import Imported, import_with
+from pomona.frontends.options import ImportOptions
+from pomona.frontends.progress import Progress, silent
 from pomona.frontends.quantization import affine
 from pomona.frontends.quantization.calibration import quantized
 from pomona.frontends.quantization.loss import Loss
-from pomona.frontends.quantization.recipe import Calibration, Recipe
+from pomona.frontends.quantization.recipe import Recipe
 from pomona.frontends.quantization.selection import select
 from pomona.frontends.quantization.tables import Tables
 
-_FILE_SUFFIXES = (".pt2", ".pte", ".pt", ".pth", ".onnx", ".safetensors", *hlo.SUFFIXES)
-
-
-@dataclass(frozen=True)
-class Request:
-    """How to read a model. None leaves an option at its default."""
-
-    dtype: torch.dtype | None = None
-    max_context: int | None = None
-    max_batch: int | None = None
-    quantize: str | None = None
-    group_size: int = 32
-    compress: Callable[[torch.nn.Module], Any] | None = None
-    rank: int | None = None
-    task: str | None = None
-    bits: Mapping[str, int | str] | None = None
-    calibration: Calibration = True
-    image_size: tuple[int, int] | None = None
-    max_seconds: float | None = None
-    shards: int | None = None
-    tables: Tables | None = None
+_FILE_SUFFIXES = (".pt2", ".pte", ".pt", ".pth", ".onnx", ".safetensors", ".gguf", *hlo.SUFFIXES)
 
 
 def is_pretrained(name: str) -> bool:
@@ -51,41 +32,51 @@ def is_pretrained(name: str) -> bool:
     return path.is_dir() or not (path.exists() or path.suffix.lower() in _FILE_SUFFIXES or has_slashes)
 
 
-def open_model(name: str, request: Request, progress: Callable[[str], object] = len) -> Imported:
-    path, suffix = Path(name), Path(name).suffix.lower()
+def open_model(
+    model: str | ExportedProgram,
+    options: ImportOptions,
+    progress: Progress = silent,
+    *,
+    compress: Callable[[torch.nn.Module], Any] | None = None,
+    tables: Tables | None = None,
+    shards: int = 1,
+    rank: int | None = None,
+) -> Imported:
+    """A program that is passed in is quantized in place."""
+    name = model if isinstance(model, str) else "The program"
     if not name.strip():
         raise PomonaError("The model's name is empty.")
-    if request.rank is not None and suffix not in hlo.SUFFIXES:
+    if rank is not None and Path(name).suffix.lower() not in hlo.SUFFIXES:
         raise PomonaError(f"--rank is for an HLO or StableHLO file, and {name} is none.")
-    if is_pretrained(name):
-        given = {key: value for key, value in vars(request).items() if value is not None}
-        return import_pretrained(name, **given, progress=progress)
-    require_file(path)
-    if request.shards:
-        raise PomonaError(f"--shards is for Hugging Face language models. {name} is already traced.")
-    limits = request.max_context, request.max_batch, request.image_size, request.max_seconds
-    if any(limits) or request.compress or request.task:
-        raise PomonaError(
-            "--task, --max-context, --max-batch, --image-size, --max-seconds and --palettize are for Hugging Face "
-            f"models. {name} is already traced."
-        )
-    if suffix not in (".pt2", *hlo.SUFFIXES):
-        raise PomonaError(
-            f"{name} is not a model to lower. Give a .pt2 from torch.export.save, a Hugging Face id or folder, or an "
-            f"HLO or StableHLO file ({', '.join(hlo.SUFFIXES)})."
-        )
-    recipe = Recipe.of(request.quantize, request.group_size, request.bits, request.calibration)
-    if not isinstance(request.calibration, bool):
-        raise PomonaError(f"--calibration is for Hugging Face models. {name} has no tokenizer to read a text with.")
-    program = _read_pt2(path) if suffix == ".pt2" else hlo.import_hlo(path, rank=request.rank)
-    if request.dtype:
-        _require_dtype(name, program, request.dtype)
-    if not recipe:
+    if isinstance(model, str) and is_pretrained(model):
+        return import_with(model, options, progress, compress=compress, tables=tables, shards=shards)
+    unused = options.flags_given("task", "max_context", "max_batch", "image_size", "max_seconds", "calibration")
+    unused += [flag for flag, is_given in (("--palettize", compress), ("--shards", shards > 1)) if is_given]
+    progress(f"Loading {name}")
+    program = _read(Path(model), rank) if isinstance(model, str) else model
+    if unused:
+        raise PomonaError(f"{unused[0]} is for Hugging Face models. {name} is already traced.")
+    if options.dtype:
+        _require_dtype(name, program, getattr(torch, options.dtype))
+    if not (recipe := Recipe.of(options)):
         return Imported(program)
     selection, before = select(program, recipe), _example_outputs(program)
-    affine.replace_weights(program, quantized(selection.weights))
+    affine.replace_weights(program, quantized(selection.weights, progress=progress))
     loss = Loss.between([(before, _example_outputs(program), None)]) if before else None
     return Imported(program, loss=loss, quantized=selection.summary(None))
+
+
+def _read(path: Path, rank: int | None) -> ExportedProgram:
+    require_file(path)
+    if path.suffix.lower() == ".pt2":
+        return _read_pt2(path)
+    if path.suffix.lower() in hlo.SUFFIXES:
+        return hlo.import_hlo(path, rank=rank)
+    refuse_gguf(str(path), [path.name])
+    raise PomonaError(
+        f"{path} is not a model to lower. Give a .pt2 from torch.export.save, a Hugging Face id or folder, or an "
+        f"HLO or StableHLO file ({', '.join(hlo.SUFFIXES)})."
+    )
 
 
 def _read_pt2(path: Path) -> ExportedProgram:

@@ -3,7 +3,7 @@
 import importlib.util
 import shutil
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,8 +12,9 @@ from rich.console import Group, RenderableType
 from pomona.compile_specs.files import scratch_folder
 from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
+from pomona.frontends.progress import Progress, silent
 from pomona.runtime_bridge.model import load
-from pomona.tools.flags import Backend, LoweringFlags
+from pomona.tools.flags.options import Backend, LoweringOptions
 from pomona.tools.flags.partitioners import NAMES, make_partitioner
 from pomona.tools.lowering import lower_to_file, why_not_here
 from pomona.tools.machine import Machine
@@ -45,7 +46,7 @@ class Diagnosis(Report):
         return Group(facts(self.machine.facts), text(""), table(["This machine can", "", ""], rows))
 
 
-def diagnose(progress: Callable[[str], object] = len) -> Diagnosis:
+def diagnose(progress: Progress = silent) -> Diagnosis:
     abilities: list[Ability] = []
     for backend in Backend:
         progress(f"Trying {NAMES[backend]}")
@@ -62,7 +63,7 @@ def _try(backend: Backend) -> Iterator[Ability]:
     with scratch_folder() as folder:
         program, path = torch.export.export(torch.nn.Linear(4, 4), (torch.randn(2, 4),)), folder / "model.pte"
         try:
-            partitioner = make_partitioner(backend, LoweringFlags(), program)
+            partitioner = make_partitioner(LoweringOptions(backend=backend), program)
             lower_to_file(program, partitioner, path)
         except (PomonaError, ImportError, OSError) as error:
             yield Ability(lowers, False, f"{summary(error)} {_REINSTALL}")

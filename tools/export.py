@@ -3,8 +3,7 @@
 import gc
 import itertools
 import shutil
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,11 +18,20 @@ from pomona.compile_specs.files import copy_access, destination, names_of, repla
 from pomona.compile_specs.task import ANY_LENGTH, SCORE, UNROLLED, Task
 from pomona.errors import PomonaError
 from pomona.frontends.hub import Imported
+from pomona.frontends.progress import Progress, silent
 from pomona.frontends.quantization.loss import Loss
 from pomona.frontends.quantization.selection import Summary
 from pomona.runtime_bridge.model import Model, load
 from pomona.tools.contents import inspect_file
-from pomona.tools.lowering import COREAI, backend_id, backend_name, lower_stages, lower_to_file, why_not_here
+from pomona.tools.lowering import (
+    COREAI,
+    backend_id,
+    backend_name,
+    listed_sizes,
+    lower_stages,
+    lower_to_file,
+    why_not_here,
+)
 from pomona.tools.reports import Report, counted, facts, in_bytes, text
 from pomona.tools.shards.files import on_local_ranks, shard_names, why_not_together, write_list
 from pomona.tools.verify.check import Verification, check_in_turn, check_model
@@ -47,6 +55,7 @@ class Export(Report):
     task: Task | None
     quantized: Summary | None
     shards: list[list[str]]  # The files that each rank needs besides `file`.
+    not_speculative: str | None  # Why a causal language model has no method for speculative decoding.
 
     def __rich__(self) -> RenderableType:
         if self.check is not None and not self.ok:
@@ -71,6 +80,7 @@ class Export(Report):
                 "Quantized": self.quantized,
                 "Not quantized": self.quantized and self.quantized.describe_left(),
                 "Loss": self.loss,
+                "Speculative decoding": self.not_speculative and f"left out: {self.not_speculative}",
                 "Checked": "; ".join(made),
                 "Result": self.check.verdict if self.check else None,
                 "Not checked": self.not_checked,
@@ -87,7 +97,7 @@ def export(
     tolerance: float | None = None,
     speculate: bool = True,
     tokens_per_call: int = 1,
-    progress: Callable[[str], object] = len,
+    progress: Progress = silent,
 ) -> Export:
     """The check leaves out the upper end of each dynamic range, which `verify` covers, and adds the model's trials."""
     if tokens_per_call != 1 and (why := _why_not_unrolled(partitioner, speculate)):
@@ -98,7 +108,7 @@ def export(
         for rank, (part, file) in enumerate(zip(model.shards or [model], files, strict=True)):
             progress(f"Lowering {f'rank {rank} ' if model.shards else ''}to {backend_name(partitioner)}")
             gc.collect()  # Graphs have cycles, so the weights that the last stage made or replaced are still held.
-            methods = _lower(part, partitioner, file, speculate, tokens_per_call)
+            methods, not_speculative = _lower(part, partitioner, file, speculate, tokens_per_call)
         if model.shards:
             write_list(model, [file.name for file in files], staged)
         gc.collect()
@@ -120,7 +130,7 @@ def export(
     needed = [method for method in contents.methods if method.name in model.stages]
     counts = sum(len(each.delegates) for each in needed), sum(sum(each.operators_outside.values()) for each in needed)
     name, has_tokenizer = backend_name(partitioner), model.tokenizer is not None
-    listed = zip(forward.inputs, getattr(partitioner, "input_enumerations", None) or (), strict=False)
+    listed = zip(forward.inputs, listed_sizes(partitioner), strict=False)
     sizes = [f"{slot.name}[{axis}] in {values}" for slot, dims in listed for axis, values in dims.items()]
     return Export(
         ok,
@@ -137,15 +147,16 @@ def export(
         model.task,
         model.quantized,
         [[each.file.name, *(own.name for own in each.sidecars)] for each in found if model.shards],
+        not_speculative,
     )
 
 
 def _why_not_unrolled(partitioner: Partitioner, speculate: bool) -> str | None:
     if backend_id(partitioner) != COREAI:
         return "are for Core AI. MLX queues each token ahead by itself"
-    if getattr(partitioner, "input_enumerations", None):
+    if listed_sizes(partitioner):
         return "need dynamic sizes, and this export has a list of them"
-    return None if speculate else "are guesses, which --no-speculate rules out"
+    return None if speculate else "are draft tokens, which --no-speculate rules out"
 
 
 def _why_unchecked(model: Imported, partitioner: Partitioner, folder: Path) -> str | None:
@@ -174,23 +185,33 @@ def _check(
 
 def _lower(
     model: Imported, partitioner: Partitioner, path: Path, speculate: bool, tokens_per_call: int
-) -> dict[str, ExportedProgram]:
-    """The method that checks drafts has to share the state, and takes sizes that no list of static ones names."""
-    constants = model.constant_methods
-    if tokens_per_call != 1:
-        lower_to_file(methods := model.methods(tokens_per_call), partitioner, path, constants)
-        return methods
-    if model.earlier:
-        return lower_stages(model, partitioner, path)
-    if getattr(partitioner, "input_enumerations", None):
-        if constants and ANY_LENGTH in constants:
-            constants[ANY_LENGTH] = False
-    elif speculate and isinstance(partitioner, DelegatePartitioner):
-        with suppress(UnsharedStateError):
-            lower_to_file(methods := model.methods(), partitioner, path, constants)
-            return methods
-    lower_to_file(model.program, partitioner, path, constants)
-    return {"forward": model.program}
+) -> tuple[dict[str, ExportedProgram], str | None]:
+    """The methods that were written, and why speculative decoding is left out, if it is."""
+    if model.earlier and tokens_per_call == 1:
+        return lower_stages(model, partitioner, path), None
+    constants, alone = model.constant_methods, {"forward": model.program}
+    if listed_sizes(partitioner) and constants and ANY_LENGTH in constants:
+        constants[ANY_LENGTH] = False
+    why_not = _why_not_speculative(partitioner, speculate)
+    methods = alone if why_not else model.methods(tokens_per_call)
+    try:
+        lower_to_file(methods, partitioner, path, constants)
+    except UnsharedStateError as error:
+        if UNROLLED in methods or SCORE not in methods:
+            raise
+        methods, why_not = alone, str(error)
+        lower_to_file(methods, partitioner, path, constants)
+    if SCORE in methods or not (model.task and model.task.decoding):
+        return methods, None
+    return methods, why_not or "the model cannot give the logits of several positions in one forward pass"
+
+
+def _why_not_speculative(partitioner: Partitioner, speculate: bool) -> str | None:
+    if not speculate:
+        return "as asked"
+    if not isinstance(partitioner, DelegatePartitioner):
+        return f"it needs a second method on the same KV cache, which {backend_name(partitioner)} cannot share"
+    return "it needs dynamic sizes, and this export has a list of them" if listed_sizes(partitioner) else None
 
 
 def _publish(staged: Path, sidecars: list[str], path: Path) -> None:

@@ -2,10 +2,10 @@
 
 import copy
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
@@ -22,6 +22,9 @@ from pomona.compile_specs.group import collectives
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
 from pomona.frontends.hub import Imported
+
+if TYPE_CHECKING:
+    from pomona.backends.coreai import CoreAIPartitioner
 
 COREML = "CoreMLBackend"
 
@@ -59,10 +62,24 @@ def lower_stages(model: Imported, partitioner: Partitioner, path: Path) -> dict[
 
 def for_method(partitioner: Partitioner, method: str) -> Partitioner:
     """Listed sizes are those of the inputs of `forward`."""
-    if method == "forward" or not getattr(partitioner, "input_enumerations", None):
+    if method == "forward" or not listed_sizes(partitioner):
         return partitioner
-    other = copy.copy(partitioner)
-    vars(other).update(input_enumerations=None)
+    return without_listed_sizes(partitioner)
+
+
+def as_coreai(partitioner: Partitioner) -> "CoreAIPartitioner | None":
+    """Told by its id, so that another backend does not import Core AI."""
+    return cast("CoreAIPartitioner", partitioner) if backend_id(partitioner) == COREAI else None
+
+
+def listed_sizes(partitioner: Partitioner) -> Sequence[Mapping[int, Sequence[int]]]:
+    """For each input of `forward`, the only sizes that its dimensions take. Empty if they are dynamic."""
+    return (coreai.input_enumerations or ()) if (coreai := as_coreai(partitioner)) else ()
+
+
+def without_listed_sizes(partitioner: Partitioner) -> Partitioner:
+    if coreai := as_coreai(other := copy.copy(partitioner)):
+        coreai.input_enumerations = None
     return other
 
 
@@ -80,8 +97,9 @@ def require_arguments(function: str, program: Any, partitioner: Any) -> None:
         )
 
 
-def backend_id(partitioner: Any) -> str:
-    return getattr(partitioner, "backend_id", None) or partitioner.delegation_spec.backend_id
+def backend_id(partitioner: Partitioner) -> str:
+    is_ours = isinstance(partitioner, DelegatePartitioner)
+    return partitioner.backend_id if is_ours else partitioner.delegation_spec.backend_id
 
 
 def backend_name(partitioner: Partitioner) -> str:
@@ -99,7 +117,7 @@ def why_not_here(partitioner: Partitioner, program: ExportedProgram | None = Non
 
     if not Runtime.get().backend_registry.is_available(backend_id(partitioner)):
         return f"ExecuTorch's runtime on this machine has no {backend_name(partitioner)} backend"
-    aot = partitioner.options.aot if backend_id(partitioner) == COREAI else None
+    aot = coreai.options.aot if (coreai := as_coreai(partitioner)) else None
     if aot and not aot.keep_portable:
         return "with no portable asset, the file runs only on the chips that it was compiled for"
     return None

@@ -1,9 +1,8 @@
 """Export a Hugging Face model, by its id or from a folder, for the task that it was made for."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,9 +15,11 @@ from pomona.errors import PomonaError
 from pomona.frontends.failures import require_extra
 from pomona.frontends.hub.scoring import scoring_program
 from pomona.frontends.hub.unrolling import unrolled_program
+from pomona.frontends.options import DEFAULT_BATCH, ImportOptions
+from pomona.frontends.progress import Progress, silent
 from pomona.frontends.quantization.corpus import read_text
 from pomona.frontends.quantization.loss import Loss
-from pomona.frontends.quantization.recipe import Calibration, Recipe
+from pomona.frontends.quantization.recipe import Recipe
 from pomona.frontends.quantization.selection import Summary
 from pomona.frontends.quantization.tables import Tables
 
@@ -76,52 +77,57 @@ def export_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) ->
 def import_pretrained(
     name_or_folder: str | os.PathLike[str],
     *,
-    task: str | None = None,
-    dtype: torch.dtype | None = None,
-    max_context: int | None = None,
-    max_batch: int = 8,
-    image_size: tuple[int, int] | None = None,
-    max_seconds: float | None = None,
-    quantize: str | None = None,
-    group_size: int = 32,
-    bits: Mapping[str, int | str] | None = None,
-    calibration: Calibration = True,
     compress: Callable[[nn.Module], Any] | None = None,
     tables: Tables | None = None,
     shards: int = 1,
-    progress: Callable[[str], object] = len,
+    progress: Progress = silent,
+    **options: Any,
 ) -> Imported:
     """Export a model with its natural dynamic dimensions. Its remote code is never run.
 
-    The program is compared with the model in transformers, and one that differs is refused. `task` names another
-    head than the model's own. `dtype` is by default the checkpoint's. `max_context` is the most tokens, by default
-    1024, or more for a language model whose cache stays small. `image_size` fixes a picture's height and width,
-    and `max_seconds` is the longest sound, by default 60. `quantize` is "int3" to "int6", or "int8", and `bits` has
-    other widths, or "float", by module. `calibration` is a text file, or False to round to nearest. `compress` changes
-    the module in place before export, as `pomona.backends.coreai.palettize` does, and `calibration` also serves the
-    `tables` that it makes. `shards` splits a language model between so many ranks.
+    The program is compared with the model in transformers, and one that differs is refused. The options are the fields
+    of `ImportOptions`, which are the model's flags of `pomona export`: task, dtype, max_context, quantize and the rest.
+    `compress` changes the module in place before export, as `pomona.backends.coreai.palettize` does, and `calibration`
+    also serves the `tables` that it makes. `shards` splits a language model between so many ranks.
     """
-    require_extra("hub", "transformers", f"Loading {name_or_folder} as a Hugging Face model")
+    name, given = os.fspath(name_or_folder), ImportOptions.of(options)
+    return import_with(name, given, progress, compress=compress, tables=tables, shards=shards)
+
+
+def import_with(
+    name: str,
+    options: ImportOptions,
+    progress: Progress,
+    *,
+    compress: Callable[[nn.Module], Any] | None,
+    tables: Tables | None,
+    shards: int,
+) -> Imported:
+    require_extra("hub", "transformers", f"Loading {name} as a Hugging Face model")
+    progress(f"Loading {name}")
     from pomona.frontends.hub import compression, pretrained, traceable
     from pomona.frontends.hub.language import shards as sharding
 
-    name = os.fspath(name_or_folder)
-    recipe = Recipe.of(quantize, group_size, bits, True if tables else calibration)
+    recipe = Recipe.of(options)
     if not isinstance(shards, int) or shards < 1 or (shards > 1 and compress):
         raise PomonaError(f"shards must be a whole number of 1 or more, and 1 with compress, not {shards!r}.")
-    source = None if isinstance(calibration, bool) else (Path(calibration), read_text(Path(calibration)))
-    limits = traceable.Limits(max_context, max_batch, image_size, max_seconds)
-    loaded, described = pretrained.load(name, task, dtype, limits)
+    if options.calibration and not (recipe or tables):
+        raise PomonaError("--calibration needs --quantize or --palettize.")
+    source = (options.calibration, read_text(options.calibration)) if options.calibration else None
+    batch, dtype = options.max_batch or DEFAULT_BATCH, getattr(torch, options.dtype) if options.dtype else None
+    limits = traceable.Limits(options.max_context, batch, options.image_size, options.max_seconds)
+    loaded, described = pretrained.load(name, options.task, dtype, limits)
     loss, summary, state = None, None, dict[str, Tensor]()
-    text = compression.UserText.of(*source, name, loaded) if source else bool(calibration)
+    text = compression.UserText.of(*source, name, loaded) if source else options.calibrate
     if compress:
         for each in loaded.methods.values():
             traceable.require_faithful(name, each.module, each.trials, state)
         loss = compression.compress(loaded, compress, described, tables, text, progress)
     parts = sharding.trace(name, loaded, shards, recipe) if shards > 1 else []
-    programs = {
-        method: traceable.traced(name, each, None if compress else state) for method, each in loaded.methods.items()
-    }
+    programs = {}
+    for method, each in loaded.methods.items():
+        progress(f"Tracing {method}")
+        programs[method] = traceable.traced(name, each, None if compress else state)
     if recipe:
         summary, loss = compression.quantize([*programs.values()], loaded, described, recipe, text, progress, parts)
     trials = {method: {each.label: [*each.inputs] for each in own.trials} for method, own in loaded.methods.items()}

@@ -22,6 +22,7 @@ from pomona.frontends.hub.language.shards import Shard
 from pomona.frontends.hub.language.state import State
 from pomona.frontends.hub.seq2seq.halves import Decoder
 from pomona.frontends.hub.traceable import Traceable
+from pomona.frontends.progress import Progress, silent
 from pomona.frontends.quantization import affine, corpus
 from pomona.frontends.quantization.calibration import AsQuantized, WideProducts, calibrate, quantized
 from pomona.frontends.quantization.loss import SAMPLE, Loss, Outputs
@@ -53,15 +54,15 @@ def quantize(
     task: Task,
     recipe: Recipe,
     calibration: UserText | bool,
-    progress: Callable[[str], object],
+    progress: Progress,
     shards: Sequence[Shard] = (),
 ) -> tuple[Summary, Loss]:
     """Change `programs` and `shards`, which were exported from `loaded`."""
     selection = select(programs, recipe)
     with _in_batches(loaded.module), reported_as("Quantizing failed"):
         parts = _passages(loaded, calibration, progress)
-        progress("Calibrating" if parts else "Quantizing")
-        packed = quantized(selection.weights, _call(loaded, torch.cat([*parts.values()])) if parts else None)
+        run = _call(loaded, torch.cat([*parts.values()])) if parts else None
+        packed = quantized(selection.weights, run, progress)
         progress("Measuring the loss")
         text, texts = _held_out(loaded, task, calibration)
         calls = ((_under(WideProducts(), loaded, ids), _under(AsQuantized(packed), loaded, ids), ids) for ids in texts)
@@ -75,13 +76,12 @@ def quantize(
     return selection.summary(described or None), loss
 
 
-def _passages(loaded: Traceable, calibration: UserText | bool, progress: Callable[[str], object]) -> dict[str, Tensor]:
+def _passages(loaded: Traceable, calibration: UserText | bool, progress: Progress) -> dict[str, Tensor]:
     """To calibrate on, by where they are from."""
     parts = {calibration.name: calibration.tokens.passages} if isinstance(calibration, UserText) else {}
     wanted = corpus.TOKENS // corpus.LENGTH - sum(map(len, parts.values()))
     if calibration and loaded.decoding and not loaded.encoding and wanted:
-        progress("Writing text to calibrate on")
-        parts["the model's own text"] = _written(loaded, wanted, min(corpus.LENGTH, loaded.decoding.chunk))
+        parts["the model's own text"] = _written(loaded, wanted, min(corpus.LENGTH, loaded.decoding.chunk), progress)
     return parts
 
 
@@ -101,15 +101,14 @@ def compress(
     task: Task,
     tables: Tables | None,
     calibration: UserText | bool,
-    progress: Callable[[str], object],
+    progress: Progress,
 ) -> Loss:
     """`change` works on the module in place. If it makes `tables`, the weights are first calibrated for those."""
     text, texts = _held_out(loaded, task, calibration)
     with _in_batches(loaded.module), reported_as("Calibrating failed"):
         before = [_under(WideProducts(), loaded, ids) for ids in texts]
         if tables and (parts := _passages(loaded, calibration, progress)):
-            progress("Calibrating")
-            calibrate(tables.of(loaded.module), _call(loaded, torch.cat([*parts.values()])))
+            calibrate(tables.of(loaded.module), _call(loaded, torch.cat([*parts.values()])), progress)
     change(loaded.module)
     with _in_batches(loaded.module):
         return _loss(
@@ -175,7 +174,7 @@ def _call(loaded: Traceable, ids: Tensor | None) -> Callable[[], object]:
 
 
 @torch.no_grad()
-def _written(loaded: Traceable, count: int, length: int) -> Tensor:
+def _written(loaded: Traceable, count: int, length: int, progress: Progress = silent) -> Tensor:
     """Passages drawn from the model's own distribution. Each starts with a random token, so that they differ."""
     assert isinstance(loaded.module, CachedLanguageModel)
     reader, seeded = _reader(loaded.module, length), torch.Generator().manual_seed(0)
@@ -186,6 +185,7 @@ def _written(loaded: Traceable, count: int, length: int) -> Tensor:
     start = 0
     with WideProducts():
         for end in range(len(before) + 1, length):
+            progress("Writing text to calibrate on", end / length)
             logits = reader.logits(ids[:, start:end], torch.arange(start, end), keep=1)[:, 0, :known]
             below = logits.float().softmax(-1).cumsum(-1)  # torch.multinomial draws a number for every token.
             drawn = torch.searchsorted(below, torch.rand(count, 1, generator=seeded) * below[:, -1:])

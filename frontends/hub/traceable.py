@@ -33,9 +33,6 @@ class Limits:
     max_seconds: float | None = None
 
     def __post_init__(self) -> None:
-        size = self.image_size
-        if size is not None and not (len(size) == 2 and all(isinstance(side, int) and side > 0 for side in size)):
-            raise PomonaError(f"image_size must be a height and a width above 0, not {size!r}.")
         if self.max_seconds is not None and not 1 <= self.max_seconds <= 3600:
             raise PomonaError(f"max_seconds must be from 1 to 3600, not {self.max_seconds}.")
 

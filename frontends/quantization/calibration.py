@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
+from pomona.frontends.progress import Progress, silent
 from pomona.frontends.quantization.rounding import Packed, Sensitivity
 from pomona.frontends.quantization.selection import Weight, place
 from pomona.frontends.quantization.tables import Tabled
@@ -48,7 +49,7 @@ class WideProducts(TorchFunctionMode):
 class _Calibrating(WideProducts):
     """Quantizes each matrix as its inputs arrive, and goes on with the result. So only one layer's are ever held."""
 
-    def __init__(self, packed: Mapping[Weight, Packed | Tabled]) -> None:
+    def __init__(self, packed: Mapping[Weight, Packed | Tabled], report: Callable[[float], object]) -> None:
         super().__init__()
         self.pending: dict[object, tuple[Weight, Tensor, Packed | Tabled]] = {}
         for weight, whole in packed.items():
@@ -56,6 +57,12 @@ class _Calibrating(WideProducts):
                 self.pending[place(weight.rows[index])] = weight, weight.rows[index], whole[index]
         self._known = dict(self.pending)
         self._last: tuple[Tensor, Sensitivity | None] | None = None
+        self._report, self._done, self._total = report, 0, sum(weight.tensor.numel() for weight in packed)
+
+    def pack(self, matrix: Tensor, into: Packed | Tabled, sensitivity: Sensitivity | None = None) -> None:
+        into.pack(matrix, sensitivity)
+        self._done += matrix.numel()
+        self._report(self._done / self._total)
 
     def product(self, x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
         if place(matrix) not in self._known or not x.numel():
@@ -64,7 +71,7 @@ class _Calibrating(WideProducts):
         if self.pending.pop(place(matrix), None):
             if not self._last or self._last[0] is not x or weight.is_looked_up:  # Q, K and V share theirs.
                 self._last = x, Sensitivity.of(x.reshape(-1, x.shape[-1]), weight.is_looked_up)
-            packed.pack(matrix, self._last[1])
+            self.pack(matrix, packed, self._last[1])
         if weight is self.final and weight.rows.ndim == 2:
             raise _DoneError
         return super().product(x, packed.unpack(), bias)
@@ -74,20 +81,24 @@ class _Calibrating(WideProducts):
         return next((weight for weight, *_ in reversed(self._known.values()) if weight.is_multiplied), None)
 
 
-def quantized(weights: Sequence[Weight], run: Callable[[], object] | None = None) -> dict[Weight, Packed]:
+def quantized(
+    weights: Sequence[Weight], run: Callable[[], object] | None = None, progress: Progress = silent
+) -> dict[Weight, Packed]:
     packed = {weight: Packed.empty(weight.rows, weight.bits, weight.group_size) for weight in weights}
-    calibrate(packed, run)
+    calibrate(packed, run, progress)
     return packed
 
 
-def calibrate(packed: Mapping[Weight, Packed | Tabled], run: Callable[[], object] | None) -> None:
+def calibrate(packed: Mapping[Weight, Packed | Tabled], run: Callable[[], object] | None, progress: Progress) -> None:
     """`run` calls the module once, on all of the calibration data. What it never multiplies is rounded to nearest."""
-    calibrating = _Calibrating(packed)
+    report = functools.partial(progress, "Calibrating" if run else "Quantizing")
+    report(0.0)
+    calibrating = _Calibrating(packed, report)
     if run:
         with torch.no_grad(), contextlib.suppress(_DoneError), calibrating:
             run()
     for _, matrix, into in calibrating.pending.values():
-        into.pack(matrix)
+        calibrating.pack(matrix, into)
 
 
 class AsQuantized(WideProducts):

@@ -18,6 +18,7 @@ _HOMES = {
     "coreai_sidecar_dir": "backends.coreai",
     "do_not_delegate": "backends.fx.tags",
     "explain": "tools.explain.explanation",
+    "export": "tools.models.exporting",
     "generate": "tasks.generation",
     "import_hlo": "frontends.hlo",
     "import_jax": "frontends.hlo",

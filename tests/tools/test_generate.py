@@ -9,7 +9,7 @@ from harness import assert_same, on_both
 import pomona
 from pomona.frontends.hub import export_pretrained
 from pomona.tools.cli.app import main
-from pomona.tools.flags import Backend, LoweringFlags
+from pomona.tools.flags.options import LoweringOptions
 from pomona.tools.flags.partitioners import make_partitioner
 from pomona.tools.reports import printable
 
@@ -106,7 +106,7 @@ def test_a_language_model_lowers_to_core_ml(cli, tmp_path):
     assert cli("export", "model", "-b", "coreml", "-o", "m.pte", "--json", status=0).data["partitions"] == 1
     # Core ML runs only on Apple systems, so check what it is given.
     program, ids = export_pretrained("model"), torch.randint(2, 288, (1, 5))
-    rewritten = make_partitioner(Backend.COREML, LoweringFlags(), program).transform_for_pre_decomposition(program)
+    rewritten = make_partitioner(LoweringOptions(backend="coreml"), program).transform_for_pre_decomposition(program)
     assert_same(rewritten.module()(ids, torch.arange(5)), model(ids).logits[:, -1:])
 
 

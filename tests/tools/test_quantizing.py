@@ -24,7 +24,7 @@ def test_export_says_what_it_quantized_and_what_it_left(cli, model):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--bits lm_head=8", "need --quantize"),
+        ("--bits lm_head=8", "needs --quantize"),
         ("--quantize int4 --bits 8", "MODULE=BITS"),
         ("--quantize int4 --bits lm_head=7", "3, 4, 5, 6, 8 or float"),
         ("--quantize int4 --calibration missing.txt", "no such file"),

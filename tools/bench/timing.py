@@ -20,6 +20,7 @@ from pomona.compile_specs.signature import Signature
 from pomona.compile_specs.task import Decoding
 from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
+from pomona.frontends.progress import Progress, silent
 from pomona.runtime_bridge.method import bind
 from pomona.runtime_bridge.model import Model
 from pomona.tasks.decoder import call_sizes, pieces
@@ -43,7 +44,7 @@ class Options:
     runs: int = 20
     prefill_tokens: int = 64
     inputs: Sequence[Path] = ()
-    progress: Callable[[str], object] = len
+    progress: Progress = silent
 
 
 @dataclass(frozen=True)

@@ -12,27 +12,10 @@ import pomona
 from pomona.errors import PomonaError
 from pomona.frontends.failures import require_file
 from pomona.tools.cli.commands import command
-from pomona.tools.cli.streams import (
-    model_sources,
-    read_standard_input,
-    require_writable,
-    sidecars_near,
-    standard_input_lines,
-)
-from pomona.tools.flags import (
-    Backend,
-    BackendFlag,
-    CompileFlags,
-    LoweringFlags,
-    ModelFlags,
-    ModelName,
-    PteFile,
-    SamplingFlags,
-    SidecarDir,
-    System,
-    Tolerance,
-    option,
-)
+from pomona.tools.cli.streams import read_standard_input, standard_input_lines
+from pomona.tools.flags import ModelName, PteFile, SamplingFlags, SidecarDir, System, Tolerance, option
+from pomona.tools.flags.options import Backend, CompileOptions, ExportOptions, LoweringOptions, ModelOptions
+from pomona.tools.guards import model_sources, require_writable, sidecars_near
 
 if TYPE_CHECKING:
     from pomona.tools.cli.terminal import Terminal
@@ -57,23 +40,14 @@ def _root(version: Annotated[bool, option("Show the version.", "--version", call
     """Lower PyTorch models to Core AI, MLX or Core ML, and explain, check, run and time the result."""
 
 
-def _open(
-    terminal: "Terminal",
-    name: str,
-    backend: Backend | None,
-    reading: ModelFlags,
-    flags: LoweringFlags,
-    aot: Any = None,
-    shards: int | None = None,
-) -> tuple[Any, Any]:
+def _open(terminal: "Terminal", name: str, options: LoweringOptions) -> tuple[Any, Any]:
     """The model, and its partitioner."""
-    backend = flags.backend(backend)
+    backend = options.target
     terminal.step(f"Loading {name}")
     from pomona.tools.flags import partitioners
 
-    partitioners.check_flags(backend, flags)
-    model = partitioners.load_model(name, reading, backend, terminal.step, shards)
-    return model, partitioners.make_partitioner(backend, flags, model.program, aot)
+    model = partitioners.load_model(name, options, backend, terminal.step)
+    return model, partitioners.make_partitioner(options, model.program)
 
 
 @command(app, "export")
@@ -81,36 +55,14 @@ def _export(
     terminal: "Terminal",
     model: ModelName,
     *,
-    backend: BackendFlag = None,
     output: Annotated[Path, option("The .pte to write.", "--output", "-o", metavar="FILE")],
-    reading: ModelFlags,
-    lowering: LoweringFlags,
-    compiling: CompileFlags,
-    aot: Annotated[bool, option("Add compiled bundles, on a Mac.", "--aot", panel="Compiling ahead of time")] = False,
-    check: Annotated[bool, option("Compare the file with eager before it is put in place.")] = True,
-    speculate: Annotated[bool, option("Give a language model the method that checks drafts.")] = True,
-    tokens_per_call: Annotated[int, option("Core AI: add a method that makes N tokens.", metavar="N", min=1)] = 1,
-    shards: Annotated[int | None, option("MLX: split a language model between N ranks.", metavar="N", min=1)] = None,
-    tolerance: Tolerance = None,
+    options: ExportOptions,
 ) -> "Report":
     """Lower a model to a .pte, and check it against eager."""
-    require_writable(output, *model_sources(model, reading.files))
-    config = compiling.config() if aot or compiling != CompileFlags() else None
-    if config and lowering.backend(backend) != Backend.COREAI:
-        raise PomonaError("Compiling ahead of time needs --backend coreai.")
-    imported, partitioner = _open(terminal, model, backend, reading, lowering, config, shards)
-    from pomona.tools.export import export
+    terminal.step(f"Loading {model}")
+    from pomona.tools.models.exporting import export_with
 
-    return export(
-        imported,
-        partitioner,
-        output,
-        check=check,
-        tolerance=tolerance,
-        speculate=speculate,
-        tokens_per_call=tokens_per_call,
-        progress=terminal.step,
-    )
+    return export_with(model, output, options, terminal.step)
 
 
 @command(app, "explain")
@@ -118,17 +70,15 @@ def _explain(
     terminal: "Terminal",
     model: ModelName,
     *,
-    backend: BackendFlag = None,
-    reading: ModelFlags,
-    lowering: LoweringFlags,
+    options: LoweringOptions,
     html: Annotated[Path | None, option("Draw the graph by partition, as one page.", metavar="FILE")] = None,
     method: Annotated[str, option("Of an encoder-decoder: encode, log_mel, or forward for the decoder.")] = "forward",
 ) -> "Report":
     """Show the partitions, and what stays outside and why."""
     from pomona.compile_specs.files import replacing
 
-    require_writable(html, *model_sources(model, reading.files))
-    imported, partitioner = _open(terminal, model, backend, reading, lowering)
+    require_writable(html, *model_sources(model, options))
+    imported, partitioner = _open(terminal, model, options)
     if method not in imported.stages:
         raise PomonaError(f"{model} has no method {method!r}. It has: {', '.join(imported.stages)}.")
     terminal.step("Partitioning")
@@ -147,19 +97,17 @@ def _verify(
     terminal: "Terminal",
     model: ModelName,
     *,
-    backend: BackendFlag = None,
-    reading: ModelFlags,
-    lowering: LoweringFlags,
+    options: LoweringOptions,
     tolerance: Tolerance = None,
     reproducer: Annotated[
         Path | None, option("Where to save a .pt2 that shows a mismatch. mismatch.pt2 by default.", metavar="FILE")
     ] = None,
 ) -> "Report":
     """Compare with eager, and find the first operator that differs."""
-    require_writable(reproducer, *model_sources(model, reading.files))
+    require_writable(reproducer, *model_sources(model, options))
     names = (Path(f"mismatch{f'-{number}' * (number > 1)}.pt2") for number in itertools.count(1))
     reproducer = reproducer or next(path for path in names if not os.path.lexists(path))
-    imported, partitioner = _open(terminal, model, backend, reading, lowering)
+    imported, partitioner = _open(terminal, model, options)
     from pomona.tools.verify.check import verify_imported
 
     return verify_imported(imported, partitioner, tolerance, reproducer, terminal.step)
@@ -185,14 +133,14 @@ def _inspect(
 def _compile(
     terminal: "Terminal",
     file: PteFile,
-    compiling: CompileFlags,
+    compiling: CompileOptions,
     output: Annotated[Path | None, option("Write here, and not in place.", "--output", "-o", metavar="FILE")] = None,
     sidecar_dir: SidecarDir = None,
 ) -> "Report":
     """Add .aimodelc bundles to a Core AI .pte, on a Mac."""
     require_file(file)
     require_writable(output or file, *sidecars_near(file, sidecar_dir))
-    config = compiling.config()
+    config = compiling.compile_config()
     terminal.step(f"Compiling for {config.platform}")
     from pomona.backends.coreai import compile_pte
     from pomona.tools.contents import inspect_file
@@ -306,7 +254,7 @@ def _transcribe(
 def _bench(
     terminal: "Terminal",
     model: Annotated[str, typer.Argument(metavar="MODEL_OR_FILE", help="A .pte, or a model as for export.")],
-    reading: ModelFlags,
+    reading: ModelOptions,
     backend: Annotated[
         list[Backend] | None,
         option("Only this backend and eager. Repeatable.", "--backend", "-b", case_sensitive=False),
@@ -322,18 +270,16 @@ def _bench(
     from pomona.tools.flags import partitioners
 
     if plot:
-        require_writable(
-            plot, *model_sources(model, reading.files), *inputs or (), *sidecars_near(Path(model), sidecar_dir)
-        )
+        require_writable(plot, *model_sources(model, reading), *inputs or (), *sidecars_near(Path(model), sidecar_dir))
         chart.format_of(plot)
     options = timing.Options(runs, prefill_tokens, inputs or (), terminal.step)
     if Path(model).suffix.lower() == ".pte":
-        if backend or reading != ModelFlags():
+        if backend or reading != ModelOptions():
             raise PomonaError(f"{model} is already lowered, so --backend and the flags of a model do not apply.")
         report = timing.bench_file(Path(model), options, sidecar_dir)
     else:
-        terminal.step(f"Loading {model}")
-        program = partitioners.load_model(model, reading, backend[0] if backend and len(backend) == 1 else None).program
+        only = backend[0] if backend and len(backend) == 1 else None
+        program = partitioners.load_model(model, reading, only, terminal.step).program
         report = timing.bench_model(model, program, partitioners.contenders(backend, program), options)
     if plot:
         terminal.step(f"Writing {plot}")

@@ -4,13 +4,18 @@ import dataclasses
 import inspect
 import traceback
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
 from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
+from pomona.frontends.options import Option
 from pomona.tools.flags import option
+from pomona.tools.guards import cleanup_on_termination
+
+if TYPE_CHECKING:
+    from pomona.tools.cli.terminal import Terminal
 
 MISMATCH, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
@@ -33,15 +38,17 @@ def command(app: typer.Typer, name: str) -> Callable[[Callable[..., Any]], None]
             each.name: each.annotation for each in own if dataclasses.is_dataclass(each.annotation)
         }
         flags = [each for each in own if each.name not in groups]
-        flags += [
-            each for group in [*groups.values(), _common] for each in inspect.signature(group).parameters.values()
-        ]
+        flags += [each for group in [*groups.values(), _common] for each in _flags(group)]
 
         def run(*, as_json: bool, verbose: bool, **values: Any) -> None:
-            for key, group in groups.items():
-                values[key] = group(**{each.name: values.pop(each.name) for each in dataclasses.fields(group)})
+            def call(terminal: "Terminal") -> Any:
+                for key, group in groups.items():
+                    values[key] = group(**{each.name: values.pop(each.name) for each in dataclasses.fields(group)})
+                return function(terminal, **values)
+
             try:
-                status = _status(function, values, as_json, verbose)
+                with cleanup_on_termination():
+                    status = _status(call, as_json, verbose)
             except BrokenPipeError:
                 status = PIPE_CLOSED
             raise typer.Exit(status)
@@ -53,12 +60,26 @@ def command(app: typer.Typer, name: str) -> Callable[[Callable[..., Any]], None]
     return register
 
 
-def _status(function: Callable[..., Any], values: dict[str, Any], as_json: bool, verbose: bool) -> int:
+def _flags(group: Any) -> list[inspect.Parameter]:
+    """With typer's annotation in place of each `Option`, under the heading of the class that declares it."""
+    flags = []
+    for each in inspect.signature(group).parameters.values():
+        kind, about = get_args(each.annotation)
+        if isinstance(about, Option):
+            owner = next(base for base in group.__mro__ if each.name in inspect.get_annotations(base))
+            metavar = about.metavar or "|".join(about.choices) or None
+            flag = option(about.help, *about.flags, panel=owner.__doc__, metavar=metavar)
+            each = each.replace(annotation=Annotated[about.typed or kind, flag])
+        flags.append(each)
+    return flags
+
+
+def _status(call: Callable[["Terminal"], Any], as_json: bool, verbose: bool) -> int:
     from pomona.tools.cli.terminal import opened
 
     with opened(as_json=as_json, verbose=verbose) as terminal:
         try:
-            if (report := function(terminal, **values)) is not None:
+            if (report := call(terminal)) is not None:
                 terminal.show(report)
             return 0 if getattr(report, "ok", True) else MISMATCH
         except KeyboardInterrupt:

@@ -1,41 +1,9 @@
-"""What a command reads and writes, checked before its work starts."""
+"""Standard input, as text."""
 
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
-from pomona.compile_specs.files import destination
 from pomona.errors import PomonaError
-
-_SIDECARS = (".ptd", ".aimodel", ".aimodelc")
-
-
-def require_writable(path: Path | None, *sources: Path) -> None:
-    """Never write over what the command reads. A source may be a folder."""
-    if path is None or not destination(path).exists():
-        return
-    if any(file.exists() and path.samefile(file) for source in sources for file in _files(source)):
-        raise PomonaError(f"Cannot write {path}: it is an input of this command.")
-
-
-def _files(source: Path) -> Iterator[Path]:
-    """A .pte in a model's folder is an earlier result, and no part of the model."""
-    yield source
-    yield from (file for file in source.rglob("*") if file.suffix.lower() != ".pte")
-
-
-def model_sources(name: str, others: list[Path]) -> list[Path]:
-    """A model's file or folder, and for a Hugging Face id its folder in the cache."""
-    found = [Path(name), *others]
-    if not Path(name).exists():
-        from huggingface_hub.constants import HF_HUB_CACHE
-
-        found.append(Path(HF_HUB_CACHE, "--".join(["models", *name.split("/")])))
-    return found
-
-
-def sidecars_near(file: Path, sidecar_dir: Path | None) -> list[Path]:
-    return [each for suffix in _SIDECARS for each in (sidecar_dir or file.parent).glob(f"*{suffix}")]
 
 
 def read_standard_input() -> str:

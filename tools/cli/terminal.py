@@ -6,15 +6,34 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from datetime import timedelta
 from typing import TextIO
 
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, Progress, ProgressColumn, SpinnerColumn, Task, TextColumn, TimeElapsedColumn
+from rich.table import Table
 
 from pomona.compile_specs.files import writing
 from pomona.tools.reports import Report, printable, text
 
 _PIPE_WIDTH = 200  # Nobody sees an edge there, and a path that is not folded can be searched for.
+_LINE_SECONDS = 30  # Between the lines about one long step, where there is no terminal to draw a bar on.
+
+
+def _remaining(done: float, elapsed: float) -> str:
+    estimate = f", about {timedelta(seconds=round(elapsed * (1 - done) / done))} left" if done else ""
+    return f"{done:.0%}{estimate}"
+
+
+class _Estimate(ProgressColumn):
+    """A bar and the time that is left, for a step that knows how far it is."""
+
+    def render(self, task: Task) -> RenderableType:
+        if task.total is None:
+            return ""
+        row = Table.grid(padding=(0, 1))
+        row.add_row(BarColumn(24).render(task), _remaining(task.completed, task.elapsed or 0))
+        return row
 
 
 class Terminal(logging.Handler):
@@ -28,18 +47,28 @@ class Terminal(logging.Handler):
             for file in (out, err)
         )
         self._step: tuple[str, float] | None = None
-        columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+        self._last_line = 0.0
+        columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn(), _Estimate()
         self._spinner = Progress(
             *columns, console=self._notes, transient=True, redirect_stdout=False, redirect_stderr=False
         )
 
-    def step(self, label: str) -> None:
-        """Start the next step. Each gets a line once it is done, and on a terminal a spinner until then."""
-        self.end_step()
-        self._step = printable(label), time.monotonic()
+    def step(self, label: str, done: float | None = None, /) -> None:
+        """A `Progress`. Each step gets a line once it is done, and on a terminal a spinner or a bar until then."""
+        label, now = printable(label), time.monotonic()
+        if self._step is None or self._step[0] != label:
+            self.end_step()
+            self._step, self._last_line = (label, now), now
+            if self._notes.is_terminal:
+                self._spinner.add_task(label, total=None)
+                self._spinner.start()
+        if done is None:
+            return
         if self._notes.is_terminal:
-            self._spinner.add_task(self._step[0], total=None)
-            self._spinner.start()
+            self._spinner.update(self._spinner.task_ids[0], total=1, completed=done)
+        elif now - self._last_line >= _LINE_SECONDS:
+            self.note(f"{label}: {_remaining(done, now - self._step[1])}", "dim")
+            self._last_line = now
 
     def end_step(self, *, done: bool = True) -> None:
         for task in self._spinner.task_ids:

@@ -23,7 +23,7 @@ from pomona.backends.reasons import Kind, Reason
 from pomona.frontends.failures import reported_as
 from pomona.tools.explain import drawing
 from pomona.tools.explain.remedies import remedy
-from pomona.tools.lowering import backend_name, require_arguments
+from pomona.tools.lowering import as_coreai, backend_name, require_arguments
 from pomona.tools.reports import Report, counted, facts, table, text
 
 _PARTITIONS_SHOWN = 8
@@ -109,8 +109,7 @@ def explain(exported: ExportedProgram, partitioner: Partitioner) -> Explanation:
     delegated = sum(each.size for each in partitions)
     boxes = drawing.boxes(program, plan, shown)
     claimed = [node for nodes in plan.partitions for node in nodes if _is_operator(node)]
-    # Asked by name, so that explaining for another backend does not import Core AI.
-    off = partitioner.off_neural_engine(program, claimed) if hasattr(partitioner, "off_neural_engine") else {}
+    off = coreai.off_neural_engine(program, claimed) if (coreai := as_coreai(partitioner)) else {}
     return Explanation(
         backend_name(partitioner), len(shown), delegated, partitions, _groups(plan), boxes, _groups(Plan([], off))
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from pomona.errors import PomonaError
-from pomona.tools.flags import LoweringFlags
+from pomona.tools.flags.options import LoweringOptions
 
 aten = torch.ops.aten
 
@@ -46,14 +46,14 @@ class _Partitioner(CoreMLPartitioner):
         return program
 
 
-def coreml_partitioner(flags: LoweringFlags, program: ExportedProgram, shared: dict[str, Any]) -> Partitioner:
+def coreml_partitioner(options: LoweringOptions, program: ExportedProgram, shared: dict[str, Any]) -> Partitioner:
     targets = {
         name[3:]: each for name, each in coremltools.target.__members__.items() if re.match(r"iOS(1[5-9]|2)", name)
     }
-    version = (flags.min_deployment_version or _DEFAULT_VERSION).removesuffix(".0")
+    version = (options.min_deployment_version or _DEFAULT_VERSION).removesuffix(".0")
     if version not in targets:
         raise PomonaError(f"For Core ML, --min-deployment-version is one of {', '.join(targets)}, not {version}.")
-    if paths := [name for name in flags.exclude or () if not re.fullmatch(r"aten\.\w+\.\w+", name)]:
+    if paths := [name for name in options.exclude or () if not re.fullmatch(r"aten\.\w+\.\w+", name)]:
         raise PomonaError(f"For Core ML, --exclude takes only operators such as aten.gelu.default, not {paths[0]!r}.")
     # Core ML would compute in float16 unasked.
     dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in program.graph.nodes}
@@ -63,4 +63,4 @@ def coreml_partitioner(flags: LoweringFlags, program: ExportedProgram, shared: d
     )
     if precision != coremltools.precision.FLOAT16:  # Its state is always float16, so ExecuTorch keeps any other.
         shared = {**shared, "take_over_mutable_buffer": False}
-    return _Partitioner(skip_ops_for_coreml_delegation=flags.exclude, compile_specs=specs, **shared)
+    return _Partitioner(skip_ops_for_coreml_delegation=options.exclude, compile_specs=specs, **shared)

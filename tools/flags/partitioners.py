@@ -1,137 +1,83 @@
-"""From the command line's flags to a model and a partitioner."""
+"""From the options of a command to a model and a partitioner."""
 
 import functools
 import re
 import runpy
-from collections.abc import Callable
-from typing import TypeAlias
+from dataclasses import replace
+from typing import Any, TypeAlias
 
-import torch
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 import pomona
 from pomona.backends import passes  # noqa: F401  Defines the fused operators that a reproducer may hold.
-from pomona.backends.fx.programs import user_inputs
+from pomona.backends.fx.programs import private_copy, user_inputs
 from pomona.backends.partition.signatures import partition_signature
 from pomona.compile_specs.options import AOTCompileConfig, Compute
 from pomona.compile_specs.task import Decoding
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as, require_file
 from pomona.frontends.hub import Imported
+from pomona.frontends.progress import Progress
 from pomona.frontends.quantization.tables import Tables
-from pomona.frontends.sources import Request, is_pretrained, open_model
+from pomona.frontends.sources import is_pretrained, open_model
 from pomona.runtime_bridge.method import bind
-from pomona.tools.flags import Backend, DType, LoweringFlags, ModelFlags
+from pomona.tools.flags.options import Backend, LoweringOptions, ModelOptions
 
 Enumerations: TypeAlias = list[dict[int, list[int]]]
 
 _CHUNKS = (1, 8, 64)  # The tokens of one call of a language model. Apple reads a prompt 64 at a time.
 _SIGNALS = ("pixel_", "input_values", "input_features")  # A picture or a sound keeps the size of its example.
 NAMES = {Backend.COREAI: "Core AI", Backend.MLX: "MLX", Backend.COREML: "Core ML"}
-_LACKS = {
-    Backend.COREAI: (),
-    Backend.MLX: ("compute", "min_deployment_version", "input_enumerations"),
-    Backend.COREML: ("compute", "uses_sidecar", "input_enumerations"),
-}
 
 
 def load_model(
-    name: str,
-    flags: ModelFlags,
-    backend: Backend | None,
-    progress: Callable[[str], object] = len,
-    shards: int | None = None,
+    model: str | ExportedProgram, options: ModelOptions, backend: Backend | None, progress: Progress, shards: int = 1
 ) -> Imported:
     pomona.register_backends()  # Before transformers or a plugin imports mlx.
-    if flags.group_size is not None and not flags.quantize:
-        raise PomonaError("--group-size needs --quantize.")
-    if shards and backend != Backend.MLX:
-        raise PomonaError("--shards needs --backend mlx, which alone has collectives.")
-    if flags.calibration and not flags.calibrate:
-        raise PomonaError("--calibration does not go with --no-calibrate.")
-    for plugin in flags.plugin or ():
+    for plugin in options.plugin or ():
         require_file(plugin)
         with reported_as(f"The plugin {plugin} failed"):
             runpy.run_path(str(plugin))
-    dtype, compress, tables = flags.dtype, None, None
-    if flags.palettize is not None:
-        if backend != Backend.COREAI or flags.quantize or dtype not in (None, DType.FLOAT16):
+    compress, tables = None, None
+    if options.palettize is not None:
+        if backend != Backend.COREAI or options.quantize or options.dtype not in (None, "float16"):
             raise PomonaError("--palettize needs --backend coreai and float16, and does not go with --quantize.")
         from pomona.backends.coreai import palettes
 
-        dtype, compress = DType.FLOAT16, functools.partial(palettes.palettize, bits=flags.palettize)
-        tables = Tables(
-            functools.partial(palettes.best_values, palettes.checked_bits(flags.palettize)),
-            palettes.ROWS,
-            palettes.LEAST,
-        )
-    if backend == Backend.COREML and is_pretrained(name):  # It has no bfloat16, which most checkpoints are in.
-        dtype = dtype or DType.FLOAT32
-    quantize, group_size = flags.quantize and flags.quantize.value, 32 if flags.group_size is None else flags.group_size
-    torch_dtype = getattr(torch, dtype) if dtype else None
-    request = Request(
-        torch_dtype,
-        flags.max_context,
-        flags.max_batch,
-        quantize,
-        group_size,
-        compress,
-        flags.rank,
-        flags.task,
-        _bits(flags.bits or []),
-        flags.calibration or flags.calibrate,
-        None if flags.image_size is None else _image_size(flags.image_size),
-        flags.max_seconds,
-        shards,
-        tables,
-    )
-    return open_model(name, request, progress)
-
-
-def _image_size(text: str) -> tuple[int, int]:
-    if not (sides := re.fullmatch(r"(\d{1,4})(?:x(\d{1,4}))?", text.replace(" ", "").lower())):
-        raise PomonaError(f"--image-size takes a side or HEIGHTxWIDTH, as in 224 or 480x640, not {text!r}.")
-    return int(sides[1]), int(sides[2] or sides[1])
-
-
-def _bits(entries: list[str]) -> dict[str, int | str]:
-    found: dict[str, int | str] = {}
-    for entry in entries:
-        module, _, width = (part.strip() for part in entry.rpartition("="))
-        if not module:
-            raise PomonaError(f"--bits takes MODULE=BITS, as in lm_head=8, not {entry!r}.")
-        width = width.lower().removeprefix("int")
-        found.pop(module, None)  # The last entry decides, so its place counts.
-        found[module] = int(width) if width.isdecimal() else width
-    return found
-
-
-def check_flags(backend: Backend, flags: LoweringFlags) -> None:
-    if unknown := [name for name in _LACKS[backend] if getattr(flags, name)]:
-        raise PomonaError(f"--{unknown[0].replace('_', '-')} does not apply to --backend {backend}.")
+        bits, options = palettes.checked_bits(options.palettize), replace(options, dtype="float16")
+        compress = functools.partial(palettes.palettize, bits=bits)
+        tables = Tables(functools.partial(palettes.best_values, bits), palettes.ROWS, palettes.LEAST)
+    # Core ML has no bfloat16, which most checkpoints are in.
+    if backend == Backend.COREML and isinstance(model, str) and is_pretrained(model):
+        options = replace(options, dtype=options.dtype or "float32")
+    if isinstance(model, ExportedProgram) and options.quantize:
+        model = private_copy(model)
+    return open_model(model, options, progress, compress=compress, tables=tables, shards=shards, rank=options.rank)
 
 
 def make_partitioner(
-    backend: Backend, flags: LoweringFlags, program: ExportedProgram, aot: AOTCompileConfig | None = None
+    options: LoweringOptions, program: ExportedProgram, aot: AOTCompileConfig | None = None
 ) -> Partitioner:
-    check_flags(backend, flags)
-    shared = {name: getattr(flags, name) for name in ("take_over_constant_data", "take_over_mutable_buffer")}
-    if backend == Backend.COREML:
+    shared: dict[str, Any] = {
+        "take_over_constant_data": options.take_over_constant_data,
+        "take_over_mutable_buffer": options.take_over_mutable_buffer,
+    }
+    if options.target == Backend.COREML:
         from pomona.tools.flags.coreml import coreml_partitioner
 
-        return coreml_partitioner(flags, program, shared)
-    shared |= {"uses_sidecar": flags.uses_sidecar, "exclude": flags.exclude or ()}
-    if backend == Backend.MLX:
+        return coreml_partitioner(options, program, shared)
+    shared |= {"uses_sidecar": options.uses_sidecar, "exclude": options.exclude or ()}
+    if options.target == Backend.MLX:
         return pomona.MLXPartitioner(**shared)
-    listed = _enumerations(flags.input_enumerations, program) if flags.input_enumerations else None
-    if flags.compute == Compute.NEURAL_ENGINE:
+    listed = _enumerations(options.input_enumerations, program) if options.input_enumerations else None
+    if options.compute == Compute.NEURAL_ENGINE:
         listed = _with_picked_sizes(program, listed)
     return pomona.CoreAIPartitioner(
-        compute=flags.compute,
+        compute=options.compute,
         aot_compile_config=aot,
-        min_deployment_version=flags.min_deployment_version,
+        min_deployment_version=options.min_deployment_version,
         input_enumerations=listed,
         **shared,
     )
@@ -158,7 +104,9 @@ def contenders(backends: list[Backend] | None, program: ExportedProgram) -> dict
     """For a benchmark: those that are named, or else every backend and XNNPACK."""
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
-    found = {NAMES[backend]: make_partitioner(backend, LoweringFlags(), program) for backend in backends or Backend}
+    found = {
+        NAMES[backend]: make_partitioner(LoweringOptions(backend=backend), program) for backend in backends or Backend
+    }
     return found if backends else {**found, "XNNPACK": XnnpackPartitioner()}
 
 

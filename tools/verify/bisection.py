@@ -1,6 +1,5 @@
 """Find the first operator that a backend gets wrong, by lowering ever smaller pieces of the model."""
 
-import copy
 import functools
 import logging
 import math
@@ -11,9 +10,10 @@ from executorch.exir.backend.partitioner import Partitioner
 
 from pomona.compile_specs.files import scratch_folder
 from pomona.errors import PomonaError
+from pomona.frontends.progress import Progress
 from pomona.runtime_bridge.model import load
 from pomona.tools.calling import call_flat
-from pomona.tools.lowering import lower_to_file
+from pomona.tools.lowering import lower_to_file, without_listed_sizes
 from pomona.tools.verify.comparison import Difference
 from pomona.tools.verify.eager import copied
 from pomona.tools.verify.oracle import Oracle
@@ -59,12 +59,10 @@ def find_fault(
     partitioner: Partitioner,
     whole: Difference,
     tolerance: float | None,
-    progress: Callable[[str], object],
+    progress: Progress,
 ) -> tuple[range, Difference] | None:
     """Which of the cutter's operators are at fault, and how they differ from eager."""
-    partitioner = copy.copy(partitioner)
-    if getattr(partitioner, "input_enumerations", None):  # They go by the whole model's inputs.
-        partitioner.input_enumerations = None
+    partitioner = without_listed_sizes(partitioner)  # They go by the whole model's inputs.
 
     @functools.cache
     def difference(start: int, stop: int) -> Difference:

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,12 +22,14 @@ from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
 from pomona.frontends.hub import Imported
+from pomona.frontends.progress import Progress, silent
 from pomona.runtime_bridge.method import bind
 from pomona.runtime_bridge.model import Model, load
 from pomona.tools.calling import call_flat
 from pomona.tools.lowering import (
     backend_name,
     for_method,
+    listed_sizes,
     lower_stages,
     lower_to_file,
     require_arguments,
@@ -127,7 +129,7 @@ def verify(
     *,
     tolerance: float | None = None,
     reproducer: str | os.PathLike[str] | None = None,
-    progress: Callable[[str], object] = len,
+    progress: Progress = silent,
 ) -> Verification:
     """Lower and run `exported` on its example, at the ends of each dynamic range, and again where it has state.
 
@@ -166,7 +168,7 @@ def check_model(
     checks: list[Check] = []
     made: list[list[Any]] = []
     calls = probes_for(program, partitioner).calls(has_state=not signature or bool(signature.state), largest=largest)
-    if getattr(partitioner, "input_enumerations", None):  # They would have other sizes.
+    if listed_sizes(partitioner):  # They would have other sizes.
         more = ()
     for call in itertools.chain(calls, more):
         shapes = [list(value.shape) for value in call.inputs or () if isinstance(value, torch.Tensor)]
@@ -220,7 +222,7 @@ def verify_imported(
     partitioner: Partitioner,
     tolerance: float | None,
     reproducer: Path,
-    progress: Callable[[str], object],
+    progress: Progress,
 ) -> Verification:
     """An encoder-decoder's methods are checked together, and only after a mismatch each alone, for its culprit."""
     report = None
@@ -250,7 +252,7 @@ def _broken_guard(signature: Signature, inputs: Sequence[object]) -> str | None:
 
 
 def probes_for(program: ExportedProgram, partitioner: Partitioner | None) -> Probes:
-    if listed := getattr(partitioner, "input_enumerations", None):
+    if listed := listed_sizes(partitioner):
         from pomona.backends.coreai.shapes.enumerations import by_symbol
 
         return Probes(program, by_symbol(program, listed))
@@ -264,7 +266,7 @@ def _culprit(
     tolerance: float | None,
     made: list[list[Any]],
     reproducer: str | os.PathLike[str] | None,
-    progress: Callable[[str], object],
+    progress: Progress,
 ) -> Culprit | str:
     """The culprit of the last call's mismatch, or why none was found."""
     progress("Tracing eager's values")

@@ -1,0 +1,152 @@
+"""The options of importing a model, declared once for Python and the command line. Nothing here imports torch."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Self, get_args, get_origin
+
+from pomona.errors import PomonaError
+
+DEFAULT_BATCH, DEFAULT_GROUP_SIZE = 8, 32
+_TYPE_NAMES = {bool: "True or False", int: "a whole number", float: "a number", str: "a string", Path: "a path"}
+
+
+@dataclass(frozen=True)
+class Option:
+    """Annotates a field of `Options` with its help text and the values that it takes."""
+
+    help: str
+    metavar: str | None = None
+    flags: tuple[str, ...] = ()  # In place of the field's name.
+    least: float | None = None
+    choices: Sequence[str] = ()
+    parse: Callable[[Any], Any] | None = None  # From each form that users give to the field's type.
+    typed: Any = None  # The type on the command line, if it is not the field's.
+
+    def checked(self, name: str, kind: Any, value: Any) -> Any:
+        kinds = get_args(kind) if isinstance(kind, UnionType) else (kind,)
+        if value is None and NoneType in kinds:
+            return None
+        if self.parse:
+            return self.parse(value)
+        value = _converted(name, kinds[0], value)
+        if self.choices and (value := value.lower()) not in self.choices:
+            raise PomonaError(f"{name} must be one of {', '.join(self.choices)}, not {value!r}.")
+        if self.least is not None and not value >= self.least:
+            raise PomonaError(f"{name} must be {self.least} or more, not {value!r}.")
+        return value
+
+
+def _converted(name: str, kind: Any, value: Any) -> Any:
+    if get_origin(kind) is list:
+        values = value if isinstance(value, list | tuple) else [value]
+        return [_converted(name, get_args(kind)[0], each) for each in values]
+    accepted: Any = {Path: str | os.PathLike, float: int | float}.get(kind, kind)
+    if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):
+        raise PomonaError(f"{name} must be {_TYPE_NAMES[kind]}, not {value!r}.")
+    return kind(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Each field is annotated with an `Option`. It is a keyword in Python, and a flag on the command line."""
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            kind, option = get_args(each.type)
+            object.__setattr__(self, each.name, option.checked(each.name, kind, vars(self)[each.name]))
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """From a user's keywords."""
+        known = [each.name for each in fields(cls)]
+        for name in given.keys() - known:
+            close = difflib.get_close_matches(name, known, 1)
+            advice = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(known)}."
+            raise PomonaError(f"There is no option {name!r}. {advice}")
+        return cls(**given)
+
+    def flags_given(self, *names: str) -> list[str]:
+        """Those of the named options that are not at their defaults, as flags."""
+        changed = (each.name for each in fields(self) if each.name in names and vars(self)[each.name] != each.default)
+        return [f"--{'no-' if vars(self)[name] is False else ''}{name.replace('_', '-')}" for name in changed]
+
+
+def _dtype(given: object) -> str:
+    name = str(given).lower().removeprefix("torch.")
+    if name not in _DTYPES:
+        raise PomonaError(f"dtype must be one of {', '.join(_DTYPES)}, not {given!r}.")
+    return name
+
+
+def _image_size(given: object) -> tuple[int, int]:
+    text = "x".join(map(str, given)) if isinstance(given, tuple | list) else str(given).replace(" ", "").lower()
+    if not (sides := re.fullmatch(r"([1-9]\d{0,3})(?:x([1-9]\d{0,3}))?", text)):
+        raise PomonaError(f"image_size must be a side, or a height and a width, as in 224 or 480x640, not {given!r}.")
+    return int(sides[1]), int(sides[2] or sides[1])
+
+
+def _bits(given: Any) -> dict[str, int | str]:
+    if isinstance(given, Mapping):
+        return dict(given)
+    found: dict[str, int | str] = {}
+    for entry in _converted("bits", list[str], given):
+        module, _, width = (part.strip() for part in entry.rpartition("="))
+        if not module:
+            raise PomonaError(f"--bits takes MODULE=BITS, as in lm_head=8, not {entry!r}.")
+        width = width.lower().removeprefix("int")
+        found.pop(module, None)  # The last entry decides, so its place counts.
+        found[module] = int(width) if width.isdecimal() else width
+    return found
+
+
+_DTYPES = ("float32", "float16", "bfloat16")
+_QUANTIZATIONS = ("int3", "int4", "int5", "int6", "int8")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportOptions(Options):
+    """Model"""
+
+    task: Annotated[str | None, Option("Another head than the model's own, such as feature-extraction.")] = None
+    dtype: Annotated[str | None, Option("By default the checkpoint's.", choices=_DTYPES, parse=_dtype)] = None
+    max_context: Annotated[int | None, Option("The most tokens. By default 1024, or more if that is cheap.")] = None
+    max_batch: Annotated[int | None, Option("Of a model that is called once. 8 by default.", least=1)] = None
+    image_size: Annotated[
+        tuple[int, int] | None,
+        Option("Take only this size, as in 224 or 480x640.", "HxW", parse=_image_size, typed=str | None),
+    ] = None
+    max_seconds: Annotated[float | None, Option("The longest sound of a call. 60 by default.")] = None
+    quantize: Annotated[str | None, Option("Linears, embeddings, experts.", choices=_QUANTIZATIONS)] = None
+    group_size: Annotated[int | None, Option("For --quantize: 32 (the default), 64 or 128.")] = None
+    bits: Annotated[
+        dict[str, int | str] | None,
+        Option(
+            "For --quantize: another width, as in lm_head=8 or layers.0=float. Repeatable.",
+            "MODULE=BITS",
+            parse=_bits,
+            typed=list[str] | None,
+        ),
+    ] = None
+    calibration: Annotated[
+        Path | None, Option("Your own text, to calibrate compressed weights and measure their loss on.", "FILE")
+    ] = None
+    calibrate: Annotated[
+        bool, Option("For --quantize and --palettize. Rounding to nearest is quicker, and loses more.")
+    ] = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.calibration, bool):  # In Python, `calibration=False` says it in one word.
+            object.__setattr__(self, "calibrate", self.calibration and self.calibrate)
+            object.__setattr__(self, "calibration", None)
+        super().__post_init__()
+        if self.calibration and not self.calibrate:
+            raise PomonaError("--calibration does not go with --no-calibrate.")
+        if not self.quantize and self.bits:
+            raise PomonaError("--bits needs --quantize.")
+        if not self.quantize and self.group_size is not None:
+            raise PomonaError("--group-size needs --quantize.")
