@@ -2,7 +2,9 @@
 
 import io
 import re
+import zipfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pomona.compile_specs.files import replacing
-from pomona.compile_specs.signature import Signature
+from pomona.compile_specs.signature import Signature, Slot, Tree
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as, require_file
 
@@ -70,13 +72,36 @@ def _tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
 
 
+def named_outputs(signature: Signature) -> list[Slot]:
+    """An output in a dict or a dataclass is named by its path there, as in `logits` or `feature_maps.0`."""
+
+    def paths(tree: Tree) -> list[tuple[object, ...]]:
+        if tree is None:
+            return [()]
+        _, keys, children = tree
+        pairs = zip(keys or range(len(children)), children, strict=True)
+        return [(key, *rest) for key, child in pairs for rest in paths(child)]
+
+    found = paths(signature.output_tree)
+    if len(found) != len(signature.outputs):  # The signature of a foreign file has no tree.
+        return signature.outputs
+    named = [
+        replace(slot, name=".".join(map(str, path))) if any(isinstance(key, str) for key in path) else slot
+        for slot, path in zip(signature.outputs, found, strict=True)
+    ]
+    return named if len({slot.name for slot in named}) == len(named) else signature.outputs
+
+
 def write_outputs(path: Path, outputs: dict[str, Tensor]) -> None:
     """NumPy has no bfloat16, so its formats get float32 for that."""
     suffix, data = suffix_of(path), io.BytesIO()
     if suffix == ".safetensors":
         data.write(safetensors.torch.save({name: tensor.contiguous() for name, tensor in outputs.items()}))
     elif suffix == ".npz":
-        np.savez(data, **{name: to_numpy(tensor) for name, tensor in outputs.items()})  # type: ignore[arg-type]
+        with zipfile.ZipFile(data, "w") as archive:  # np.savez would take an output named "file" for its own keyword.
+            for name, tensor in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, to_numpy(tensor))
     elif len(outputs) == 1:
         np.save(data, to_numpy(*outputs.values()))
     else:

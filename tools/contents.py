@@ -14,7 +14,7 @@ from rich.padding import Padding
 
 from pomona.compile_specs.coreai_pte import SavedProgram
 from pomona.compile_specs.envelope import MLX_PAYLOAD
-from pomona.compile_specs.files import replacing
+from pomona.compile_specs.files import replacing, writing
 from pomona.compile_specs.group import SHARDS, shards_from_bytes
 from pomona.compile_specs.signature import SIGNATURE_KEY, Signature, Slot
 from pomona.compile_specs.task import METHOD as TASK_METHOD
@@ -22,6 +22,7 @@ from pomona.compile_specs.task import Task
 from pomona.compile_specs.tokenizer import METHOD, Tokenizer
 from pomona.errors import PomonaError
 from pomona.frontends.failures import require_file
+from pomona.tools.arrays import named_outputs
 from pomona.tools.reports import Report, facts, in_bytes, table, text
 
 _MLX = "PomonaMLX"
@@ -161,14 +162,12 @@ def inspect_file(path: Path, sidecar_dir: Path | None = None) -> Contents:
 
 
 def extract_file(path: Path, folder: Path, sidecar_dir: Path | None = None) -> list[Path]:
-    """Write all that an app needs to run the Core AI assets without ExecuTorch."""
+    """Write the task and the tokenizer, and all that an app needs to run any Core AI assets without ExecuTorch."""
     saved = SavedProgram(path, sidecar_dir)
-    if not saved.assets:
-        raise PomonaError(f"{path} has no Core AI asset.")
     manifests: dict[str, list[object]] = {}
     for each in saved.delegates:
         manifests.setdefault(each.method, []).append(asdict(each.manifest))
-    texts = {"manifest.json": json.dumps(manifests, indent=2)}
+    texts = {"manifest.json": json.dumps(manifests, indent=2)} if saved.assets else {}
     if described := _constant(saved.file.program, TASK_METHOD):
         texts["task.json"] = json.dumps(asdict(Task.from_bytes(described)), indent=2)
     if tokenizer := _tokenizer(saved.file.program):
@@ -179,9 +178,13 @@ def extract_file(path: Path, folder: Path, sidecar_dir: Path | None = None) -> l
             "clean_up_tokenization_spaces": tokenizer.tidies_spaces,
         }
         texts |= {"tokenizer.json": tokenizer.definition, "tokenizer_config.json": json.dumps(settings, indent=2)}
+    if not texts:
+        raise PomonaError(f"{path} has no Core AI asset, task or tokenizer to extract.")
     for name, content in texts.items():  # The folder may be the source model's, which has files of these names.
         if (folder / name).is_file() and (folder / name).read_bytes() != content.encode():
             raise PomonaError(f"{folder / name} exists, with other contents. Remove it, or extract to another folder.")
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
     assets = [saved.extract(asset, folder) for asset in saved.assets]
     for name, content in texts.items():
         with replacing(folder / name) as file:
@@ -215,7 +218,7 @@ def _method(saved: SavedProgram, plan: schema.ExecutionPlan) -> MethodInfo:
     outside = Counter(plan.operators[step.op_index].name for step in steps if isinstance(step, schema.KernelCall))
     inputs, outputs, state = (
         [Value(slot.name, signature.describe(slot)) for slot in slots]
-        for slots in (signature.inputs, signature.outputs, signature.state)
+        for slots in (signature.inputs, named_outputs(signature), signature.state)
     )
     delegates = [Delegate(each.id, len(_payload(program, each))) for each in plan.delegates]
     return MethodInfo(plan.name, inputs, outputs, state, delegates, dict(outside.most_common()), signature)

@@ -47,9 +47,11 @@ def _tensor(value: torch.Tensor | float) -> torch.Tensor:
 
 
 def run(model: Model, method: str, inputs: Sequence[Path], output: Path | None) -> Outputs:
-    values = call_flat(model, arrays.read_inputs(inputs, signature_of(model, method)), method)
+    signature = signature_of(model, method)
+    values = call_flat(model, arrays.read_inputs(inputs, signature), method)
+    named = zip(arrays.named_outputs(signature), values, strict=True)
     numbers = torch.Tensor | int | float
-    tensors = {f"output_{i}": _tensor(value) for i, value in enumerate(values) if isinstance(value, numbers)}
+    tensors = {slot.name: _tensor(value) for slot, value in named if isinstance(value, numbers)}
     if output:
         arrays.write_outputs(output, tensors)
     return Outputs(output, tensors)

@@ -70,5 +70,5 @@ def test_the_command_writes_a_trace(cli, tmp_path, backend):
     events = [each for each in json.loads(Path("t.json").read_text())["traceEvents"] if each["ph"] == "X"]
     assert events[0]["name"] == "forward" and all(each["dur"] >= 0 for each in events)
     assert any(each["args"].get("module") == "second" for each in events) == (backend == "mlx")
-    cli("profile", "m.pte").assert_refused("takes 1 input")
+    cli("profile", "m.pte", "x.npy", "x.npy").assert_refused("takes 1 input")
     cli("profile", "m.pte", "x.npy", "--trace", "x.npy").assert_refused("x.npy")

@@ -42,9 +42,10 @@ def plot(benchmark: "Benchmark", path: Path) -> None:
         for axes, (title, values) in zip(row, panels.items(), strict=True):
             tails = [[0] * len(results), [each.p95_ms - each.median_ms for each in results]] if axes is row[0] else None
             bars = axes.barh(names, [value or 0 for value in values], 0.6, xerr=tails, color="#1f6fb2")
-            axes.bar_label(
-                bars, [f"{value:,.{2 if value < 10 else 0}f}" if value else "" for value in values], padding=4
-            )
+            labels = [f"{value:,.{2 if value < 10 else 0}f}" if value else "" for value in values]
+            for bar, label in zip(bars, labels, strict=True):  # bar_label would put each at the end of its line.
+                end = bar.get_width(), bar.get_center()[1]
+                axes.annotate(label, end, (4, 3 if tails else -3), textcoords="offset points")
             axes.set_title(title, fontsize=10)
             axes.margins(x=0.2)
             axes.spines[["top", "right"]].set_visible(False)

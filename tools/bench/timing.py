@@ -36,7 +36,6 @@ from pomona.tools.verify.eager import copied
 from pomona.tools.verify.oracle import Oracle
 
 _DECODE_STEPS = 4  # After each prefill.
-_MADE_UP_SIZE = 32  # Of a dynamic dimension after the first, in a file with no example.
 
 
 @dataclass(frozen=True)
@@ -123,13 +122,10 @@ class _Contender:
 def bench_file(path: Path, options: Options, sidecar_dir: Path | None = None) -> Benchmark:
     model = open_file(path, sidecar_dir)
     signature = signature_of(model)
-    sizes = {s.name: min(max(s.min, _MADE_UP_SIZE if s.axis else 1), s.max) for s in signature.symbols}
-    for name in sizes.keys() & model.listed_sizes.keys():
-        sizes[name] = min(model.listed_sizes[name], key=lambda size: abs(size - sizes[name]))
     if (decoding := Decoding.implied_by(signature)) and model.listed_sizes:
         most = min(options.prefill_tokens, decoding.context - _DECODE_STEPS)
         options = replace(options, prefill_tokens=len(next(pieces(0, max(most, 1), call_sizes(model, decoding)))))
-    workload = _workload(signature, probes.made_up(signature, sizes), options)
+    workload = _workload(signature, probes.made_up_for(signature, model.listed_sizes), options)
     contender = _Contender(path.name, functools.partial(call_flat, model), {})
     _once(contender.run, workload)
     options.progress("Measuring load time and memory")

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -118,7 +119,7 @@ def _inspect(
     terminal: "Terminal",
     file: PteFile,
     extract: Annotated[
-        Path | None, option("Write the Core AI assets, their manifest and the tokenizer here.", metavar="DIR")
+        Path | None, option("Write the tokenizer, the task and any Core AI assets here.", metavar="DIR")
     ] = None,
     sidecar_dir: SidecarDir = None,
 ) -> "Report":
@@ -141,6 +142,8 @@ def _compile(
     require_file(file)
     require_writable(output or file, *sidecars_near(file, sidecar_dir))
     config = compiling.compile_config()
+    if not shutil.which("xcrun"):
+        raise PomonaError("Compiling needs Xcode's xcrun, which is not on PATH. Run this on a Mac with Xcode 27.")
     terminal.step(f"Compiling for {config.platform}")
     from pomona.backends.coreai import compile_pte
     from pomona.tools.contents import inspect_file

@@ -75,7 +75,7 @@ def _flags(group: Any) -> list[inspect.Parameter]:
 
 
 def _status(call: Callable[["Terminal"], Any], as_json: bool, verbose: bool) -> int:
-    from pomona.tools.cli.terminal import opened
+    from pomona.tools.cli.terminal import in_command_terms, opened
 
     with opened(as_json=as_json, verbose=verbose) as terminal:
         try:
@@ -92,5 +92,5 @@ def _status(call: Callable[["Terminal"], Any], as_json: bool, verbose: bool) -> 
             unforeseen = f"{type(error).__name__}: {summary(error)} (--verbose shows where)"
             message, status = f"error: {error if isinstance(error, PomonaError) else unforeseen}", BAD_INPUT
         terminal.end_step(done=False)
-        terminal.note(message, "red")
+        terminal.note(in_command_terms(message), "red")
         return status

@@ -18,6 +18,19 @@ from pomona.tools.reports import Report, printable, text
 
 _PIPE_WIDTH = 200  # Nobody sees an edge there, and a path that is not folded can be searched for.
 _LINE_SECONDS = 30  # Between the lines about one long step, where there is no terminal to draw a bar on.
+# The library's messages advise in Python's terms. These are the command's.
+_ON_THE_COMMAND_LINE = {
+    "pomona.explain()": "`pomona explain`",
+    "pass sidecar_dir=": "pass --sidecar-dir",
+    "Lower without aot_compile_config": "Export without --aot",
+    ", or pomona.backends.coreai.compile_pte": "",
+}
+
+
+def in_command_terms(message: str) -> str:
+    for python, command in _ON_THE_COMMAND_LINE.items():
+        message = message.replace(python, command)
+    return message
 
 
 def _remaining(done: float, elapsed: float) -> str:
@@ -104,7 +117,7 @@ class Terminal(logging.Handler):
             self.stream(report.to_text(self._results.width) + "\n")
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.note(f"{record.levelname.lower()}: {record.getMessage()}", "yellow")
+        self.note(f"{record.levelname.lower()}: {in_command_terms(record.getMessage())}", "yellow")
 
 
 @contextmanager

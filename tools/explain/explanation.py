@@ -24,7 +24,7 @@ from pomona.frontends.failures import reported_as
 from pomona.tools.explain import drawing
 from pomona.tools.explain.remedies import remedy
 from pomona.tools.lowering import as_coreai, backend_name, require_arguments
-from pomona.tools.reports import Report, counted, facts, table, text
+from pomona.tools.reports import Report, counted, facts, plain, table, text
 
 _PARTITIONS_SHOWN = 8
 _OPERATORS_SHOWN = 4
@@ -51,6 +51,37 @@ class RefusalGroup:
 
 
 @dataclass(frozen=True)
+class Finding:
+    """All the refusals that one source line causes, and that one remedy cures."""
+
+    operators: dict[str, int]
+    reasons: list[str]
+    remedy: str
+    source: Source | None
+    modules: list[str]
+    nodes: list[str]
+    without_fallback: list[str]  # The operators that make lowering fail.
+
+    @classmethod
+    def among(cls, groups: list[RefusalGroup]) -> "list[Finding]":
+        alike = defaultdict(list)
+        for group in groups:
+            alike[group.source, group.remedy].append(group)
+        return [
+            cls(
+                dict(sum((Counter({each.operator: each.count}) for each in found), Counter[str]())),
+                list(dict.fromkeys(each.reason for each in found)),
+                remedy,
+                source,
+                list(dict.fromkeys(module for each in found for module in each.modules)),
+                [node for each in found for node in each.nodes],
+                list(dict.fromkeys(each.operator for each in found if not each.has_fallback)),
+            )
+            for (source, remedy), found in alike.items()
+        ]
+
+
+@dataclass(frozen=True)
 class Explanation(Report):
     backend: str
     operators: int
@@ -67,7 +98,9 @@ class Explanation(Report):
 
     def to_html(self, title: str = "Model") -> str:
         """One page that draws the graph by partition, and needs no network."""
-        return drawing.page(title, self.headline, self.to_dict(), self.graph)
+        return drawing.page(
+            title, self.headline, {**self.to_dict(), "findings": plain(Finding.among(self.refusals))}, self.graph
+        )
 
     def __rich__(self) -> RenderableType:
         rows = [(number, each.size, _commonest(each)) for number, each in enumerate(self.partitions, 1)]
@@ -76,18 +109,19 @@ class Explanation(Report):
             parts += [text(""), table(["Partition", "Operators", "Commonest"], rows[:_PARTITIONS_SHOWN])]
         if rows[_PARTITIONS_SHOWN:]:
             parts.append(text(f"and {len(rows) - _PARTITIONS_SHOWN} more"))
-        groups = [(each, "outside") for each in self.refusals]
-        for group, where in groups + [(each, "off the Neural Engine") for each in self.off_neural_engine]:
+        findings = [(each, "outside") for each in Finding.among(self.refusals)]
+        findings += [(each, "off the Neural Engine") for each in Finding.among(self.off_neural_engine)]
+        for finding, where in findings:
+            fatal = ", ".join(finding.without_fallback) if where == "outside" else ""
             details = {
-                "Reason": group.reason,
-                "Source": group.source and f"{group.source}\n{group.source.code}".strip(),
-                "Module": ", ".join(group.modules),
-                "Remedy": group.remedy,
-                "Lowering fails": where == "outside"
-                and not group.has_fallback
-                and "ExecuTorch has no portable kernel for it either.",
+                "Reason": "\n".join(finding.reasons),
+                "Source": finding.source and f"{finding.source}\n{finding.source.code}".strip(),
+                "Module": ", ".join(finding.modules),
+                "Remedy": finding.remedy,
+                "Lowering fails": fatal and f"ExecuTorch has no portable kernel for {fatal} either.",
             }
-            heading = text(f"{group.count} x {group.operator} {where}", "bold yellow")
+            operators = ", ".join(f"{count} x {name}" for name, count in finding.operators.items())
+            heading = text(f"{operators} {where}", "bold yellow")
             parts += [text(""), heading, Padding(facts(details), (0, 0, 0, 2), expand=False)]
         return Group(*parts)
 

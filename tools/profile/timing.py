@@ -48,12 +48,16 @@ def profile(model: Model, /, *inputs: Any, method: str = "forward", runs: int = 
 
 
 def profile_files(model: Model, method: str, runs: int, files: Sequence[Path]) -> Profile:
-    """With no files, a language model gets one token."""
+    """With no files, a language model gets one token, and any other model the made-up inputs of `bench`."""
     signature = signature_of(model, method)
-    if not files and Decoding.implied_by(signature):
+    if files:
+        inputs = arrays.read_inputs(files, signature)
+    elif Decoding.implied_by(signature):
         inputs = [torch.zeros(1, 1, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)]
     else:
-        inputs = arrays.read_inputs(files, signature)
+        from pomona.tools.verify.probes import made_up_for  # It brings the slow imports of lowering.
+
+        inputs = made_up_for(signature, model.listed_sizes)
     args, named = trees.build(signature.input_tree, iter(inputs)) if model.signature(method) else (inputs, {})
     return _profile(model, method, runs, args, named)
 

@@ -17,6 +17,7 @@ from pomona.compile_specs.signature import Signature, Slot
 from pomona.runtime_bridge.method import bind
 
 MOST_ELEMENTS = 2**27  # Of one made-up input.
+_MADE_UP_SIZE = 32  # Of a dynamic dimension after the first, in a file with no example.
 _NO_MAXIMUM = 2**62
 _LATER_CALLS = 2
 
@@ -81,6 +82,14 @@ def made_up(signature: Signature, sizes: Mapping[str, int]) -> list[Any]:
         return _randomized(torch.zeros(shape, dtype=getattr(torch, str(slot.dtype))))
 
     return [tensor(slot) if slot.dtype else _scalar(slot, sizes) for slot in signature.inputs]
+
+
+def made_up_for(signature: Signature, listed: Mapping[str, Sequence[int]]) -> list[Any]:
+    """For a file: a batch of one, and modest other sizes, or the nearest that the file lists."""
+    sizes = {s.name: min(max(s.min, _MADE_UP_SIZE if s.axis else 1), s.max) for s in signature.symbols}
+    for name in sizes.keys() & listed.keys():
+        sizes[name] = min(listed[name], key=lambda size: abs(size - sizes[name]))
+    return made_up(signature, sizes)
 
 
 def _example(program: ExportedProgram, signature: Signature) -> list[Any]:

@@ -54,7 +54,9 @@ def test_core_ai_takes_its_flags_and_its_assets_can_be_extracted(cli, stack, mon
     assert "portable" in cli("inspect", "m.pte", "--extract", "for xcode", status=0).out
     assert sorted(path.suffix for path in Path("for xcode").iterdir()) == [".aimodel", ".json"]
     monkeypatch.setenv("PATH", "")
-    cli("compile", "m.pte").assert_refused("xcrun")
+    assert "`pomona explain` lists all" in done.err
+    cli("compile", "m.pte").assert_refused("xcrun, which is not on PATH. Run this on a Mac")
+    cli("export", stack[1], "-b", "coreai", "-o", "m.pte", "--aot").assert_refused("Export without --aot")
 
 
 def test_a_mismatch_leaves_the_old_file(cli, stack, monkeypatch):
@@ -100,6 +102,20 @@ def test_run_reads_and_writes_each_format(cli, pte):
     assert_same(safetensors.torch.load_file("out.safetensors")["output_0"], x - y)
 
 
+def test_outputs_keep_their_names_and_profile_makes_up_inputs(cli):
+    class Named(torch.nn.Module):
+        def forward(self, x):
+            return {"file": x + 1, "maps": [x * 2, x * 3]}
+
+    pomona.export(export(Named(), [torch.ones(2)]), "m.pte", "mlx", check=False)
+    np.save("x.npy", np.ones(2, np.float32))
+    (method,) = cli("inspect", "m.pte", "--json", status=0).data["methods"]
+    assert [each["name"] for each in method["outputs"]] == ["file", "maps.0", "maps.1"]
+    assert "maps.1: float32[2]" in cli("run", "m.pte", "x.npy", "-o", "out.npz", status=0).out
+    assert {name: each[0] for name, each in np.load("out.npz").items()} == {"file": 2, "maps.0": 2, "maps.1": 3}
+    assert cli("profile", "m.pte", "--json", status=0).data["steps"]
+
+
 def test_json_stays_valid_with_infinities(cli, pte):
     np.savez("in.npz", *np.full((2, 2, 3), np.inf, np.float32))
     first, second = cli("run", pte, "in.npz", "--json", status=0).data["outputs"]
@@ -114,6 +130,7 @@ def test_json_stays_valid_with_infinities(cli, pte):
         ("export text.pt2 -b mlx -o m.pte", "not a .pt2"),
         ("export zip.pt2 -b mlx -o m.pte", "cannot be loaded as a .pt2"),
         ("export PTE -b mlx -o m.pte", "not a model to lower"),
+        ("export model.GGUF -b mlx -o m.pte", "GGUF format, which pomona does not read. Export the original"),
         ("export folder -b mlx -o m.pte", "no config.json"),
         ("export no:such:id -b mlx -o m.pte", "no file or folder here"),
         ("export PT2 -b mlx -o gone/m.pte", "does not exist"),
@@ -146,6 +163,7 @@ def test_bad_input_gets_one_message(cli, stack, pte, line, message):
     Path("empty.pt2").touch()
     Path("text.pt2").write_text("This is some text, and no model.")
     Path("folder").mkdir()
+    Path("model.GGUF").write_bytes(b"GGUF")
     with zipfile.ZipFile("zip.pt2", "w") as archive:
         archive.writestr("a/b", "c")
     np.save("x.npy", np.ones((2, 3), np.float32))

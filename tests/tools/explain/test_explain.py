@@ -33,6 +33,7 @@ def test_it_agrees_with_lowering_and_has_a_remedy_for_the_reason():
     assert len(report.partitions) == lowered.calls[0] == 2
     assert sum(group.count for group in report.refusals) == len(lowered.refusals)
     assert all("float32" in group.remedy for group in report.refusals)
+    assert len(report.refusals) > 1 and str(report).count("Remedy") == 1  # They all come from one line.
 
 
 def test_it_says_when_nothing_can_run_a_node():
@@ -92,5 +93,5 @@ def test_the_page_works_in_a_browser(hostile, tmp_path):
     seen = json.loads(unquote(re.search(r'data-seen="([^"]*)"', document)[1]))
     assert HOSTILE in seen.pop("details")
     # An input, an output, 42 delegated nodes, and 4 outside, where a linear is a permute and a product.
-    counts = {"closed": 7, "opened": 48, "edges": 62, "chosen": 1, "overlaps": 0}
+    counts = {"closed": 7, "opened": 48, "edges": 62, "chosen": 4, "overlaps": 0}
     assert seen == {"title": HOSTILE, "images": 0, "requests": 0, **counts}
