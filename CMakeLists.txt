@@ -23,6 +23,9 @@ find_package(MLX CONFIG REQUIRED GLOBAL)
 
 function(add_native_library name folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${native}/${folder}/*.cpp)
+  if(APPLE)
+    list(FILTER sources EXCLUDE REGEX "/mlx_backend/cpu/") # The CPU kernels are for Linux, which has no GPU to use.
+  endif()
   add_library(pomona_${name} STATIC ${sources})
   add_library(pomona::${name} ALIAS pomona_${name})
   target_compile_options(pomona_${name} PRIVATE -Wall -Wextra -Wno-unused-parameter)

@@ -6,7 +6,7 @@ CPP := $(shell find runtime_bridge examples tests -name '*.cpp' -o -name '*.h')
 # A worker for each core, so each computes on one thread. A file's tests stay together, since they share fixtures.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 VECLIB_MAXIMUM_THREADS=1 $(BIN)/pytest -n auto --dist loadfile
 
-.PHONY: demo test test-all swift test-swift check-mac lint format docs bench bench-device clean
+.PHONY: demo test test-all swift swift-package test-swift check-mac lint format docs bench bench-device clean
 
 demo: $(INSTALLED)
 	@mkdir -p build
@@ -21,7 +21,10 @@ test-all: $(INSTALLED)
 	$(PYTEST) -m '' --mlx-calls=mac -k 'not coreai and not swift'
 
 swift: $(INSTALLED)
-	$(BIN)/python .ci/link_wheels.py
+	$(BIN)/python .ci/swift_package.py
+
+swift-package: $(INSTALLED)
+	$(BIN)/python .ci/swift_package.py build/swift-package $(if $(FRAMEWORKS_URL),--frameworks-url '$(FRAMEWORKS_URL)')
 
 test-swift: $(INSTALLED)
 	swift --version
@@ -53,7 +56,7 @@ bench-device: $(INSTALLED)
 	$(BIN)/python benchmarks/report.py build/device-report.md --device
 
 clean:
-	rm -rf .venv build .build
+	rm -rf .venv build .build third_party
 
 $(INSTALLED): pyproject.toml CMakeLists.txt $(filter runtime_bridge/%,$(CPP))
 	@sh .ci/install '$(PYTHON)'

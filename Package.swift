@@ -1,51 +1,52 @@
 // swift-tools-version: 6.2
-// The runtime for apps. docs/shipping.md has the steps; the first is `make swift`, which links the wheels into build/.
+// pomona's runtime for apps. In a checkout of main, run `make swift` first: it writes third_party/.
+import Foundation
 import PackageDescription
 
-// ExecuTorch's frameworks lack some of its headers, and mlx-swift has no C++ API. The wheels have both.
-let wheels = Context.packageDirectory + "/build/wheels"
-let headers = [
-  "executorch/include", "executorch/include/executorch/runtime/core/portable_type/c10", "nlohmann_json/include",
-  "mlx/include",
-]
+let root = Context.packageDirectory
 let native = "runtime_bridge/native"
-let tests = "tests/runtime_bridge/swift"
 let lifetimes = SwiftSetting.enableExperimentalFeature("Lifetimes")
 let cxx: [CXXSetting] = [
   .define("C10_USING_CUSTOM_GENERATED_MACROS"),
-  .unsafeFlags(["-I", "\(Context.packageDirectory)/\(native)"] + headers.flatMap { ["-isystem", "\(wheels)/\($0)"] }),
+  .define("NDEBUG"),
+  // Debug builds too: unoptimized, this code loads and decodes many times slower.
+  .unsafeFlags(["-O2", "-I", "\(root)/\(native)", "-isystem", "\(root)/third_party/include"]),
 ]
 
-func link(_ libraries: [String], from folder: String) -> LinkerSetting {
-  let path = "\(wheels)/\(folder)"
-  return .unsafeFlags(["-L", path, "-Xlinker", "-rpath", "-Xlinker", path] + libraries.map { "-l\($0)" })
-}
-
+/// What a target of these folders has to exclude. All of them share one root, as their include paths do.
 func allBut(_ folders: String...) -> [String] {
-  ["blas.cpp", "c", "core", "coreai", "mlx_backend", "mlx_linkage", "python"].filter { !folders.contains($0) }
+  ((try? FileManager.default.contentsOfDirectory(atPath: "\(root)/\(native)")) ?? []).filter { !folders.contains($0) }
 }
 
 #if os(Linux)
-  // For the tests: the wheel's ExecuTorch, and a module CoreAI that forwards to Apple's runtime in another process.
+  /// Linux is for tests. The libraries are those of the wheels, in the folders that LIBRARY_PATH lists.
+  func link(_ libraries: String...) -> LinkerSetting {
+    let folders = Context.environment["LIBRARY_PATH", default: ""].split(separator: ":").map(String.init)
+    return .unsafeFlags(
+      folders.flatMap { ["-L", $0, "-Xlinker", "-rpath", "-Xlinker", $0] } + libraries.map { "-l\($0)" })
+  }
+
   let packages: [Package.Dependency] = []
   let executorch: [Target.Dependency] = []
-  let linking = link(["executorch", "executorch_threadpool", "executorch_kernels_optimized"], from: "executorch/lib")
-  let standIns: [Target] = [
-    .target(
-      name: "CoreAI", path: "\(tests)/CoreAI",
-      swiftSettings: [
-        lifetimes, .enableExperimentalFeature("AddressableParameters"), .enableExperimentalFeature("AddressableTypes"),
-        // As Apple's is built, so that the lifetime checker sees no layouts. It warns that Linux's Foundation is not.
-        .unsafeFlags(["-enable-library-evolution", "-suppress-warnings"]),
-      ])
-  ]
+  let executorchLinking = link("executorch", "executorch_threadpool", "executorch_kernels_optimized")
+  let frameworks: [Target] = []
+  let mlxLinking = [link("mlx")]
+  let cpuKernelFlags = ["-fno-trapping-math", "-fopenmp-simd"]
+  let linuxOnly: [String] = []
 #else
   let packages: [Package.Dependency] = [.package(url: "https://github.com/pytorch/executorch", branch: "swiftpm-1.6.0")]
   let executorch: [Target.Dependency] = ["executorch", "kernels_optimized"].map {
     .product(name: $0, package: "executorch")
   }
-  let linking = LinkerSetting.unsafeFlags(["-Xlinker", "-all_load"])  // Its kernels register in static initializers.
-  let standIns: [Target] = []
+  // Its kernels register in static initializers.
+  let executorchLinking = LinkerSetting.unsafeFlags(["-Xlinker", "-all_load"])
+  let frameworks: [Target] = [
+    .binaryTarget(name: "LibMLX", path: "third_party/LibMLX.xcframework"),
+    .binaryTarget(name: "LibJACCL", path: "third_party/LibJACCL.xcframework"),
+  ]
+  let mlxLinking: [LinkerSetting] = []
+  let cpuKernelFlags: [String] = []
+  let linuxOnly = ["mlx_backend/cpu"]
 #endif
 
 let package = Package(
@@ -54,24 +55,46 @@ let package = Package(
   products: [
     .library(name: "Pomona", targets: ["Pomona"]),
     .library(name: "PomonaMLX", targets: ["PomonaMLX"]),
-    .executable(name: "generate", targets: ["generate"]),
   ],
   dependencies: packages,
-  targets: standIns + [
+  targets: frameworks + [
     .target(
-      name: "PomonaNative", dependencies: executorch, path: native, exclude: allBut("c", "core", "coreai"),
-      publicHeadersPath: "c", cxxSettings: cxx, linkerSettings: [linking]),
+      name: "PomonaNative", dependencies: executorch, path: native,
+      exclude: allBut("c", "core", "coreai", "generation"),
+      publicHeadersPath: "c", cxxSettings: cxx, linkerSettings: [executorchLinking, .linkedLibrary("z")]),
     .target(
-      name: "PomonaMLX", dependencies: ["PomonaNative"], path: native, exclude: allBut("mlx_backend", "mlx_linkage"),
-      publicHeadersPath: "mlx_linkage", cxxSettings: cxx, linkerSettings: [link(["mlx"], from: "mlx/lib")]),
+      name: "PomonaMLX",
+      dependencies: ["PomonaNative"] + frameworks.map { .target(name: $0.name, condition: .when(platforms: [.macOS])) },
+      path: native, exclude: allBut("mlx_backend", "mlx_linkage") + linuxOnly, publicHeadersPath: "mlx_linkage",
+      cxxSettings: cxx + [.unsafeFlags(cpuKernelFlags)], linkerSettings: mlxLinking),
     .target(
-      name: "CoreAIDriver", dependencies: ["PomonaNative"] + standIns.map { .target(name: $0.name) },
-      path: "runtime_bridge/swift/CoreAIDriver", swiftSettings: [lifetimes]),
+      name: "CoreAIDriver", dependencies: ["PomonaNative"], path: "runtime_bridge/swift/CoreAIDriver",
+      swiftSettings: [lifetimes]),
     .target(name: "Pomona", dependencies: ["PomonaNative", "CoreAIDriver"], path: "runtime_bridge/swift/Pomona"),
-    .executableTarget(name: "generate", dependencies: ["Pomona", "PomonaMLX"], path: "examples/swift"),
-    .target(name: "StockModule", dependencies: ["PomonaNative"], path: "\(tests)/StockModule", cxxSettings: cxx),
-    .testTarget(
-      name: "PomonaTests", dependencies: ["Pomona", "PomonaMLX", "StockModule"], path: "\(tests)/PomonaTests"),
   ],
   cxxLanguageStandard: .cxx20
 )
+
+// The published package ends here. A checkout also has the examples and the tests.
+
+let tests = "tests/runtime_bridge/swift"
+package.products += [.executable(name: "generate", targets: ["generate"])]
+package.targets += [
+  .executableTarget(name: "generate", dependencies: ["Pomona", "PomonaMLX"], path: "examples/swift"),
+  .target(name: "StockModule", dependencies: ["PomonaNative"], path: "\(tests)/StockModule", cxxSettings: cxx),
+  .testTarget(name: "PomonaTests", dependencies: ["Pomona", "PomonaMLX", "StockModule"], path: "\(tests)/PomonaTests"),
+]
+
+#if os(Linux)
+  // A module CoreAI that forwards to Apple's runtime, in another process.
+  package.targets.first { $0.name == "CoreAIDriver" }!.dependencies += ["CoreAI"]
+  package.targets += [
+    .target(
+      name: "CoreAI", path: "\(tests)/CoreAI",
+      swiftSettings: [
+        lifetimes, .enableExperimentalFeature("AddressableParameters"), .enableExperimentalFeature("AddressableTypes"),
+        // As Apple's is built, so that the lifetime checker sees no layouts. It warns that Linux's Foundation is not.
+        .unsafeFlags(["-enable-library-evolution", "-suppress-warnings"]),
+      ])
+  ]
+#endif

@@ -21,6 +21,17 @@ def pytest_addoption(parser):
         default="share",
         help="Which calls MLX gets. `share` is a Mac's for the tests of state and threads, and a quarter of the rest.",
     )
+    parser.addoption("--virtual-gpu", action="store_true", help="Skip a test when Metal lacks its bfloat16 kernel.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except Exception as error:
+        if item.config.getoption("--virtual-gpu") and re.search(r"(?s)\[metal::Device] Unable to.*bfloat", str(error)):
+            pytest.skip("a virtual GPU has no bfloat16")
+        raise
 
 
 @pytest.fixture(autouse=True)

@@ -83,10 +83,10 @@
   @available(macOS 27, iOS 27, *)
   final class State {
     let array = UnsafeMutablePointer<NDArray>.allocate(capacity: 1)  // A view may point into the struct itself.
-    private let descriptor: NDArrayDescriptor?
+    private let descriptor: Box<NDArrayDescriptor?>
 
     init(_ values: PomonaArray, descriptor: NDArrayDescriptor?) throws {
-      self.descriptor = descriptor
+      self.descriptor = Box(descriptor)
       let type = try? NDArray.ScalarType.of(values).type  // Without one, `fill` refuses.
       array.initialize(
         to: descriptor.map { NDArray(descriptor: $0) } ?? NDArray(shape: values.sizes, scalarType: type ?? .uint8))
@@ -96,7 +96,7 @@
     deinit { array.deinitialize(count: 1).deallocate() }
 
     func copy() throws -> State {
-      try array.pointee.lend { values in Result { try State(values, descriptor: descriptor) } }.get()
+      try array.pointee.lend { values in Result { try State(values, descriptor: descriptor.value) } }.get()
     }
   }
 #endif

@@ -7,7 +7,7 @@
 
   @available(macOS 27, iOS 27, *)
   final class LoadedModel {
-    let model: AIModel
+    let model: Box<AIModel>
     let waiter = Waiter()
     let turn = NSLock()  // Calls on one model that overlap are reported to give wrong outputs.
 
@@ -22,16 +22,17 @@
       options.expectFrequentReshapes = asset.expects_reshapes
       // What a bookmark names has to outlive its source. If the system purges it, the engine extracts that again.
       let policy: AIModelCache.Policy = asset.wants_bookmark ? .init(purgeConditions: .storagePressure) : .default
-      model = try waiter.wait { try await AIModel.specialize(contentsOf: url, options: options, cachePolicy: policy) }
+      model = Box(
+        try waiter.wait { try await AIModel.specialize(contentsOf: url, options: options, cachePolicy: policy) })
       guard asset.wants_bookmark else { return }
-      model.bookmarkData.withUnsafeBytes { bytes in
+      model.value.bookmarkData.withUnsafeBytes { bytes in
         PomonaArray.lend(bytes.baseAddress, dtype: "uint8", shape: [bytes.count]) { $0.give(as: "bookmark", to: reply) }
       }
     }
 
     init(bookmark: Data) throws {
       guard let found = try AIModel(resolvingBookmark: bookmark) else { throw Refusal("the bookmark is stale") }
-      model = found
+      model = Box(found)
     }
   }
 
@@ -59,13 +60,13 @@
   @available(macOS 27, iOS 27, *)
   final class Function {
     private let owner: LoadedModel
-    private let function: InferenceFunction
+    private let function: Box<InferenceFunction>
     private var parameters: [String: NDArrayDescriptor] = [:]
 
     init(_ name: String, of owner: LoadedModel, reply: Reply) throws {
-      guard let function = try owner.model.loadFunction(named: name) else { throw Refusal("there is none") }
+      guard let function = try owner.model.value.loadFunction(named: name) else { throw Refusal("there is none") }
       self.owner = owner
-      self.function = function
+      self.function = Box(function)
       let found = function.descriptor
       let inputs = found.inputNames.map { ($0, found.inputDescriptor(of: $0), false) }
       let states = found.stateNames.map { ($0, found.stateDescriptor(of: $0), true) }
@@ -99,8 +100,8 @@
           inputs.insert(NDArray.reading(&object(argument.held, as: State.self).array.pointee), for: name)
         }
       }
-      var outputs = try await function.run(inputs: inputs, states: states)
-      for name in function.descriptor.outputNames {
+      var outputs = try await function.value.run(inputs: inputs, states: states)
+      for name in function.value.descriptor.outputNames {
         guard let value = outputs.remove(name) else { throw Refusal("its output \(name) is missing") }
         guard let array = value.ndArray else { throw Refusal("its output \(name) is no array") }
         try array.give(as: name, to: reply)

@@ -123,8 +123,9 @@ def mixed(folder, backend):
     return recorded(path, Mixed(), (image, total, 2), Bad((image, total, 3)))
 
 
-def dtypes(folder, backend):
-    kinds = [torch.float16, torch.bfloat16, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
+def dtypes(folder, backend, has_bfloat16):
+    kinds = [torch.float16, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
+    kinds.append(torch.bfloat16 if has_bfloat16 else torch.float32)
     inputs = tuple(torch.randint(4, (2, 3)).to(kind) for kind in kinds)
     path = stored_as(folder / f"dtypes_{backend}.pte", lower(backend, export(Flips(), inputs)))
     return recorded(path, Flips(), inputs)
@@ -194,9 +195,10 @@ def formats(folder, backends):
             yield recorded(path, sample_model(), *TALLIES)
 
 
-def write(folder, backends):
+def write(folder, backends, has_bfloat16):
     torch.manual_seed(0)
-    cases = [make(folder, backend) for make in (encoder, mixed, dtypes) for backend in backends]
+    cases = [make(folder, backend) for make in (encoder, mixed) for backend in backends]
+    cases += [dtypes(folder, backend, has_bfloat16) for backend in backends]
     cases += [*language(folder, backends), *formats(folder, backends)]
     if "coreai" in backends:
         cases.append(enumerated(folder))

@@ -1,6 +1,8 @@
 """The Swift package, its tests and its example. `make test-swift` runs these."""
 
+import importlib.metadata
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -15,11 +17,13 @@ import pomona
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
 BUILD = ROOT / "build" / "swift"
-# The Swift is optimized, as in an app, since only then does a wrong lifetime show. The C++ would take minutes more.
+# The Swift is optimized, as in an app, since only then does a wrong lifetime show.
 OPTIONS = ["--scratch-path", BUILD, "-debug-info-format", "none", "-Xswiftc", "-O"]
 PROMPT = [5, 9, 2]
 ON_LINUX = sys.platform == "linux"
 BACKENDS = ["mlx", "coreai"] if ON_LINUX or SpecializationOptions.is_supported() else ["mlx"]
+WHEELS = [importlib.metadata.distribution(name).locate_file(f"{name}/lib") for name in ("executorch", "mlx")]
+LIBRARIES = {"LIBRARY_PATH": ":".join(map(str, WHEELS))} if ON_LINUX else {}
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("swift"), reason="needs Swift")]
 on_a_mac = pytest.mark.skipif(ON_LINUX, reason="needs Xcode")
@@ -27,14 +31,14 @@ on_a_mac = pytest.mark.skipif(ON_LINUX, reason="needs Xcode")
 
 @pytest.fixture(scope="module")
 def built():
-    subprocess.run([sys.executable, ROOT / ".ci/link_wheels.py"], check=True)
-    subprocess.run(["swift", "build", "--build-tests", *OPTIONS], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, ROOT / ".ci/swift_package.py"], check=True)
+    subprocess.run(["swift", "build", "--build-tests", *OPTIONS], cwd=ROOT, env=os.environ | LIBRARIES, check=True)
 
 
 @pytest.fixture(scope="module")
-def cases(tmp_path_factory):
+def cases(tmp_path_factory, pytestconfig):
     folder = tmp_path_factory.mktemp("cases")
-    runpy.run_path(str(HERE / "cases.py"))["write"](folder, BACKENDS)
+    runpy.run_path(str(HERE / "cases.py"))["write"](folder, BACKENDS, not pytestconfig.getoption("--virtual-gpu"))
     return folder
 
 
@@ -42,7 +46,7 @@ def cases(tmp_path_factory):
 def variables(built, cases, tmp_path):
     (tmp_path / "specialized").mkdir()
     stand_in = {"STAND_IN_PYTHON": sys.executable, "STAND_IN_SPECIALIZED": tmp_path / "specialized"}
-    return {**os.environ, **stand_in, "POMONA_SWIFT_CASES": cases, "POMONA_CACHE_DIR": tmp_path}
+    return {**os.environ, **LIBRARIES, **stand_in, "POMONA_SWIFT_CASES": cases, "POMONA_CACHE_DIR": tmp_path}
 
 
 def generated(path, variables, prompt=PROMPT):
@@ -68,9 +72,19 @@ def test_the_example_gives_the_tokens_that_python_gives(cases, variables, backen
 
 def test_the_example_links_no_python(built):
     linked = subprocess.check_output([*(["ldd"] if ON_LINUX else ["otool", "-L"]), BUILD / "debug" / "generate"])
-    assert b"libmlx" in linked
+    assert b"libmlx" in linked.lower()
     assert b"libpython" not in linked
     assert b"libtorch" not in linked
+
+
+def test_the_driver_is_compiled_and_its_classes_store_no_struct_of_core_ai(built):
+    """A class that does has a function that completes its layout at run time, and that crashes an older OS."""
+    symbols = subprocess.check_output(["nm", BUILD / "debug" / "generate"], text=True)
+    classes = set(re.findall(r"\$s12CoreAIDriver\d+([A-Za-z]+)CMn$", symbols, re.MULTILINE))
+    if "LoadedModel" not in classes and not ON_LINUX and "CI" not in os.environ:
+        pytest.skip("needs the SDK of OS 27")
+    assert classes >= {"LoadedModel", "Function", "State"}, "The Core AI driver was not compiled."
+    assert set(re.findall(r"\$s12CoreAIDriver\d+([A-Za-z]+)CMr$", symbols, re.MULTILINE)) <= {"Box"}
 
 
 @pytest.mark.skipif(not ON_LINUX, reason="looks into the stand-in")
