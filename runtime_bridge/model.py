@@ -1,8 +1,7 @@
 """A loaded .pte that is called like the PyTorch model it came from."""
 
 import os
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -32,7 +31,6 @@ class Model:
         if not self.path.is_file():
             raise PomonaError(f"{self.path}: {'it is a folder' if self.path.is_dir() else 'there is no such file'}.")
         folder = Path(self.path.parent if sidecar_dir is None else sidecar_dir).absolute()
-        self._lock = threading.Lock()  # Forks share it, as they share the loaded methods.
         load_model = native().Model
         try:
             with shutdown.waiting_for_it:
@@ -84,7 +82,7 @@ class Model:
         found = self._find(method)
         with shutdown.waiting_for_it:
             leaves = found.leaves(inputs, named)
-            return found.result(self._in_turn(self._native.run, method, found.inputs(leaves)), leaves)
+            return found.result(self._native.run(method, found.inputs(leaves)), leaves)
 
     def can_queue(self, method: str) -> bool:
         """Whether `queue` serves this method of a language model."""
@@ -95,19 +93,21 @@ class Model:
         with shutdown.waiting_for_it:
             values = self._find(method).inputs(inputs)
             return Queued(
-                self._in_turn(native().Pass.queue, self._native, method, values, earlier and earlier.native, *choice)
+                self._native.with_lock(
+                    native().Pass.queue, self._native, method, values, earlier and earlier.native, *choice
+                )
             )
 
     def reset(self) -> None:
         """Restore every mutated buffer, such as a KV cache, to the value that it was exported with."""
         with shutdown.waiting_for_it:
-            self._in_turn(self._native.reset)
+            self._native.reset()
 
     def fork(self) -> "Model":
         """Another model on the same weights, with its own copy of the state as it is now."""
         twin = object.__new__(type(self))
         with shutdown.waiting_for_it:
-            vars(twin).update(vars(self), _native=self._in_turn(self._native.fork))
+            vars(twin).update(vars(self), _native=self._native.fork())
         return twin
 
     def __deepcopy__(self, memo: object) -> "Model":
@@ -129,11 +129,6 @@ class Model:
             advice = "Copy it beside the .pte, or pass sidecar_dir=."
             raise PomonaError(f'the shard of rank {rank}, "{name}", is not in {folder}. {advice}')
         return folder / name
-
-    def _in_turn(self, work: Callable[..., Any], *arguments: object) -> Any:
-        self._native.require_own_process()  # A forked process may have inherited the lock held.
-        with self._lock:
-            return work(*arguments)
 
     def _method(self, name: str) -> Method:
         stored = self._native.signature(name)

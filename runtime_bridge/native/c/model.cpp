@@ -111,7 +111,10 @@ char* pomona_model_load(const char* path, const char* sidecar_dir, const char* c
 }
 
 char* pomona_model_fork(const PomonaModel* self, PomonaModel** twin) {
-  return reporting([&] { *twin = new PomonaModel{self->model->fork()}; });
+  return reporting([&] {
+    auto held = self->model->lock();
+    *twin = new PomonaModel{self->model->fork()};
+  });
 }
 
 void pomona_model_free(PomonaModel* self) { delete self; }
@@ -128,6 +131,7 @@ char* pomona_model_run(PomonaModel* self, const char* method, const PomonaValue*
                        PomonaValueReceiver receive) {
   return reporting([&] {
     Model& model = *self->model;
+    auto held = model.lock();
     const std::vector<Value> results = model.run(method, arranged(model, method, {inputs, count}));
     const Signature* signature = model.signature(method);
     const size_t changed = signature ? signature->mutated_inputs.size() : 0;
@@ -145,7 +149,10 @@ char* pomona_model_run(PomonaModel* self, const char* method, const PomonaValue*
 }
 
 char* pomona_model_reset(PomonaModel* self) {
-  return reporting([&] { self->model->reset(); });
+  return reporting([&] {
+    auto held = self->model->lock();
+    self->model->reset();
+  });
 }
 
 void pomona_seed(uint64_t value) { seed(value); }

@@ -7,7 +7,7 @@
 extern "C" {
 #endif
 
-// A model and its forks together serve one thread at a time. One that is idle may be freed at any time.
+// Calls on a model and its forks take turns. One that is idle may be freed at any time.
 typedef struct PomonaModel PomonaModel;
 
 typedef enum { kPomonaNone, kPomonaBool, kPomonaInt, kPomonaDouble, kPomonaText, kPomonaTensor } PomonaKind;

@@ -106,6 +106,7 @@ struct Inputs {
 }  // namespace
 
 struct Model::File {
+  std::timed_mutex mutex;
   std::optional<FileDataLoader> loader;
   std::optional<et::Program> program;
   std::list<DataFile> data;
@@ -243,6 +244,13 @@ std::vector<Value> Model::run(const std::string& name, std::vector<Value> inputs
   outputs.reserve(method.loaded->outputs_size());
   for (size_t i = 0; i < method.loaded->outputs_size(); ++i) outputs.push_back(value_of(method.loaded->get_output(i)));
   return outputs;
+}
+
+std::unique_lock<std::timed_mutex> Model::lock() const {
+  birthplace_.require("this model");  // A forked process may have inherited the lock held.
+  std::unique_lock held(file_->mutex, std::try_to_lock);
+  while (!held && !held.try_lock_for(std::chrono::milliseconds(50))) check_interruption_in_wait();
+  return held;
 }
 
 void Model::reset() {

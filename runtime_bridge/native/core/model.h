@@ -1,6 +1,7 @@
 // A loaded .pte, whose methods share one session.
 #pragma once
 
+#include <mutex>
 #include <vector>
 
 #include "core/process.h"
@@ -32,7 +33,9 @@ class Model {
   // Another model on the same weights, with its own copy of the state.
   std::unique_ptr<Model> fork() const;
 
-  void require_own_process() const { birthplace_.require("this model"); }
+  // The lock that a model and its forks share. No other method takes it: a host with several threads holds it over a
+  // call and the copying of its results. The wait can be interrupted, and a forked process is refused.
+  std::unique_lock<std::timed_mutex> lock() const;
 
  private:
   struct File;

@@ -11,6 +11,7 @@
 
 #include "core/error.h"
 #include "core/kernels.h"
+#include "core/process.h"
 
 namespace pomona {
 namespace {
@@ -90,6 +91,18 @@ Membership::Membership(et::BackendInitContext& context, et::ArrayRef<et::Compile
 Session& Membership::session() const {
   if (!given_ && !active) fail("This method was loaded inside a pomona::Session::Scope, and has to be run in one.");
   return given_ ? *given_ : *active;
+}
+
+void check_interruption_in_wait() {
+  if (active) return check_interruption();
+  Session carrier;
+  try {
+    Session::Scope scope(carrier);
+    check_interruption();
+  } catch (const Error&) {
+    if (carrier.interruption) std::rethrow_exception(carrier.interruption);
+    throw;
+  }
 }
 
 void capture_log() {

@@ -98,6 +98,9 @@ class Membership {
   std::shared_ptr<Session> given_;
 };
 
+// `check_interruption` for a wait outside any call of ExecuTorch's. It throws the host's own exception.
+void check_interruption_in_wait();
+
 // ExecuTorch says why it failed only in its log. From now on, the first error inside a session goes to the session.
 void capture_log();
 

@@ -74,13 +74,33 @@ Sizes bind_sizes(nb::bytes signature, nb::list inputs) {
 
 nb::list run(Model& model, const std::string& method, nb::list inputs) {
   std::vector<Value> values = values_of(inputs);
-  auto results = [&] {
+  std::unique_lock<std::timed_mutex> held;
+  std::vector<Value> results;
+  {
     nb::gil_scoped_release unlocked;
-    return model.run(method, std::move(values));
-  }();
+    held = model.lock();
+    results = model.run(method, std::move(values));
+  }
   nb::list outputs;
   for (const auto& result : results) outputs.append(to_python(result));
   return outputs;
+}
+
+void reset(Model& model) {
+  auto held = model.lock();
+  model.reset();
+}
+
+std::unique_ptr<Model> fork_model(const Model& model) {
+  auto held = model.lock();
+  return model.fork();
+}
+
+nb::object with_lock(const Model& model, nb::callable work, nb::args arguments) {
+  nb::gil_scoped_release unlocked;
+  auto held = model.lock();
+  nb::gil_scoped_acquire gil;
+  return work(*arguments);
 }
 
 void translate(const std::exception_ptr& thrown, void*) {
@@ -111,12 +131,12 @@ NB_MODULE(_native, module) {
       .def_prop_ro("placements", [](const Model& self) { return self.session().coreai.placements; })
       .def_prop_ro("listed_sizes", [](const Model& self) { return self.session().coreai.listed_sizes; })
       .def_prop_ro("place", place)
-      .def("require_own_process", &Model::require_own_process)
+      .def("with_lock", with_lock)
       .def("signature", signature)
       .def("input_count", &Model::input_count)
       .def("run", run)
-      .def("reset", &Model::reset, Unlocked())
-      .def("fork", &Model::fork, Unlocked());
+      .def("reset", reset, Unlocked())
+      .def("fork", fork_model, Unlocked());
   bind_passes(module);
 }
 
