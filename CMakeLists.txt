@@ -36,7 +36,9 @@ add_native_library(core core)
 target_include_directories(pomona_core PUBLIC ${native})
 target_include_directories(pomona_core SYSTEM PUBLIC ${json_include})
 target_compile_features(pomona_core PUBLIC cxx_std_20)
-target_link_libraries(pomona_core PUBLIC executorch::runtime)
+# A Linux machine without zlib's development package has only the versioned name.
+find_library(POMONA_ZLIB NAMES z libz.so.1 REQUIRED)
+target_link_libraries(pomona_core PUBLIC executorch::runtime PRIVATE ${POMONA_ZLIB})
 
 add_native_library(mlx mlx_backend)
 target_compile_options(pomona_mlx PRIVATE -fno-trapping-math -fopenmp-simd)

@@ -10,6 +10,18 @@ set(CMAKE_TRY_COMPILE_PLATFORM_VARIABLES ZIG)
 set(CMAKE_CXX_ARCHIVE_CREATE "\"${ZIG}\" ar qcs --format=darwin <TARGET> <OBJECTS>")
 set(CMAKE_CXX_ARCHIVE_FINISH "")
 
+# Xcode's SDK has zlib, and zig does not. This stub lists the one function that pomona calls.
+set(POMONA_ZLIB ${CMAKE_BINARY_DIR}/libz.tbd CACHE FILEPATH "")
+file(CONFIGURE OUTPUT ${POMONA_ZLIB} CONTENT [[--- !tapi-tbd
+tbd-version: 4
+targets: [ arm64-macos ]
+install-name: '/usr/lib/libz.1.dylib'
+exports:
+  - targets: [ arm64-macos ]
+    symbols: [ _crc32_z ]
+...
+]])
+
 function(link_without_xcode)
   if(NOT TARGET _native)
     return()

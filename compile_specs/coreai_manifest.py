@@ -2,13 +2,10 @@
 
 import hashlib
 import re
-import types
-import typing
-from dataclasses import asdict, dataclass, fields, is_dataclass
-from functools import cache
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from pomona.compile_specs.envelope import COREAI_PAYLOAD
+from pomona.compile_specs.envelope import COREAI_KEY_PREFIX, COREAI_PAYLOAD
 from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
 
@@ -37,7 +34,7 @@ class Blob:
 
     @property
     def key(self) -> str:
-        return f"pomona.coreai.{self.sha256}"
+        return COREAI_KEY_PREFIX + self.sha256
 
     @classmethod
     def of(cls, data: Any) -> "Blob":
@@ -152,54 +149,28 @@ class Manifest:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Manifest":
-        """For tools that read a file. runtime_bridge/native/coreai/manifest.cpp reads one to run it."""
-        manifest = _read(cls, COREAI_PAYLOAD.open(data), "manifest")
-        for asset in manifest.assets:
-            _check_names(asset)
-        return manifest
+        """Only builds the objects. runtime_bridge/native/coreai/manifest.cpp is what validates a payload."""
+        body = COREAI_PAYLOAD.open(data)
+        try:
+            return cls(
+                Signature.from_data(body["signature"]),
+                [_variant(each) for each in body["variants"]],
+                [State(**each | {"initial": each["initial"] and Blob(**each["initial"])}) for each in body["state"]],
+                [_asset(each) for each in body["assets"]],
+                body["min_deployment_version"],
+                body["compute"],
+            )
+        except (TypeError, KeyError) as error:
+            raise PomonaError(f"The Core AI payload is damaged: {error}.") from error
 
 
-def _damaged(what: str) -> PomonaError:
-    return PomonaError(f"The Core AI payload is damaged: {what}.")
+def _variant(data: dict[str, Any]) -> Variant:
+    kinds = {"ranges": RangeCheck, "sizes": SizeCheck, "extents": Extent, "limits": Extent}
+    return Variant(**data | {key: [kind(**each) for each in data[key]] for key, kind in kinds.items()})
 
 
-@cache
-def _fields(kind: Any) -> dict[str, Any] | None:
-    if not isinstance(kind, type) or not is_dataclass(kind):
-        return None
-    hints = typing.get_type_hints(kind)
-    return {each.name: hints[each.name] for each in fields(kind)}
-
-
-def _read(kind: Any, data: Any, place: str) -> Any:
-    """`data` as an instance of the annotation `kind`."""
-    origin, parts = typing.get_origin(kind) or kind, typing.get_args(kind)
-    if kind is Any:
-        return data
-    if origin in (types.UnionType, typing.Union):
-        matching = [part for part in parts if (typing.get_origin(part) or part) is type(data)]
-        return _read((matching or parts)[0], data, place)
-    if (inner := _fields(kind)) and isinstance(data, dict) and data.keys() == inner.keys():
-        return kind(**{name: _read(each, data[name], name) for name, each in inner.items()})
-    if type(data) is not origin:
-        raise _damaged(f"its {place} has the wrong form")
-    if origin is list:
-        return [_read(parts[0], each, place) for each in data]
-    if origin is dict:
-        return {_read(parts[0], key, place): _read(parts[1], each, place) for key, each in data.items()}
-    return data
-
-
-def _check_names(asset: Asset) -> None:
-    if not re.fullmatch(r"\w[\w.]{0,127}\.aimodelc?", asset.name, re.ASCII):
-        raise _damaged(f"the asset name {asset.name!r} is not the name of one folder, and may leave its own")
-    for path, blob in asset.files.items():
-        if any(part in ("", ".", "..") or "\0" in part for part in path.split("/")):
-            raise _damaged(f"the file name {path!r} leaves the folder of {asset.name}")
-        if not re.fullmatch("[0-9a-f]{64}", blob.sha256):
-            raise _damaged(f"the checksum of {path!r} is malformed")
-    if asset.name != content_name(asset.files, asset.architecture):
-        raise _damaged(f"the asset name {asset.name!r} does not come from its files")
+def _asset(data: dict[str, Any]) -> Asset:
+    return Asset(**data | {"files": {path: Blob(**blob) for path, blob in data["files"].items()}})
 
 
 def content_name(files: dict[str, Blob], architecture: str | None) -> str:

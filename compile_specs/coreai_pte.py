@@ -14,6 +14,7 @@ from executorch.exir._serialize.data_serializer import DataEntry
 from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.coreai_manifest import Asset, Manifest
 from pomona.errors import PomonaError
+from pomona.runtime_bridge.registry import native
 
 BACKEND_ID = "PomonaCoreAI"
 PathLike = str | os.PathLike[str]
@@ -35,7 +36,7 @@ class SavedProgram:
         self.file = _parse(self.path)
         program = self.file.program
         self.delegates = [
-            Delegate(plan.name, Manifest.from_bytes(program.backend_delegate_data[each.processed.index].data), each)
+            Delegate(plan.name, _manifest(program.backend_delegate_data[each.processed.index].data), each)
             for plan in program.execution_plan
             for each in plan.delegates
             if each.id == BACKEND_ID
@@ -56,6 +57,11 @@ class SavedProgram:
         return coreai_assets.publish(asset, partial(coreai_assets.write_inline, asset, self.fetch), folder)
 
 
+def _manifest(payload: bytes) -> Manifest:
+    native().validate_manifest(payload)
+    return Manifest.from_bytes(payload)
+
+
 def _parse(path: Path) -> PTEFile:
     try:
         with path.open("rb") as file:
@@ -64,6 +70,7 @@ def _parse(path: Path) -> PTEFile:
             data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except OSError as error:
         raise PomonaError(f"{path}: {error.strerror}.") from error
+    native().verify_checksum(path, str(path))
     try:
         return _deserialized(data)
     except Exception as error:  # ExecuTorch's reader has no error type of its own.

@@ -73,6 +73,10 @@ def _add_compute(body: Any) -> None:
 MLX_PAYLOAD = Format("MLX payload", b"PMLX", 2)  # Version 2 only adds primitives, a dtype and pieces.
 COREAI_PAYLOAD = Format("Core AI payload", b"PCAI", 3, (_add_extents, _add_compute))
 SIGNATURE = Format("method signature", b"PSIG", 2, (_add_guards,))
+CHECKSUM_TABLE = Format("checksum table", b"PSUM", 1)
+
+# The named data under these keys has its checksums in the backends' payloads.
+WEIGHT_KEY_PREFIXES = MLX_KEY_PREFIX, COREAI_KEY_PREFIX = "pomona.mlx.", "pomona.coreai."
 
 
 def piece_keys(key: str) -> Iterator[str]:

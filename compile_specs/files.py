@@ -76,6 +76,10 @@ def replacing(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
             scratch.unlink(missing_ok=True)
 
 
+def folder_size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def require_room(folder: Path, size: int) -> None:
     """Raise what writing a file of `size` bytes would, ahead of a library that ends the process on a failed write."""
     with tempfile.TemporaryFile(dir=folder) as probe:

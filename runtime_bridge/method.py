@@ -38,11 +38,9 @@ class Method:
         # As in Python, a parameter may be given by position or by name, however it was at export.
         known = names if all(tree is None for tree in positional) else []
         parameters = [*(known[: len(positional)] or [f"argument {i}" for i in range(len(positional))]), *keys]
-        left_out = {names[index] for index in self._optional if index >= len(args)}
-        if len(args) > len(parameters) or {*kwargs, *left_out} != set(parameters[len(args) :]):
-            given = f"{len(args)}" + (f" and {', '.join(kwargs)}" if kwargs else "")
-            raise PomonaError(f"{self.name} takes {len(parameters)} input(s) ({', '.join(parameters)}), got {given}.")
-        values = [*args, *(kwargs.get(name) for name in parameters[len(args) :])]
+        optional, given = [names[index] for index in self._optional], [*args, *kwargs.values()]
+        places = native().match_arguments(self.name, parameters, optional, len(args), list(kwargs))
+        values = [None if place is None else given[place] for place in places]
         rows = zip([*positional, *named], values, parameters, strict=True)
         return [leaf for tree, value, name in rows for leaf in trees.flatten(tree, value, f"Input {name!r}")]
 

@@ -55,6 +55,12 @@ def run(paths, inputs=None, like_metal=False):
     return inputs and model(*own(inputs))
 
 
+def call_in_turn(path, calls, like_metal):
+    """Each rank makes its own calls, of a token and a position. None stands for a reset."""
+    model = load([path] * 2, like_metal)
+    return [model(torch.tensor([each[:1]]), torch.tensor(each[1:])) if each else model.reset() for each in own(calls)]
+
+
 def lose_rank_1(path, how, whole):
     """Rank 0 gives the errors of two calls, their time, and the result of a `whole` model after them."""
     model = load([path] * 2, like_metal=True)

@@ -10,6 +10,7 @@ import torch
 from pomona.backends.fx.sizes import to_expression
 from pomona.backends.mlx.ir.values import Body, Operand, Step, Value, nested, reads
 from pomona.backends.private.spool import CHUNK, PIECE, Data, Spool
+from pomona.compile_specs.envelope import MLX_KEY_PREFIX
 
 Record: TypeAlias = dict[str, object]  # One map of the payload.
 
@@ -37,7 +38,7 @@ class WeightStore:
             return {**entry, "data": run[:width]}
         digest = hashlib.sha256(repr(entry).encode())
         digest.update(data)
-        key = digest.hexdigest()[:32]
+        key = MLX_KEY_PREFIX + digest.hexdigest()[:32]
         if key not in self.blobs:
             self.blobs |= self._spool.entries(key, _cut(data, PIECE))
         return {**entry, "key": key, "checksum": zlib.crc32(data)}

@@ -63,7 +63,12 @@ def _terms(exchanges: list[tuple[Group, str]]) -> dict[str, object]:
     if len(sizes) > 1 or len(ranks) > 1:
         raise PomonaError("Its collectives were traced for groups of different sizes, or for different ranks.")
     size, course = next(iter(sizes), 0), [(group.model, what) for group, what in exchanges]
-    return {"size": size, "rank": next(iter(ranks), None), "fingerprint": zlib.crc32(repr(course).encode())}
+    return {
+        "size": size,
+        "rank": next(iter(ranks), None),
+        "fingerprint": zlib.crc32(repr(course).encode()),
+        "same_inputs": any(group.model for group, _ in exchanges),
+    }
 
 
 def _lower(g: Graph, part: Part, store: WeightStore) -> dict[str, object]:

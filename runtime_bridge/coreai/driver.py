@@ -1,5 +1,6 @@
 """Apple's Python bindings, in the shape of the engine's table. native/python/coreai_driver.cpp calls these."""
 
+import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
@@ -12,13 +13,16 @@ import torch
 from coreai.authoring import AIModelAsset
 from coreai.runtime import AIModel, NDArray, SpecializationOptions
 
-from pomona.compile_specs.files import scratch_folder
+from pomona.compile_specs.files import folder_size, require_room, scratch_folder, writing
 from pomona.compile_specs.options import Compute
 from pomona.runtime_bridge import shutdown
 from pomona.runtime_bridge.coreai import logs, loop
 from pomona.runtime_bridge.coreai.widening import widened
 
 Memory: TypeAlias = Any  # An object that has DLPack.
+
+# A bound on the size of what coreai-core compiles, from that of the asset.
+_COMPILED_GROWTH, _COMPILED_OVERHEAD = 1.25, 2**20
 
 
 def is_system() -> bool:
@@ -39,10 +43,13 @@ def _options(compute: Compute) -> SpecializationOptions | None:
 async def _load(path: Path, is_bundle: bool, options: SpecializationOptions | None) -> AIModel:
     if is_bundle or options:
         return await AIModel.load(path, options)
-    # Leaving the block only removes a temporary folder that the loaded model no longer needs. If kept, that copy of
-    # the weights would stay on disk whenever the process is killed.
-    async with AIModelAsset.load(path).executable() as model:
-        return model
+    with writing("Core AI's compiled copy of the model to the temporary folder, which TMPDIR names"):
+        # On a full disk, its writer ends the process with SIGBUS.
+        require_room(Path(tempfile.gettempdir()), int(_COMPILED_GROWTH * folder_size(path)) + _COMPILED_OVERHEAD)
+        # Leaving the block only removes that copy, which the loaded model no longer needs. If kept, it would stay on
+        # disk whenever the process is killed.
+        async with AIModelAsset.load(path).executable() as model:
+            return model
 
 
 class Model:

@@ -14,7 +14,7 @@ from coreai.authoring import AIModelAsset, Context
 from coreai._compiler import ir
 from coreai._compiler.dialects import coreai as ops
 
-from pomona.compile_specs.files import require_room
+from pomona.compile_specs.files import folder_size, require_room
 
 
 def widened(source: Path, target: Path) -> Path:
@@ -32,7 +32,7 @@ def widened(source: Path, target: Path) -> Path:
             return source
         for product in products:
             _widen(product)
-    require_room(target.parent, 2 * sum(each.stat().st_size for each in source.iterdir()))  # Or the writer aborts.
+    require_room(target.parent, 2 * folder_size(source))  # Or the writer aborts.
     program.save_asset(target)
     return target
 

@@ -12,6 +12,7 @@ HOMES = {
     "backends/private/spool.py",
     "backends/coreai/ir/bindings.py",
     # Their layers may not import `backends`.
+    "compile_specs/checksums.py",
     "compile_specs/coreai_pte.py",
     "frontends/hlo/builder.py",
     "frontends/hlo/ops/custom_calls.py",

@@ -44,7 +44,7 @@ def test_inputs_of_other_shapes_are_not_mixed(path):
     with local_ranks(2) as group:
         ranks.all_fail(
             group.outcomes(ranks.run, [path] * 2, [(torch.ones(2, 3),), (torch.ones(3, 2),)]),
-            "different calls, or gave inputs of other sizes",
+            "different calls, or gave different inputs",
         )
 
 

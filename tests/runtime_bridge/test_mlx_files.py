@@ -71,7 +71,7 @@ def test_a_changed_truncated_or_foreign_sidecar_is_refused_even_while_the_right_
     (path, sidecar), (_, foreign) = saved(tmp_path), saved(tmp_path, 1)
     good, loaded = sidecar.read_bytes(), pomona.load(path)
     spoiled = {
-        "was changed": good[:-20] + bytes([good[-20] ^ 1]) + good[-19:],
+        "was changed": good[:-200] + bytes([good[-200] ^ 1]) + good[-199:],
         "truncated": good[:-200],
         "no .ptd file": b"",
         "another model": foreign.read_bytes(),
@@ -163,7 +163,7 @@ def test_any_damage_to_the_index_of_a_ptd_from_executorchs_own_writer_is_survive
     program, path = edge.to_executorch(ExecutorchBackendConfig(external_constants=True)), tmp_path / "model.pte"
     pomona.save(program, path)
     (sidecar,) = tmp_path.glob("*.ptd")
-    good, refused = sidecar.read_bytes()[:-12], 0  # Without the trailer that `save` adds.
+    good, refused = sidecar.read_bytes().rpartition(b"PSUM")[0].rpartition(b"PSUM")[0], 0  # Without `save`'s checksum.
     for place, bit in itertools.product(range(400), (1, 0x80)):
         sidecar.write_bytes(good[:place] + bytes([good[place] ^ bit]) + good[place + 1 :])
         try:

@@ -13,11 +13,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from pomona.compile_specs import coreai_assets, coreai_cache
+from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.coreai_manifest import Asset, Manifest
-from pomona.compile_specs.files import scratch_folder
 from pomona.compile_specs.options import AOTCompileConfig, Compute, ComputeUnit
 from pomona.errors import PomonaError
+from pomona.runtime_bridge import cache
 
 logger = logging.getLogger("pomona")
 
@@ -56,18 +56,14 @@ def bundles(
         found.update(_described(folder, config))
         return (folder / _INDEX).is_file() and (folder / _INDEX).read_bytes() == _listing(found)
 
-    entry = coreai_cache.find(name, is_intact)
-    if entry is None:
-        with scratch_folder() as scratch:
-            output = scratch / "bundles"
-            _compile(
-                [xcrun, "coreai-build", "compile", portable.name, "--output", str(output), *flags], portable, output
-            )
-            made = _described(output, config)
-            _require_architectures(config, [each.kind for each in made.values()])
-            (output / _INDEX).write_bytes(_listing(made))
-            entry = coreai_cache.obtain(name, lambda _: False, lambda target: shutil.move(output, target))
-            found = {entry.path / path.name: each for path, each in made.items()}
+    def fill(folder: Path) -> None:
+        _compile([xcrun, "coreai-build", "compile", portable.name, "--output", str(folder), *flags], portable, folder)
+        found.clear()
+        found.update(_described(folder, config))
+        _require_architectures(config, [each.kind for each in found.values()])
+        (folder / _INDEX).write_bytes(_listing(found))
+
+    entry = cache.obtain(name, fill, is_intact)
     gpu_only = [each.kind for each in found.values() if not each.neural_engine_regions]
     if gpu_only and config.preferred_compute == ComputeUnit.NEURAL_ENGINE:
         logger.warning(
@@ -75,7 +71,7 @@ def bundles(
             "the GPU there. The Neural Engine needs static shapes, float16 and a rank of at most 5.",
             ", ".join(gpu_only),
         )
-    yield found
+    yield {entry.path / path.name: each for path, each in found.items()}
 
 
 def _flags(config: AOTCompileConfig, version: str) -> list[str]:
@@ -100,7 +96,6 @@ def _compiler_identity(xcrun: str) -> list[object]:
 
 
 def _compile(command: list[str], portable: Path, output: Path) -> None:
-    output.mkdir()
     with tempfile.TemporaryFile() as log:  # Not a pipe, which the compiler's output would fill.
         process = subprocess.Popen(command, cwd=portable.parent, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:

@@ -9,7 +9,7 @@ from executorch.exir.schema import BackendDelegateInlineData
 from pomona.backends.coreai.assets import aot, storage
 from pomona.backends.private.of_executorch import NamedDataStore, PTEFile, serialize_pte_binary
 from pomona.backends.private.spool import Data
-from pomona.compile_specs import coreai_assets
+from pomona.compile_specs import checksums, coreai_assets
 from pomona.compile_specs.coreai_manifest import Asset, Manifest
 from pomona.compile_specs.coreai_pte import PathLike, SavedProgram
 from pomona.compile_specs.files import names_of, replacing, scratch_folder
@@ -59,6 +59,7 @@ def compile_pte(
                 store.add_named_data(key, data)
         contents = PTEFile(saved.file.program, saved.file.mutable_data, store.get_named_data_store_output())
         serialize_pte_binary(contents, extract_delegate_segments=True).write_to_file(file)
+        checksums.append_to_pte(file)
     return assets
 
 

@@ -57,25 +57,20 @@ void give_text(const Value& text, void* context, PomonaValueReceiver receive) {
 // The method's inputs in order, with None for an optional one that was left out.
 std::vector<Value> arranged(const Model& model, const std::string& method, std::span<const PomonaValue> given) {
   const Signature* signature = model.signature(method);
-  std::vector<std::string> names;
+  std::vector<std::string> names, optional, keywords;
   for (size_t i = 0; i < model.input_count(method); ++i) {
     names.push_back(signature ? signature->inputs.at(i).name : std::to_string(i));
+    if (signature && std::ranges::count(signature->optional_inputs, i)) optional.push_back(names.back());
   }
-  std::vector<Value> inputs(names.size());
-  std::vector<bool> is_settled(names.size());
-  bool fits = true;
-  for (size_t i = 0; i < given.size() && fits; ++i) {
-    size_t place = given[i].name ? std::find(names.begin(), names.end(), given[i].name) - names.begin() : i;
-    fits = place < names.size();
-    if (fits) inputs[place] = from_c(given[i]), is_settled[place] = true;
+  for (const PomonaValue& each : given) {
+    if (!each.name && !keywords.empty()) fail("An input that is given by its place follows one that is named.");
+    if (each.name) keywords.push_back(each.name);
   }
-  if (signature) {
-    for (size_t place : signature->optional_inputs) is_settled.at(place) = true;
+  std::vector<Value> inputs;
+  for (auto argument : match_arguments(method, names, optional, given.size() - keywords.size(), keywords)) {
+    inputs.push_back(argument ? from_c(given[*argument]) : Value());
   }
-  if (fits && std::find(is_settled.begin(), is_settled.end(), false) == is_settled.end()) return inputs;
-  bool are_named = !given.empty() && given[0].name;
-  fail(method, " takes ", names.size(), " input(s) (", joined(names, ", ", std::identity()), "), got ",
-       are_named ? joined(given, ", ", [](const PomonaValue& each) { return each.name; }) : message(given.size()), ".");
+  return inputs;
 }
 
 void lack_core_ai(PomonaDevice*, PomonaReply* reply) {

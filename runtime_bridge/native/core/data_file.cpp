@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "core/storage/checksums.h"
 
 namespace pomona {
 namespace {
@@ -95,24 +96,6 @@ class Index {
   const std::string& name_;
 };
 
-// pomona.save ends the file with the index's length and checksum, which also show damage that leaves it well formed.
-void check_trailer(const FileDataLoader& loader, const std::string& name) {
-  struct {
-    char magic[4];
-    uint32_t length, checksum;
-  } trailer;
-  size_t size = *loader.size();
-  if (size < sizeof trailer ||
-      loader.load_into(size - sizeof trailer, sizeof trailer, kExternal, &trailer) != et::Error::Ok ||
-      std::string_view(trailer.magic, 4) != "PIDX") {
-    return;
-  }
-  auto index = loader.load(0, trailer.length, kExternal);
-  if (!index.ok() || crc32(bytes_of(*index)) != trailer.checksum) {
-    fail("The sidecar \"", name, "\" is damaged or was changed: its index does not match its checksum.");
-  }
-}
-
 [[noreturn]] void fail_foreign(const std::string& name) {
   fail("The sidecar \"", name, "\" is truncated, or is no .ptd file.");
 }
@@ -124,7 +107,7 @@ FileDataLoader open_checked(const std::filesystem::path& path) {
     fail("The sidecar \"", name, "\" is not in ", path.parent_path().string(),
          ". Copy it beside the .pte, or pass sidecar_dir=.");
   }
-  check_trailer(*loader, name);
+  verify_checksum(path, "The sidecar \"" + name + "\"");
   auto start = loader->load(0, FlatTensorHeader::kNumHeadBytes, kExternal);
   if (!start.ok()) fail_foreign(name);
   auto header = FlatTensorHeader::Parse(start->data(), start->size());

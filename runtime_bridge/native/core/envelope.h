@@ -9,7 +9,7 @@ namespace pomona {
 
 using Bytes = std::span<const uint8_t>;
 
-// The same CRC-32 as zlib's. `before` is that of the bytes that precede these.
+// zlib's CRC-32. `before` is that of the bytes that precede these.
 uint32_t crc32(Bytes data, uint32_t before = 0);
 
 // Checks the kind, version, length and checksum, and returns the body.

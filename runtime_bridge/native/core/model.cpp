@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "core/data_file.h"
+#include "core/storage/checksums.h"
 
 namespace pomona {
 namespace {
@@ -75,6 +76,15 @@ std::set<std::filesystem::path> constant_files(const std::filesystem::path& path
     if (name.starts_with(stem) && name.substr(stem.size()).ends_with(".ptd")) found.insert(entry.path());
   }
   return found;
+}
+
+uint32_t checksum_of(const Value& value, uint32_t before) {
+  const std::string described = written(value);
+  const uint32_t checksum = crc32({reinterpret_cast<const uint8_t*>(described.data()), described.size()}, before);
+  auto* array = std::get_if<Array>(&value);
+  if (!array) return checksum;
+  const Array dense = array->is_dense() ? *array : converted(*array, array->dtype);
+  return crc32({static_cast<const uint8_t*>(dense.data), dense.nbytes()}, checksum);
 }
 
 // The inputs of one call, as ExecuTorch takes them. An output may be one of them.
@@ -149,6 +159,7 @@ Model::Model(const std::filesystem::path& path, const std::filesystem::path& sid
   session_.sidecar_dir = sidecar_dir;
   session_.coreai.compute = compute;
   Session::Scope scope(session_);
+  verify_checksum(path, "It");
   file_->loader.emplace(checked(FileDataLoader::from(path.c_str())));
   auto program = et::Program::load(&*file_->loader, et::Program::Verification::InternalConsistency);
   if (!program.ok()) fail("It is truncated or damaged, or is no .pte file. ", session_.error);
@@ -232,6 +243,9 @@ std::vector<Value> Model::run(const std::string& name, std::vector<Value> inputs
   if (method.signature) method.signature->admit(inputs);
   session_.require_whole();
   Session::Scope scope(session_);
+  if (session_.history) {
+    for (const Value& each : inputs) session_.history = checksum_of(each, *session_.history);
+  }
   method.inputs = {std::move(inputs)};
   for (size_t i = 0; i < method.dim_orders.size(); ++i) method.set_input(i);
   uint64_t writes = session_.writes();

@@ -51,6 +51,7 @@ void Session::require_whole() const {
 
 void Session::reset() {
   buffers_.clear();
+  if (history) history = 0;
   is_half_written_ = false;
 }
 
@@ -61,6 +62,7 @@ Session Session::fork() const {
   twin.signatures = signatures;
   twin.coreai = coreai;
   twin.place = place;
+  twin.history = history;
   for (const auto& [name, buffer] : buffers_) {
     if (buffer) twin.buffers_[name] = buffer->copy();
   }

@@ -50,6 +50,8 @@ class Session {
   std::exception_ptr interruption;                // What the host threw to end the last call, if it did.
   CoreAIUse coreai;
   std::optional<Place> place;  // None for a model that runs alone.
+  // For a shard of a model: a checksum of all inputs since the last reset, which has to be the same on every rank.
+  std::optional<uint32_t> history;
 
   // Null while the buffer has its initial value. Each backend starts its names with its own.
   std::unique_ptr<Buffer>& buffer(const std::string& name) { return buffers_[name]; }

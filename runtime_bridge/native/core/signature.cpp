@@ -195,4 +195,25 @@ void Signature::admit(std::span<Value> given) const {
   }
 }
 
+std::vector<std::optional<size_t>> match_arguments(const std::string& method,
+                                                   const std::vector<std::string>& parameters,
+                                                   const std::vector<std::string>& optional, size_t positional,
+                                                   const std::vector<std::string>& keywords) {
+  std::vector<std::optional<size_t>> arguments(parameters.size());
+  bool fits = true;
+  for (size_t i = 0; i < positional + keywords.size() && fits; ++i) {
+    size_t place = i < positional ? i : std::ranges::find(parameters, keywords[i - positional]) - parameters.begin();
+    fits = place < parameters.size() && !arguments[place];
+    if (fits) arguments[place] = i;
+  }
+  for (size_t place = 0; place < parameters.size(); ++place) {
+    fits &= arguments[place] || std::ranges::count(optional, parameters[place]);
+  }
+  if (fits) return arguments;
+  std::string given = joined(keywords, ", ", std::identity());
+  if (positional || keywords.empty()) given = message(positional, keywords.empty() ? "" : " and ", given);
+  fail(method, " takes ", parameters.size(), " input(s) (", joined(parameters, ", ", std::identity()), "), got ", given,
+       ".");
+}
+
 }  // namespace pomona

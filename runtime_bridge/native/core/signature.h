@@ -46,4 +46,11 @@ struct Signature {
   void admit(std::span<Value> given) const;
 };
 
+// Matches a call's arguments to a method's parameters, as Python does: first `positional` of them by position, and then
+// one for each of the `keywords`. Gives each parameter's argument, which is none if an `optional` one was left out.
+std::vector<std::optional<size_t>> match_arguments(const std::string& method,
+                                                   const std::vector<std::string>& parameters,
+                                                   const std::vector<std::string>& optional, size_t positional,
+                                                   const std::vector<std::string>& keywords);
+
 }  // namespace pomona

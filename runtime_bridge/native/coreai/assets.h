@@ -4,7 +4,7 @@
 #include <executorch/runtime/core/named_data_map.h>
 
 #include "core/error.h"
-#include "coreai/cache.h"
+#include "core/storage/cache.h"
 #include "coreai/manifest.h"
 
 namespace pomona::coreai {

@@ -19,9 +19,7 @@ const Json& list(const Json& data) {
   return data;
 }
 
-size_t Decoder::symbol(const Json& name) {
-  return symbols_.try_emplace(name.get<std::string>(), symbols_.size()).first->second;
-}
+size_t Decoder::symbol(const Json& name) { return symbol_index(symbols_, name.get<std::string>()); }
 
 size_t Decoder::array(const Json& index) const {
   if (!index.is_number_unsigned() || index.get<size_t>() >= arrays_) fail("it names a register that does not exist");
@@ -35,16 +33,8 @@ std::vector<size_t> Decoder::arrays(const Json& indices) const {
 }
 
 Operand<Number> Decoder::number(const Json& expression) {
-  if (expression.is_string()) return [index = symbol(expression)](const Frame& frame) { return frame.scalars[index]; };
-  if (!expression.is_array()) {
-    Number value = expression.is_number_float() ? Number(expression.get<double>()) : expression.get<int64_t>();
-    return [value](const Frame&) { return value; };
-  }
-  const auto& [operands, apply] = scalar_operator(expression.at(0).get<std::string>());
-  if (expression.size() != operands + 1) fail("a scalar operator has the wrong number of operands");
-  auto left = number(expression[1]), right = number(operands == 2 ? expression[2] : Json(0));
-  return [apply = apply, left = std::move(left), right = std::move(right)](const Frame& frame) {
-    return apply(left(frame), right(frame));
+  return [parsed = Expression(Node(expression, "size"), &symbols_)](const Frame& frame) {
+    return parsed.evaluate_by_index(frame.scalars);
   };
 }
 

@@ -6,6 +6,7 @@
 #include <tuple>
 #include <type_traits>
 
+#include "core/expression.h"
 #include "mlx_backend/frame.h"
 
 namespace pomona::mlx {
@@ -59,7 +60,7 @@ class Decoder {
 
  private:
   size_t arrays_;
-  std::map<std::string, size_t> symbols_;
+  SymbolTable symbols_;
 };
 
 // One stored step: [name, results, arguments, on_host, last uses].

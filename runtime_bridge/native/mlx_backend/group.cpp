@@ -133,7 +133,7 @@ void run_exchange(Link& link, Seconds patience, uint32_t stamp, const mx::array&
   link.await(patience, [&](Engine& engine) { engine.all_gather(sent, received, link.stream); }, {sent, received});
   for (size_t rank = 0; rank < ranks; ++rank) {
     const char* row = received.data<char>() + rank * length;
-    if (std::memcmp(row, &stamp, sizeof stamp)) fail("the ranks made different calls, or gave inputs of other sizes");
+    if (std::memcmp(row, &stamp, sizeof stamp)) fail("the ranks made different calls, or gave different inputs");
     if (carried) std::memcpy(result.data<char>() + rank * carried, row + sizeof stamp, carried);
   }
   if (carried == x.nbytes()) return;

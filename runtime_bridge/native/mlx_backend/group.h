@@ -23,6 +23,7 @@ struct Terms {
   int size;                 // 0 for any.
   std::optional<int> rank;  // The only one that may run it.
   uint32_t fingerprint;     // Equal for files that belong together.
+  bool same_inputs;         // Whether all ranks have to be given the same values, as the shards of one model do.
 };
 
 // Joins, and fails on every rank unless each one's terms are met.

@@ -41,10 +41,11 @@ Weight decode_weight(Decoder& decoder, const Json& data) {
   return weight;
 }
 
-group::Terms decode_terms(const Json& data) {
+group::Terms decode_terms(const Json& data, bool has_state) {
   const Json& rank = data.at("rank");
+  // pomona 0.3 did not write "same_inputs". Its shards are the programs for one rank that have state.
   return {data.at("size").get<int>(), rank.is_null() ? std::nullopt : std::optional(rank.get<int>()),
-          data.at("fingerprint").get<uint32_t>()};
+          data.at("fingerprint").get<uint32_t>(), data.value("same_inputs", has_state && !rank.is_null())};
 }
 
 Program decode_body(Bytes body) {
@@ -56,7 +57,7 @@ Program decode_body(Bytes body) {
   if (program.sidecar.find_first_of(std::string("/\\\0", 3)) != std::string::npos || program.sidecar.starts_with('.')) {
     fail("the name of its sidecar leaves the folder");
   }
-  if (data.contains("group")) program.terms = decode_terms(data["group"]);
+  if (data.contains("group")) program.terms = decode_terms(data["group"], !data.at("updates").empty());
   Decoder decoder(program.arrays);
   for (const auto& input : list(data.at("inputs"))) program.inputs.push_back(decode_input(decoder, input));
   for (const auto& weight : list(data.at("weights"))) program.weights.push_back(decode_weight(decoder, weight));

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
@@ -20,6 +21,7 @@
 #include "python/interruption.h"
 #include "python/passes.h"
 #include "python/recording.h"
+#include "python/storage.h"
 #include "python/values.h"
 
 namespace pomona::python {
@@ -68,8 +70,7 @@ int join_group(int size) {
 }
 
 Sizes bind_sizes(nb::bytes signature, nb::list inputs) {
-  Bytes sealed(static_cast<const uint8_t*>(signature.data()), signature.size());
-  return Signature::from_bytes(sealed).bind(values_of(inputs));
+  return Signature::from_bytes(bytes_of(signature)).bind(values_of(inputs));
 }
 
 nb::list run(Model& model, const std::string& method, nb::list inputs) {
@@ -119,7 +120,9 @@ NB_MODULE(_native, module) {
   module.def("register_backends", register_backends);
   bind_recording(module.def_submodule("recording"));
   bind_timeline(module.def_submodule("timeline"));
+  bind_storage(module);
   module.def("bind", bind_sizes);
+  module.def("match_arguments", match_arguments);
   using Path = std::filesystem::path;
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   module.def("join_group", join_group, Unlocked());

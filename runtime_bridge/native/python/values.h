@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include "core/envelope.h"
 #include "core/values.h"
 
 namespace pomona::python {
@@ -20,6 +21,8 @@ nb::object view_of(const Array& array);
 
 // The memory of anything that has DLPack, on the CPU.
 Array memory_of(nb::handle exporter);
+
+inline Bytes bytes_of(const nb::bytes& data) { return {static_cast<const uint8_t*>(data.data()), data.size()}; }
 
 // A damaged file can put any bytes into a message.
 nb::object text_of(std::string_view text);

@@ -12,19 +12,18 @@ from coreai_samples import FORMATS, sample_model
 from harness import assert_same
 
 import pomona
-from pomona.compile_specs import coreai_cache
+from pomona.runtime_bridge import cache as folders
 
 # Fills the entry "shared", and says so. With an argument it is killed half-way.
 FILL = """
 import os, sys, time
-from pomona.compile_specs import coreai_cache
+from pomona.runtime_bridge import cache
 def fill(folder):
-    folder.mkdir()
     (folder / "first").touch()
     os.kill(os.getpid(), 9) if sys.argv[1:] else time.sleep(0.2)
     (folder / "second").touch()
     print("filled")
-assert len(os.listdir(coreai_cache.obtain("shared", lambda folder: True, fill).path)) == 2
+assert len(os.listdir(cache.obtain("shared", fill).path)) == 2
 """
 
 
@@ -32,7 +31,7 @@ assert len(os.listdir(coreai_cache.obtain("shared", lambda folder: True, fill).p
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("POMONA_CACHE_DIR", str(tmp_path))
     gc.collect()  # So that no earlier test's model is still loaded.
-    return coreai_cache.root()
+    return folders.root()
 
 
 def run_stored():
@@ -42,7 +41,7 @@ def run_stored():
 
 
 def entry(name, size=400):
-    return coreai_cache.obtain(name, lambda _: True, lambda path: (path.mkdir(), (path / "x").write_bytes(bytes(size))))
+    return folders.obtain(name, lambda path: (path / "x").write_bytes(bytes(size)))
 
 
 def names(cache):
@@ -85,6 +84,31 @@ def test_extraction_makes_the_folder_private_and_evicts_by_the_same_rule(cache, 
     run_stored()
     assert [name for name in names(cache) if not name.endswith(".aimodel")] == [held.path.name, "new"]
     assert stat.S_IMODE(cache.stat().st_mode) == 0o700
+
+
+def test_filling_an_entry_may_use_the_cache_and_a_failure_leaves_nothing(cache):
+    def fill_and_fail(folder):
+        run_stored()
+        (folder / "half").touch()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        folders.obtain("export", fill_and_fail)
+    assert [name for name in names(cache) if not name.endswith(".aimodel")] == []
+    assert folders.find("export") is None
+
+
+def test_an_entry_over_the_limit_stays_while_it_is_held(cache, monkeypatch):
+    monkeypatch.setenv("POMONA_CACHE_SIZE", "100")
+    held = entry("large")
+    entry("other")
+    assert (held.path / "x").stat().st_size == 400
+
+
+@pytest.mark.parametrize("name", ["", "..", "a/b", ".staging-a"])
+def test_a_name_that_is_no_plain_folder_is_refused(name):
+    with pytest.raises(pomona.PomonaError, match="cannot name an entry"):
+        entry(name)
 
 
 def test_processes_at_once_fill_an_entry_once():

@@ -1,6 +1,8 @@
 """Where a model runs, what its load prints, and how many shapes the runtime sees."""
 
+import gc
 import os
+import shutil
 
 import pytest
 import torch
@@ -25,6 +27,15 @@ def test_a_model_says_where_it_runs():
 def test_a_compute_unit_that_cannot_apply_is_refused(name, compute, message):
     with pytest.raises(pomona.PomonaError, match=message):
         pomona.load(FORMATS / f"{name}_v1.pte", compute=compute)
+
+
+@pytest.mark.skipif(SpecializationOptions.is_supported(), reason="The system's runtime writes no temporary copy.")
+def test_a_full_disk_is_named_before_the_runtime_crashes_on_it(monkeypatch, tmp_path):
+    gc.collect()  # So that no earlier test's model is still loaded.
+    full = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: full)
+    with pytest.raises(pomona.PomonaError, match=r"pte: Cannot write .* TMPDIR names: No space left on device"):
+        pomona.load(FORMATS / "coreai_v3_sidecar.pte")
 
 
 def test_the_runtime_prints_nothing_and_other_output_is_kept(capfd):

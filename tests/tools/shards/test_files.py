@@ -14,7 +14,7 @@ import pomona
 from pomona.frontends.hub import import_pretrained
 from pomona.tools.contents import inspect_file
 from pomona.tools.export import export
-from pomona.tools.shards.local import environments
+from pomona.tools.shards.local import environments, local_ranks
 
 from .. import tiny_models
 
@@ -77,6 +77,19 @@ def test_a_machine_needs_only_its_own_files(llama, tmp_path):
     found = ranks.group(2).call(ranks.generate, paths, [PROMPT] * 2, False, {"max_tokens": 16})
     assert found[1].tokens == greedy(model)
     ranks.all_fail(ranks.group(2).outcomes(ranks.run, paths[::-1]), r"the shard of rank \d, .* is not in")
+
+
+@pytest.mark.parametrize(
+    ("calls", "like_metal"),
+    [
+        ([[[3, 0]], [[4, 0]]], True),
+        pytest.param([[[3, 0], [4, 1]], [[3, 0], [4, 0]]], False, marks=pytest.mark.slow),
+        pytest.param([[[3, 0], [4, 1]], [[3, 0], None, [4, 1]]], False, marks=pytest.mark.slow),
+    ],
+)
+def test_ranks_with_different_tokens_positions_or_state_are_errors(llama, calls, like_metal):
+    with local_ranks(2) as group:
+        ranks.all_fail(group.outcomes(ranks.call_in_turn, llama[1].file, calls, like_metal), "gave different inputs")
 
 
 def test_ranks_that_do_not_belong_together_are_errors(llama):

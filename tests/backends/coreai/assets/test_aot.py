@@ -96,6 +96,20 @@ def test_a_saved_file_compiles_to_what_lowering_would_have_made(xcrun, saved, tm
     assert [path.suffix for path in extract_assets(tmp_path / "compiled.pte", tmp_path)] == [".aimodelc", ".aimodel"]
 
 
+def test_compiling_refuses_a_damaged_file_and_writes_a_checksum(xcrun, saved):
+    def damage():
+        data = bytearray(saved.read_bytes())
+        data[data.index(b"forward")] ^= 1
+        saved.with_name("damaged.pte").write_bytes(data)
+        return saved.with_name("damaged.pte")
+
+    with pytest.raises(PomonaError, match="do not match their checksum"):
+        compile_pte(damage(), OTHER_MAC)
+    compile_pte(saved, OTHER_MAC)
+    with pytest.raises(PomonaError, match="do not match their checksum"):
+        pomona.load(damage())
+
+
 def test_compiling_drops_every_piece_of_an_asset_that_it_replaces(xcrun, tmp_path):
     table, path = torch.nn.Embedding(9000, 1024), tmp_path / "model.pte"
     pomona.save(lower("coreai", export(table, [IDS])).program, path)
@@ -126,7 +140,7 @@ def test_bundles_are_cached_by_content_options_and_compiler(xcrun, saved, tmp_pa
         return len(xcrun()) - before
 
     assert [compiles(), compiles(), compiles(AOTCompileConfig(None, "gpu", ["h16c"]))] == [1, 0, 1]
-    for cached in aot.coreai_cache.root().rglob("weights"):
+    for cached in aot.cache.root().rglob("weights"):
         cached.write_text("damaged")
     assert compiles() == 1
     monkeypatch.setenv("STAND_IN_XCRUN", "upgraded")
@@ -151,7 +165,7 @@ def test_a_failed_compile_says_why_and_leaves_nothing(xcrun, tmp_path, monkeypat
     with pytest.raises(PomonaError, match=message), pomona.coreai_sidecar_dir(tmp_path / "sidecars"):
         lower_sample(aot_compile_config=AOTCompileConfig(architectures=architectures), uses_sidecar=True)
     assert [path for path in tmp_path.iterdir() if not path.name.startswith("torchinductor")] == []
-    assert list(aot.coreai_cache.root().iterdir()) == []
+    assert list(aot.cache.root().iterdir()) == []
 
 
 def test_a_failed_compile_leaves_the_saved_file_as_it_was(xcrun, saved, monkeypatch):

@@ -1,4 +1,4 @@
-#include "coreai/files.h"
+#include "core/storage/files.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -9,7 +9,7 @@
 #include <system_error>
 #include <vector>
 
-namespace pomona::coreai {
+namespace pomona {
 
 int64_t checked(int64_t result) {
   if (result < 0) throw std::system_error(errno, std::generic_category());
@@ -41,4 +41,4 @@ std::string variable(const char* name) {
   return value ? value : "";
 }
 
-}  // namespace pomona::coreai
+}  // namespace pomona

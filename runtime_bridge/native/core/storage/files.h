@@ -7,7 +7,7 @@
 
 #include "core/envelope.h"
 
-namespace pomona::coreai {
+namespace pomona {
 
 namespace fs = std::filesystem;
 
@@ -35,4 +35,4 @@ void append_to_file(const fs::path& path, Bytes data);
 // Empty if it is not set.
 std::string variable(const char* name);
 
-}  // namespace pomona::coreai
+}  // namespace pomona
