@@ -1,4 +1,5 @@
 import io
+import json
 import signal
 import subprocess
 import sys
@@ -16,9 +17,12 @@ from .models import Stack, plant
 
 
 def test_the_function_and_the_command_write_the_same_file_and_report(cli, stack):
-    report = pomona.export(stack[1], "a.pte", backend="MLX", quantize="int8", bits={"layers.1": 4}).to_dict()
+    report = pomona.export(stack[1], "a.pte", backend="MLX", quantize="int8", bits={"layers.1": 4}).to_json()
     flags = "--quantize", "int8", "--bits", "layers.1=4", "--json"
-    assert cli("export", stack[1], "-b", "mlx", "-o", "b.pte", *flags, status=0).data == {**report, "file": "b.pte"}
+    assert cli("export", stack[1], "-b", "mlx", "-o", "b.pte", *flags, status=0).data == {
+        **json.loads(report),
+        "file": "b.pte",
+    }
     assert Path("a.pte").read_bytes() == Path("b.pte").read_bytes()
 
 
