@@ -40,6 +40,9 @@ target_compile_features(pomona_core PUBLIC cxx_std_20)
 find_library(POMONA_ZLIB NAMES z libz.so.1 REQUIRED)
 target_link_libraries(pomona_core PUBLIC executorch::runtime PRIVATE ${POMONA_ZLIB})
 
+add_native_library(generation generation)
+target_link_libraries(pomona_generation PUBLIC pomona::core PRIVATE ${POMONA_ZLIB})
+
 add_native_library(mlx mlx_backend)
 target_compile_options(pomona_mlx PRIVATE -fno-trapping-math -fopenmp-simd)
 target_link_libraries(pomona_mlx PUBLIC pomona::core mlx PRIVATE ${CMAKE_DL_LIBS})
@@ -52,7 +55,7 @@ if(POMONA_PYTHON)
   find_package(nanobind CONFIG REQUIRED)
   file(GLOB python_sources CONFIGURE_DEPENDS ${native}/python/*.cpp)
   nanobind_add_module(_native NOMINSIZE ${python_sources})
-  target_link_libraries(_native PRIVATE pomona::mlx pomona::coreai)
+  target_link_libraries(_native PRIVATE pomona::mlx pomona::coreai pomona::generation)
   # The module has no search path: runtime_bridge/registry.py loads its libraries first, from wherever they are.
   set_property(TARGET executorch::runtime executorch::threadpool PROPERTY INTERFACE_LINK_OPTIONS "")
   install(TARGETS _native LIBRARY DESTINATION pomona/runtime_bridge)

@@ -10,7 +10,6 @@ from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
 
 METHOD = "task"  # A constant method, which returns the sealed descriptor as a tensor of bytes.
-TASK = Format("task descriptor", b"PTSK", 1)
 TEXT_GENERATION, EMBEDDING = "text-generation", "sentence-similarity"
 # A decoder's file may have this method too. It reads a few tokens as the decoder does, and gives the logits of each.
 SCORE, MOST_SCORED = "score", 16
@@ -22,6 +21,43 @@ ENCODE, LOG_MEL = "encode", "log_mel"
 
 Constant: TypeAlias = torch.Tensor | int | list[int]
 Setting: TypeAlias = "str | float | list[Setting] | dict[str, Setting] | None"
+
+
+def _move_rules(body: Any) -> None:
+    """Version 1 had logit rules only for an encoder-decoder, and Whisper only transcribed."""
+    if encoding := body.get("encoding"):
+        body["decoding"]["rules"] = encoding.pop("rules")
+        if speech := encoding["speech"]:
+            speech["task_id"] = speech.pop("transcribe_id")
+
+
+TASK = Format("task descriptor", b"PTSK", 2, (_move_rules,))  # native/generation/task.cpp reads it too.
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The logit rules of a model's own settings. The source is an encoder's input, or else the prompt."""
+
+    forced_first: int | None = None
+    forced_last: int | None = None  # For an answer that reaches its limit.
+    suppressed: list[int] = field(default_factory=list)
+    suppressed_first: list[int] = field(default_factory=list)
+    min_length: int = 0  # It counts the prompt, or the tokens that start an encoder-decoder's answer.
+    min_new_tokens: int = 0
+    no_repeat_ngram: int = 0
+    source_no_repeat_ngram: int = 0
+    source_repetition_penalty: float = 1.0
+    bad_words: list[list[int]] = field(default_factory=list)
+    sequence_bias: list[tuple[list[int], float]] = field(default_factory=list)
+    length_decay: tuple[int, float] | None = None  # After so many new tokens, the stop tokens gain by that factor.
+
+
+@dataclass(frozen=True)
+class Beams:
+    count: int = 1
+    length_penalty: float = 1.0
+    # When a search with enough finished beams stops: "always", by a "heuristic", or "never" while one could improve.
+    early_stopping: str = "heuristic"
 
 
 @dataclass(frozen=True)
@@ -41,6 +77,11 @@ class Decoding:
     is_recurrent: bool = False  # If so, the one earlier place to start at is where the last call did.
     stop_ids: list[int] = field(default_factory=list)
     sampling: dict[str, float] = field(default_factory=dict)  # The model's own settings, by the names of `generate`.
+    stop_strings: list[str] = field(default_factory=list)
+    max_new_tokens: int | None = None  # The default limit of an answer,
+    max_length: int | None = None  # or else of the prompt and the answer together.
+    rules: Rules = field(default_factory=Rules)
+    beams: Beams = field(default_factory=Beams)
 
     @classmethod
     def implied_by(cls, signature: Signature | None) -> "Decoding | None":
@@ -62,18 +103,6 @@ class Decoding:
 
 
 @dataclass(frozen=True)
-class Rules:
-    """The tokens that a model's own settings force or forbid. A length counts the tokens that start an answer."""
-
-    forced_first: int | None = None
-    forced_last: int | None = None  # For an answer that reaches its limit.
-    suppressed: list[int] = field(default_factory=list)
-    suppressed_first: list[int] = field(default_factory=list)
-    min_length: int = 0
-    no_repeat_ngram: int = 0
-
-
-@dataclass(frozen=True)
 class Speech:
     """Whisper's method `log_mel(samples [1, window]) -> features [1, bins, frames]`, and its special tokens."""
 
@@ -84,8 +113,13 @@ class Speech:
     tick: int  # and the step from one timestamp to the next.
     no_timestamps_id: int  # The tokens after it are the timestamps.
     max_first_timestamp: int | None = None
-    transcribe_id: int | None = None
+    task_id: int | None = None  # The token for transcribing, or for translating.
     languages: dict[str, int] = field(default_factory=dict)  # By code, and then by name. Empty if it is English only.
+    language_id: int | None = None  # Of a model that was tuned for one language.
+    has_timestamps: bool = False  # Whether audio that fits one window gets them too.
+    # A window has no speech if the no-speech token is likelier than this, and its answer less likely than that.
+    no_speech_threshold: float = 0.6
+    logprob_threshold: float = -1.0
 
     @property
     def codes(self) -> dict[int | None, str]:
@@ -99,11 +133,10 @@ class Encoding:
 
     length: int  # The most tokens of a source, or its frames.
     start_id: int
-    rules: Rules = field(default_factory=Rules)
     speech: Speech | None = None
 
 
-_PARTS = {"decoding": Decoding, "encoding": Encoding, "rules": Rules, "speech": Speech}
+_PARTS = {"beams": Beams, "decoding": Decoding, "encoding": Encoding, "rules": Rules, "speech": Speech}
 
 
 def _with_parts(fields: dict[str, Any]) -> dict[str, Any]:

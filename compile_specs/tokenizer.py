@@ -1,15 +1,12 @@
 """A model's tokenizer and chat template, in a form that travels inside the .pte."""
 
+import contextlib
 import functools
 import json
-import re
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from datetime import datetime
-from typing import Any, TypeAlias
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
-import jinja2.sandbox
 import tokenizers
 import torch
 
@@ -17,9 +14,13 @@ from pomona.errors import PomonaError
 
 METHOD = "tokenizer"  # A constant method: compressed JSON, as a tensor of bytes.
 
-_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-
-Message: TypeAlias = Mapping[str, object]  # With a "role" and a "content".
+# Where tokenizer libraries tend to differ. A host's own has to encode these as Python's does.
+_SAMPLES = (
+    "Hello, world! It's 1,234.56 or 7890.",
+    " Café, naïve Über-Größe; cafe\u0301.",
+    "Привет, 世界、こんにちは 👋🏽",
+    "def f(x):\n\treturn  x_1\n\n",
+)
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,25 @@ class Tokenizer:
     special_tokens: dict[str, str]
     stop_ids: list[int]
     tidies_spaces: bool = False  # Whether decoded text loses those before punctuation and contractions, as T5's does.
+    # The texts with which an answer switches to its "reasoning", or back to its "text".
+    markers: dict[str, str] = field(default_factory=dict)
+    samples: list[tuple[str, list[int]]] = field(default_factory=list)  # Texts with their ids.
 
     @classmethod
-    def of(cls, tokenizer: Any, stop_ids: list[int]) -> "Tokenizer":
+    def of(cls, tokenizer: Any, stop_ids: list[int], markers: dict[str, str] | None = None) -> "Tokenizer":
         backend = tokenizer.backend_tokenizer
-        return cls(
+        stored = cls(
             backend.to_str(),
             tokenizer.get_chat_template() if tokenizer.chat_template else None,
             {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
             stop_ids,
             tokenizer.clean_up_tokenization_spaces and not isinstance(backend.model, tokenizers.models.BPE),
+            markers or {},
         )
+        for text in _SAMPLES:
+            with contextlib.suppress(Exception):  # The library's own type, for a word that a small vocabulary lacks.
+                stored.samples.append((text, stored.encode(text)))
+        return stored
 
     def to_tensor(self) -> torch.Tensor:
         return torch.frombuffer(bytearray(zlib.compress(json.dumps(asdict(self)).encode())), dtype=torch.uint8)
@@ -66,33 +75,3 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text).ids
-
-    def tidied(self, text: str) -> str:
-        for spaced in _SPACED if self.tidies_spaces else ():
-            text = text.replace(spaced, spaced.strip())
-        return text
-
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """The conversation, up to where the assistant's answer starts."""
-        given = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
-        try:
-            text = self._template.render({**self.special_tokens, **given})
-        except (jinja2.TemplateError, TypeError) as error:
-            raise PomonaError(f"The model's chat template failed: {error}") from error
-        return self.backend.encode(text, add_special_tokens=False).ids
-
-    @functools.cached_property
-    def _template(self) -> jinja2.Template:
-        # The template comes with the model, so it gets a sandbox.
-        jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        # transformers has a block of its own, which marks text for training and renders as it is.
-        source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", self.chat_template or "")
-        return jinja.from_string(source)
-
-
-def _refuse(message: str) -> None:
-    raise jinja2.TemplateError(message)

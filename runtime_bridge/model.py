@@ -1,7 +1,6 @@
 """A loaded .pte that is called like the PyTorch model it came from."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,7 +11,6 @@ from pomona.errors import PomonaError
 from pomona.runtime_bridge import shutdown
 from pomona.runtime_bridge.method import Method
 from pomona.runtime_bridge.placement import Placement
-from pomona.runtime_bridge.queued import Choice, Queued
 from pomona.runtime_bridge.registry import native
 
 
@@ -70,6 +68,11 @@ class Model:
         """How many processes run the model together."""
         return self._native.place[1]
 
+    @property
+    def native(self) -> Any:
+        """The C++ model, for the generation engine."""
+        return self._native
+
     def signature(self, method: str = "forward") -> Signature | None:
         """The method's inputs, outputs and state. None if no partitioner of ours lowered it."""
         return self._find(method).signature
@@ -83,20 +86,6 @@ class Model:
         with shutdown.waiting_for_it:
             leaves = found.leaves(inputs, named)
             return found.result(self._native.run(method, found.inputs(leaves)), leaves)
-
-    def can_queue(self, method: str) -> bool:
-        """Whether `queue` serves this method of a language model."""
-        return native().Pass.serves(self._native, method)
-
-    def queue(self, method: str, inputs: Sequence[object], earlier: Queued | None, choice: Choice) -> Queued:
-        """Start a pass, whose token the device chooses. The token of an `earlier` one replaces the first input."""
-        with shutdown.waiting_for_it:
-            values = self._find(method).inputs(inputs)
-            return Queued(
-                self._native.with_lock(
-                    native().Pass.queue, self._native, method, values, earlier and earlier.native, *choice
-                )
-            )
 
     def reset(self) -> None:
         """Restore every mutated buffer, such as a KV cache, to the value that it was exported with."""

@@ -1,1 +1,1 @@
-"""Using a loaded model. Nothing here needs the code that lowers one."""
+"""Using a loaded model on text and audio: the tokenizer, the chat template and audio files around the engine."""

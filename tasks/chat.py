@@ -1,41 +1,61 @@
-"""A conversation with a language model, in which each turn reads only its new tokens."""
+"""A conversation with a language model, in which each turn prefills only its new tokens."""
 
-from typing import Unpack
+import json
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from typing import Any, TypeAlias, Unpack
 
 from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import Model
-from pomona.tasks.decoder import Lender
-from pomona.tasks.generation import Generation, Options, Request, Stream
-from pomona.tasks.language import Language
+from pomona.tasks.engine import engine_of
+from pomona.tasks.generation import Generation, Message, Options, Step, Stream
+
+Content: TypeAlias = str | Sequence[Message]  # A text, or a list of parts such as {"type": "text", "text": "Hi"}.
 
 
 class Chat:
-    """It has its own state on the model's weights. `messages` ends with the last answer, and may be edited."""
+    """It has its own KV cache on the model's weights. `messages` ends with the last answer, and may be edited."""
 
     def __init__(self, model: Model, system: str | None = None) -> None:
-        self._model, self._language = model, Language.of(model)
-        self._language.require_template()
-        self._lender = Lender(self._language.decoding)
-        self.messages = [] if system is None else [_message("system", system)]
+        self._engine = engine_of(model).fork()
+        self._engine.require_chat_template()
+        self.messages: list[dict[str, Any]] = [] if system is None else [_message("system", system)]
 
-    def send(self, text: str, **options: Unpack[Options]) -> Generation:
+    def send(self, text: Content, **options: Unpack[Options]) -> Generation:
         """Answer the user's `text`, with the options of `generate`."""
         return self.stream(text, **options).finish()
 
-    def stream(self, text: str, **options: Unpack[Options]) -> Stream:
+    def stream(self, text: Content, **options: Unpack[Options]) -> Stream:
         """The turn joins `messages` with its first token. If it is cut short, the answer is what has come so far."""
-        turn = [_message("user", text), _message("assistant", "")]
-
-        def record(answer: str) -> None:
-            self.messages.extend(waiting)
-            waiting.clear()
-            turn[1]["content"] = answer
-
-        request, waiting = Request(self._language, [*self.messages, turn[0]], options), [*turn]
-        return Stream(request, self._lender.lend(self._model), record)
+        return _Turn(self._engine, self.messages, _message("user", text), options)
 
 
-def _message(role: str, content: str) -> dict[str, str]:
-    if not isinstance(content, str):
-        raise PomonaError(f"The {role} message must be text, not {type(content).__name__}.")
+class _Turn(Stream):
+    def __init__(self, engine: Any, history: list[dict[str, Any]], question: dict[str, Any], options: Options) -> None:
+        super().__init__(engine, [*history, question], options)
+        self.steps = _recorded(self.steps, self._native, history, question)
+
+
+def _recorded(
+    steps: Generator[Step, None, None], source: Any, history: list[dict[str, Any]], question: dict[str, Any]
+) -> Generator[Step, None, None]:
+    """Keep the history up with the steps. A turn that fails leaves it as it was."""
+    answer = _message("assistant", "")
+    try:
+        with closing(steps):
+            for number, step in enumerate(steps):
+                if number == 0:
+                    history += [question, answer]
+                answer["content"] += step.text
+                yield step
+    except (Exception, KeyboardInterrupt):
+        history[:] = [each for each in history if each is not question and each is not answer]
+        raise
+    finally:
+        answer.update(json.loads(source.result())["message"])
+
+
+def _message(role: str, content: Content) -> dict[str, Any]:
+    if not isinstance(content, str | list | tuple):
+        raise PomonaError(f"The {role} message must be text or a list of parts, not {type(content).__name__}.")
     return {"role": role, "content": content}

@@ -1,44 +1,45 @@
-"""Turn tokens into text as they come, up to a stop string."""
+"""Python's libraries for text, as the engine calls them: `tokenizers`, and Jinja for the chat template."""
 
+import functools
+import json
 import re
-from collections.abc import Sequence
+from datetime import datetime
 
-from tokenizers.decoders import DecodeStream
+import jinja2.sandbox
 
 from pomona.compile_specs.tokenizer import Tokenizer
+from pomona.errors import PomonaError
 
-_MAY_BE_TIDIED = re.compile(r" [ ']*(n'?|v|r)?\Z")
+
+class TextCodec:
+    """The `Tokenizer` of native/generation/text/tokenizer.h."""
+
+    def __init__(self, stored: Tokenizer) -> None:
+        self._backend, self._source = stored.backend, stored.chat_template or ""
+
+    def encode(self, text: str, adds_special_tokens: bool) -> list[int]:
+        return self._backend.encode(text, add_special_tokens=adds_special_tokens).ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self._backend.decode(ids, skip_special_tokens=False)
+
+    def render(self, variables: str) -> str:
+        try:
+            return self._template.render(json.loads(variables))
+        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
+            raise PomonaError(f"The model's chat template failed: {error}") from error
+
+    @functools.cached_property
+    def _template(self) -> jinja2.Template:
+        # The template comes with the model, so it gets a sandbox.
+        jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+        jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+        # transformers has a block of its own, which marks text for training and renders as it is.
+        return jinja.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", self._source))
 
 
-class Transcript:
-    """What `add` and `finish` return makes up `text`. It holds back whatever may still turn into a stop string."""
-
-    def __init__(self, tokenizer: Tokenizer | None, stops: Sequence[str]) -> None:
-        self.text, self.has_stopped = "", False
-        self._tokenizer, self._stops = tokenizer, stops
-        self._stream, self._held, self._raw = DecodeStream(skip_special_tokens=True), "", ""
-
-    def add(self, token: int) -> str:
-        if words := self._tokenizer:
-            self._raw += self._stream.step(words.backend, token) or ""
-            is_open = _MAY_BE_TIDIED.search(self._raw) if words.tidies_spaces else None
-            self._held = words.tidied(self._raw[: is_open.start()] if is_open else self._raw)[len(self.text) :]
-        return self._release(is_last=False)
-
-    def finish(self, tokens: list[int]) -> str:
-        """The rest, with a character that never became whole."""
-        if self.has_stopped or not (words := self._tokenizer):
-            return ""
-        if (whole := words.tidied(words.backend.decode(tokens))).startswith(self.text):
-            self._held = whole[len(self.text) :]
-        return self._release(is_last=True)
-
-    def _release(self, is_last: bool) -> str:
-        held = self._held
-        ends = [place for stop in self._stops if (place := held.find(stop)) >= 0]
-        self.has_stopped = bool(ends)
-        if self._stops and not ends and not is_last:
-            ends = [place for place in range(len(held)) if any(stop.startswith(held[place:]) for stop in self._stops)]
-        end = min(ends, default=len(held))
-        self.text, self._held = self.text + held[:end], held[end:]
-        return held[:end]
+def _refuse(message: str) -> None:
+    raise jinja2.TemplateError(message)

@@ -7,13 +7,11 @@ import os
 import re
 import signal
 import time
-from unittest import mock
 
 import torch
 
 import pomona
 from pomona.runtime_bridge.registry import native
-from pomona.tasks.decoder import Decoder
 from pomona.tools.shards.local import local_ranks
 
 
@@ -78,20 +76,12 @@ def lose_rank_1(path, how, whole):
 
 
 def generate(paths, prompts, like_metal=False, options=()):
-    """Each rank has its own file and prompt. Its clock says that drafts are free on rank 0, and dear elsewhere."""
-    model, read = load(paths, like_metal), Decoder.score
-
-    def score(*arguments):
-        now[0] += 10**12 * model.rank
-        return read(*arguments)
-
-    def clock():
-        now[0] += 1000
-        return now[0]
-
-    now = [0]
-    with mock.patch.object(Decoder, "score", score), mock.patch("time.perf_counter_ns", clock):
-        return pomona.generate(model, own(prompts), **dict(options))
+    """Each rank has its own file and prompt. All but rank 0 dawdle between tokens, so their clocks differ."""
+    model = load(paths, like_metal)
+    stream = pomona.stream(model, own(prompts), **dict(options))
+    for _ in stream.steps:
+        time.sleep(0.002 * model.rank)
+    return stream.result
 
 
 def work_of_a_token(path):

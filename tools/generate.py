@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from pomona.compile_specs import task, tokenizer
 from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import Model
 from pomona.tasks.chat import Chat
-from pomona.tasks.generation import Generation, Options, stream
-from pomona.tasks.language import Language, Prompt
+from pomona.tasks.engine import engine_of
+from pomona.tasks.generation import Generation, Options, Prompt, stream
 from pomona.tools.calling import signature_of
 from pomona.tools.reports import Report, counted
 
@@ -26,18 +27,18 @@ class Answer(Report, Generation):
 
 @dataclass(frozen=True)
 class Conversation(Report):
-    messages: list[dict[str, str]]
+    messages: list[dict[str, Any]]
     answers: list[Answer]
 
     def __rich__(self) -> str:
         return counted(len(self.answers), "answer")
 
 
-def _language(model: Model) -> Language:
+def _engine(model: Model) -> Any:
     if model.signature() is None and tokenizer.METHOD in model.methods and task.METHOD not in model.methods:
         length = int(signature_of(model).inputs[1].shape[0])  # type: ignore[arg-type]
-        return Language.of(model, task.Decoding(length, length))  # A Core ML file of 0.2 has only its sizes.
-    return Language.of(model)
+        return engine_of(model, length)  # A Core ML file of 0.2 has only its sizes.
+    return engine_of(model)
 
 
 def answer(
@@ -45,10 +46,10 @@ def answer(
 ) -> Answer:
     """Through the chat template if there is one and `chat` allows, and else as a plain continuation."""
     prompt: Prompt = text
-    language = _language(model)
-    if language.encoding and language.encoding.speech:
+    engine = _engine(model)
+    if engine.takes_audio:
         raise PomonaError(f"{model.path} takes audio, and no text. Use `pomona transcribe`.")
-    if language.require_tokenizer().chat_template and chat:
+    if engine.has_chat_template and chat:
         opening = [] if system is None else [{"role": "system", "content": system}]
         prompt = [*opening, {"role": "user", "content": text}]
     elif system is not None:
@@ -65,7 +66,7 @@ def converse(
     answered: Callable[[Answer], object],
 ) -> Conversation:
     """Each line that is not blank is a message."""
-    _language(model)
+    _engine(model)
     chat, answers = Chat(model, system), []
     for line in filter(str.strip, lines):
         answers.append(Answer(**vars(chat.stream(line, **options).finish(write))))

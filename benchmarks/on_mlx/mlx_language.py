@@ -21,7 +21,6 @@ from mlx_lm.models.cache import make_prompt_cache
 
 import pomona
 from pomona.frontends.hub import export_pretrained
-from pomona.tasks.generation import generate_tokens
 
 
 def ours(**options: Any) -> Path:
@@ -35,6 +34,12 @@ def peer(bits: int | None = None) -> tuple[Any, Any]:
         mlx.nn.quantize(model, group_size=32, bits=bits)
     mx.eval(model.parameters())
     return model, tokenizer
+
+
+def generate_tokens(model: pomona.Model, prompt: list[int], count: int) -> Iterator[int]:
+    """Greedy, with one forward pass for each."""
+    stream = pomona.stream(model, prompt, max_tokens=count, temperature=0, repetition_penalty=1, speculate=False)
+    return (step.token for step in stream.steps)
 
 
 def step(model: pomona.Model, ids: list[int], start: int) -> np.ndarray:

@@ -53,12 +53,17 @@ def read_tokenizer(name: str) -> Processor | None:
     if Path(name).is_dir() and not any(Path(name, file).is_file() for file in _TOKENIZER_FILES):
         return None
     with reported_as(f"The tokenizer of {name} cannot be loaded"):
-        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    for file in ("chat_template.json", "processor_config.json"):  # Where a multimodal model's processor keeps it.
+        tokenizer.chat_template = tokenizer.chat_template or (read_json(name, file) or {}).get("chat_template")
+    return tokenizer
 
 
-def portable(tokenizer: Processor | None, stop_ids: Sequence[int] = ()) -> Tokenizer | None:
+def portable(
+    tokenizer: Processor | None, stop_ids: Sequence[int] = (), markers: dict[str, str] | None = None
+) -> Tokenizer | None:
     """As the file holds it. One that is written in Python, as Marian's is, has no such form."""
-    return Tokenizer.of(tokenizer, [*stop_ids]) if hasattr(tokenizer, "backend_tokenizer") else None
+    return Tokenizer.of(tokenizer, [*stop_ids], markers) if hasattr(tokenizer, "backend_tokenizer") else None
 
 
 def read_image_processor(name: str, config: Config) -> Processor | None:

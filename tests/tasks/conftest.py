@@ -8,7 +8,7 @@ import transformers
 from harness import partitioner
 
 from pomona.frontends.hub import import_pretrained
-from pomona.tools.lowering import lower_to_file
+from pomona.tools.export import export
 
 from ..tools import tiny_models
 
@@ -37,7 +37,7 @@ class Exported:
 
 @pytest.fixture(scope="session")
 def exported(tmp_path_factory):
-    """A file for each kind of state, which takes at most 32 tokens in a call."""
+    """A file for each kind of state, as `export` writes it, which takes at most 32 tokens in a call."""
 
     @functools.cache
     def make(kind="full", backend="mlx"):
@@ -51,7 +51,7 @@ def exported(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("pomona.frontends.hub.traceable.DEFAULT_CONTEXT", 32)
             imported = import_pretrained(folder)
-        lower_to_file(imported.program, partitioner(backend), folder / "m.pte", imported.constant_methods)
+        export(imported, partitioner(backend), folder / "m.pte", check=False)
         return Exported(folder / "m.pte", model, tokenizer)
 
     return make

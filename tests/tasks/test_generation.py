@@ -1,5 +1,6 @@
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -23,11 +24,11 @@ def test_a_prompt_is_read_in_chunks_and_only_where_it_is_new(exported, kind):
     model = pomona.load(file.path)
 
     def reused(prompt, count=24):
-        done = pomona.generate(model, prompt, max_tokens=count)
+        done = pomona.generate(model, prompt, max_tokens=count, speculate=False)
         assert done.tokens == file.greedy(prompt, count) and done.prompt_tokens == len(prompt)
         return done.reused_tokens
 
-    first = pomona.generate(model, PROMPT, max_tokens=24)
+    first = pomona.generate(model, PROMPT, max_tokens=24, speculate=False)
     assert (first.reused_tokens, first.passes) == (0, 3 + (kind == "recurrent") + len(first.tokens) - 1)
     assert reused(PROMPT) == 69
     assert reused([*PROMPT, *first.tokens, 7], 2) == 70 + len(first.tokens) - 1
@@ -45,9 +46,17 @@ def test_two_chats_each_read_only_their_new_tokens(exported, kind, backend):
             history = chat.messages[:-1]
             done = chat.send(text, max_tokens=8)
             assert done.tokens == file.greedy(chat.messages[:-1], 8)
-            assert chat.messages[-1] == {"role": "assistant", "content": done.text}
+            assert chat.messages[-1] == done.message == {"role": "assistant", "content": done.text}
             assert not turn or done.reused_tokens >= len(file.tokenizer.apply_chat_template(history)["input_ids"])
         pomona.generate(model, [5, 6], max_tokens=2)
+
+
+def test_core_ai_prefills_in_calls_of_one_length_and_pads_the_last(exported):
+    file = exported("full", "coreai")
+    for length, passes in ((3, 3), (20, 2), (32, 1), (70, 4), (250, 7 + 2), (253, 7 + 2)):
+        prompt = (PROMPT * 4)[:length]
+        done = pomona.generate(pomona.load(file.path), prompt, max_tokens=3, speculate=False)
+        assert (done.tokens, done.passes) == (file.greedy(prompt, 3), passes + 2)
 
 
 def test_a_chat_keeps_what_was_said_when_a_turn_fails_or_is_cut_short(exported):
@@ -60,6 +69,23 @@ def test_a_chat_keeps_what_was_said_when_a_turn_fails_or_is_cut_short(exported):
     assert chat.send("dog", max_tokens=4).tokens == exported().greedy(chat.messages[:-1], 4)
 
 
+def test_a_stream_that_is_closed_gives_its_cache_to_the_next_answer(exported):
+    model = pomona.load(exported().path)
+    stream = pomona.stream(model, PROMPT)
+    next(stream.steps)
+    stream.close()
+    assert stream.result is None and pomona.generate(model, PROMPT, max_tokens=1).reused_tokens == len(PROMPT) - 1
+    with pytest.raises(PomonaError, match="closed before its end"):
+        stream.finish()
+
+
+def test_answers_on_several_threads_equal_those_on_one(exported):
+    model, prompts = pomona.load(exported().path), [PROMPT[start:] for start in range(0, 60, 10)]
+    with ThreadPoolExecutor(3) as pool:
+        answers = list(pool.map(lambda prompt: pomona.generate(model, prompt, max_tokens=16).tokens, prompts))
+    assert answers == [exported().greedy(prompt, 16) for prompt in prompts]
+
+
 def test_streams_that_overlap_give_the_text_of_generate(exported):
     model = pomona.load(exported().path)
     prompts, pieces = ("the fox", "a lazy dog"), ([], [])
@@ -70,6 +96,7 @@ def test_streams_that_overlap_give_the_text_of_generate(exported):
     for prompt, found, each in zip(prompts, pieces, streams, strict=True):
         tokens = exported().greedy(exported().tokenizer.encode(prompt), 20)
         assert "".join(found) == each.result.text == exported().tokenizer.decode(tokens, skip_special_tokens=True)
+        assert len(found) > 1 and each.result.text
 
 
 def test_its_state_is_apart_from_the_models_and_ends_with_the_model(exported):
@@ -95,7 +122,19 @@ def test_its_state_is_apart_from_the_models_and_ends_with_the_model(exported):
         ("a", {"max_tokens": 0}, "1 or more"),
         ("a", {"stop": ["b", ""]}, "not empty"),
         ("a", {"temperature": "hot"}, "must be a number"),
-        ("a", {"top_p": 0}, "top-p above 0"),
+        ("a", {"top_p": 0}, "top_p must be above 0"),
+        ("a", {"temperature": float("nan")}, "temperature must be 0 or more, not nan"),
+        ("a", {"repetition_penalty": 1e-50}, "repetition_penalty must be from"),
+        ("a", {"seed": -1}, "seed must be a whole number"),
+        ("a", {"logit_bias": {288: 1}}, "Token 288 is out of range"),
+        ("a", {"logit_bias": {"the": 1}}, "must be a token id"),
+        ("a", {"num_beams": 2, "top_k": 3}, "does not sample"),
+        ([2**70], {}, "token id .* is out of range"),
+        ([-1], {}, "token id -1 is out of range"),
+        ([{1: 2}], {}, "a role and a content"),
+        ([{"role": "user", "content": 3}], {}, "must be text or a list of parts"),
+        ([{"role": "user", "content": [{"type": "video"}]}], {}, "takes only text"),
+        ("\udc80", {}, "not UTF-8"),
         ("a", {"beams": 2}, "no option 'beams'"),
     ],
 )

@@ -3,18 +3,16 @@ import functools
 import numpy as np
 import pytest
 import torch
-from harness import assert_same, partitioner
+from harness import partitioner
 
 import pomona
 from pomona import PomonaError
 from pomona.frontends.hub import import_pretrained
-from pomona.tasks.language import task_of
-from pomona.tasks.seq2seq.log_mel import features_of
 from pomona.tools.export import export
 
 from ..tools import tiny_models
 from ..tools.conftest import cli  # noqa: F401
-from .seq2seq.test_audio import write
+from .test_audio import write
 
 LONG = {"truncation": False, "padding": "longest", "return_attention_mask": True}
 
@@ -33,18 +31,13 @@ def whisper(request, tmp_path_factory):
 
 
 def noise(count):
-    """It fades by 120 dB, so that the loudest window bounds the features of the others."""
-    return (np.random.default_rng(count).standard_normal(count) * np.logspace(-1, -7, count)).astype(np.float32)
+    """It fades by 90 dB, so that the loudest window bounds the features of the others."""
+    return (np.random.default_rng(count).standard_normal(count) * np.logspace(1, -3.5, count)).astype(np.float32)
 
 
-@pytest.mark.parametrize("count", [1, 32000, 32160, 100_003])
-def test_the_features_are_the_processors_at_any_length(whisper, count):
-    ours, _, features, _ = whisper
-    expected = features(noise(count), **(LONG if count > 32000 else {})).input_features
-    assert_same(features_of(ours, task_of(ours).encoding.speech, noise(count)), expected, 1e-3)
-
-
-@pytest.mark.parametrize(("count", "language"), [(20000, None), (32000, "German"), (150_000, None), (99_000, "en")])
+@pytest.mark.parametrize(
+    ("count", "language"), [(20000, None), (32000, "German"), (150_000, None), (99_000, "en"), (32160, "en")]
+)
 def test_the_text_and_its_times_are_transformers(whisper, count, language):
     ours, theirs, features, processor = whisper
     inputs, is_long = features(noise(count), **(LONG if count > 32000 else {})), count > 32000
@@ -67,6 +60,37 @@ def test_the_text_and_its_times_are_transformers(whisper, count, language):
         )
     detected = processor.decode(theirs.detect_language(inputs.input_features, num_segment_frames=200))[2:4]
     assert found.language == {None: detected, "German": "de", "en": "en"}[language]
+
+
+def test_silence_has_no_words_and_does_not_decide_the_language(whisper):
+    ours, silence = whisper[0], np.zeros(64000, np.float32)
+    assert pomona.transcribe(ours, silence) == pomona.generate(ours, silence[:9000]).text == ""
+    for count in (40000, 40001, 40002):
+        alone, later = (
+            pomona.transcribe(ours, np.concatenate([each, noise(count)])) for each in (silence[:0], silence)
+        )
+        assert later.language == alone.language and later.segments[0].start >= 4
+    with pytest.raises(PomonaError, match="no option 'lang'"):
+        pomona.transcribe(ours, silence, lang="de")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"language": "English", "task": "transcribe", "num_beams": 2},
+        pytest.param({"forced_decoder_ids": [[1, 28], [2, 30]], "return_timestamps": True}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_tuned_model_keeps_its_settings(tmp_path, settings):
+    theirs, processor = tiny_models.whisper(tmp_path)
+    for name, value in settings.items():
+        setattr(theirs.generation_config, name, value)
+    theirs.save_pretrained(tmp_path)
+    ours = pomona.load(export(import_pretrained(tmp_path), partitioner("mlx"), tmp_path / "m.pte", check=False).file)
+    for count in (32000, 31999):
+        ids = theirs.generate(processor(noise(count), sampling_rate=16000, return_tensors="pt").input_features)[0]
+        found = pomona.transcribe(ours, noise(count))
+        assert (found, found.language) == (processor.decode(ids, skip_special_tokens=True).strip(), "en")
 
 
 def test_generate_answers_one_window(whisper):

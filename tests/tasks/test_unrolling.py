@@ -1,7 +1,6 @@
 """On Core AI one call can make several tokens. They are the same tokens, and the file holds the same weights."""
 
 import functools
-from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from harness import partitioner
 
 import pomona
 from pomona.frontends.hub import import_pretrained
-from pomona.tasks.drafts import UNROLLING, Costs
 from pomona.tools.export import export
 
 from ..tools import tiny_models
@@ -29,29 +27,28 @@ def saved(tmp_path_factory):
     return make
 
 
-@pytest.fixture
-def only_unrolling_is_free(monkeypatch):
-    monkeypatch.setattr(Costs, "_relative", lambda self, length: 1 if length in (0, UNROLLING) else 100)
-
-
 @pytest.mark.parametrize(
     "family", ["llama", *(pytest.param(x, marks=pytest.mark.slow) for x in ("mistral", "qwen3_moe"))]
 )
-def test_a_call_makes_several_tokens_and_changes_none(saved, family, only_unrolling_is_free):
+def test_a_call_makes_several_tokens_and_changes_none(saved, family):
     folder, source = saved(family)
     report = export(import_pretrained(folder), partitioner("coreai"), path := folder / "model.pte", tokens_per_call=3)
     assert report.ok and report.check.checks[-1].call == "unrolled: token 3"
     model = pomona.load(path)
     greedy = source.generate(torch.tensor([PROMPT]), max_new_tokens=50, do_sample=False)[0, len(PROMPT) :].tolist()
-    with mock.patch.object(pomona.Model, "run", autospec=True, side_effect=pomona.Model.run) as run:
-        assert pomona.generate(model, PROMPT, max_tokens=50).tokens == greedy
-    assert [call.args[1] for call in run.call_args_list].count("unrolled") == 15  # After 3 tokens, and before 2.
+    stream = pomona.stream(model, PROMPT, max_tokens=50, num_draft_tokens=2)
+    first = [next(stream.steps) for _ in range(2)]
+    stream.close()
+    assert pomona.generate(model, PROMPT + greedy[:9], max_tokens=1).reused_tokens == len(PROMPT) + 3  # Of one call.
+    assert [step.token for step in first] == greedy[:2]
+    for options in ({}, {"num_draft_tokens": 2}):
+        assert pomona.generate(model, PROMPT, max_tokens=50, **options).tokens == greedy
 
     # An answer that ends inside a call can be carried on, and so can one that reaches the end of the context.
-    first = pomona.generate(model, PROMPT, max_tokens=20).tokens[:14]
-    assert pomona.generate(model, PROMPT + first, max_tokens=999).tokens[:36] == greedy[14:]
+    first = pomona.generate(model, PROMPT, max_tokens=20, num_draft_tokens=2).tokens[:14]
+    assert pomona.generate(model, PROMPT + first, max_tokens=999, num_draft_tokens=2).tokens[:36] == greedy[14:]
 
-    options = {"temperature": 0.3, "top_k": 4, "repetition_penalty": 1.1, "seed": 3}
+    options = {"temperature": 0.3, "top_k": 4, "repetition_penalty": 1.1, "seed": 3, "num_draft_tokens": 2}
     drawn, plain = (pomona.generate(model, PROMPT, speculate=each, **options) for each in (True, False))
     assert drawn.tokens == plain.tokens != greedy and drawn.passes > plain.passes
 
@@ -62,15 +59,6 @@ def test_the_turns_share_their_weights(saved, quantize, tmp_path):
     imported = import_pretrained(saved("llama", **WIDE)[0], quantize=quantize, calibration=quantize is None)
     one, several = (export(imported, partitioner("coreai"), tmp_path / "model.pte", tokens_per_call=n) for n in (1, 3))
     assert several.ok and several.size < 1.1 * one.size
-
-
-def test_unrolling_has_to_beat_a_plain_pass_and_a_draft():
-    costs = Costs()
-    assert costs.best_length([], [], unrolled=4) == 0
-    for length, seconds in [(0, 1), (UNROLLING, 2), (3, 1.2)] * 2:
-        costs.note(length, seconds)
-    assert [costs.best_length([], [3], unrolled) for unrolled in (1.9, 2.1)] == [0, UNROLLING]
-    assert [costs.best_length([chance] * 3, [3], 4) for chance in (0.5, 0.9)] == [UNROLLING, 3]
 
 
 @pytest.mark.parametrize(

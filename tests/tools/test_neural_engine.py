@@ -8,7 +8,6 @@ import torch
 from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 
 import pomona
-from pomona.tasks.generation import generate_tokens
 
 from . import tiny_models
 
@@ -22,7 +21,7 @@ def test_export_picks_the_sizes_and_a_prompt_of_any_length_is_cut_to_them(cli):
     for length in (1, 7, 9, 75):
         prompt = torch.randint(2, 288, (1, length))
         expected = model.generate(prompt, max_new_tokens=3, do_sample=False, eos_token_id=None)[0, length:]
-        assert list(generate_tokens(loaded, prompt[0].tolist(), 3)) == expected.tolist()
+        assert pomona.generate(loaded, prompt[0], max_tokens=3).tokens == expected.tolist()
 
     # The runner hands Python each token as a string, which part of a character cannot be.
     texts = ("the quick brown fox jumps"[:end] for end in range(9, 25))

@@ -11,7 +11,7 @@ import transformers
 from pomona.frontends.hub.pretrained import TASKS
 
 from ..frontends.hub.encoders import test_encoders, test_sentences
-from ..tasks.seq2seq.test_audio import write
+from ..tasks.test_audio import write
 from . import tiny_models
 
 PAGE = (Path(__file__).parents[2] / "docs/tasks.md").read_text()

@@ -23,7 +23,6 @@ from pomona.frontends.failures import summary
 from pomona.frontends.progress import Progress, silent
 from pomona.runtime_bridge.method import bind
 from pomona.runtime_bridge.model import Model
-from pomona.tasks.decoder import call_sizes, pieces
 from pomona.tools import arrays
 from pomona.tools.bench import footprint
 from pomona.tools.calling import call_flat, open_file, signature_of
@@ -124,7 +123,8 @@ def bench_file(path: Path, options: Options, sidecar_dir: Path | None = None) ->
     signature = signature_of(model)
     if (decoding := Decoding.implied_by(signature)) and model.listed_sizes:
         most = min(options.prefill_tokens, decoding.context - _DECODE_STEPS)
-        options = replace(options, prefill_tokens=len(next(pieces(0, max(most, 1), call_sizes(model, decoding)))))
+        lengths = model.listed_sizes[signature.symbols[0].name]
+        options = replace(options, prefill_tokens=max((x for x in lengths if x <= most), default=min(lengths)))
     workload = _workload(signature, probes.made_up_for(signature, model.listed_sizes), options)
     contender = _Contender(path.name, functools.partial(call_flat, model), {})
     _once(contender.run, workload)

@@ -232,6 +232,33 @@ def _chat(
     return None
 
 
+@command(app, "embed")
+def _embed(
+    terminal: "Terminal",
+    file: PteFile,
+    texts: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", help="The texts to embed.")] = None,
+    lines: Annotated[Path | None, option("A file with a text on each line.", "--file", metavar="FILE")] = None,
+    output: Annotated[Path | None, option("Write a .npy, and print no numbers.", "--output", "-o")] = None,
+    prompt_name: Annotated[str | None, option("One of the model's prompts, such as query.")] = None,
+    prompt: Annotated[str | None, option("Another text to put before each one.")] = None,
+    sidecar_dir: SidecarDir = None,
+) -> "Report | None":
+    """Embed texts with an exported sentence-transformers model. With none, each line of standard input is one."""
+    from pomona.tools.calling import open_file
+    from pomona.tools.embed import embed_texts, lines_of
+
+    require_writable(output, file, *([lines] if lines else []))
+    texts = [*(texts or []), *(lines_of(lines) if lines else [])]
+    if not texts and not lines:
+        texts = [*filter(str.strip, standard_input_lines(terminal.prompt))]
+    report = embed_texts(open_file(file, sidecar_dir), texts, output, prompt_name=prompt_name, prompt=prompt)
+    if terminal.as_json or output:
+        return report
+    for row in report.embeddings or []:
+        terminal.stream(" ".join(f"{each:.8g}" for each in row) + "\n")
+    return None
+
+
 @command(app, "transcribe")
 def _transcribe(
     terminal: "Terminal",

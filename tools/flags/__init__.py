@@ -29,15 +29,20 @@ Tolerance = Annotated[float | None, option("The error to allow. By default it fo
 
 @dataclass(frozen=True)
 class SamplingFlags:
-    max_tokens: Annotated[int | None, option("The most new tokens of an answer. 256 by default.", min=1)] = None
+    max_tokens: Annotated[
+        int | None, option("The most new tokens of an answer. By default the model's own limit, or 256.", min=1)
+    ] = None
     stop: Annotated[list[str] | None, option("End the answer before this text. Repeatable.", metavar="TEXT")] = None
     temperature: Annotated[float | None, _sampling("0 always takes the likeliest token.", min=0)] = None
     top_k: Annotated[int | None, _sampling("Draw from this many tokens. 0 is all.", min=0)] = None
     top_p: Annotated[float | None, _sampling("Draw from the likeliest tokens that have this much probability.")] = None
+    min_p: Annotated[float | None, _sampling("Drop tokens below this share of the likeliest's probability.")] = None
     repetition_penalty: Annotated[float | None, _sampling("Above 1, tokens that have occurred get less likely.")] = None
     seed: Annotated[int | None, _sampling("Makes the draws repeatable.", min=0)] = None
-    speculate: Annotated[bool, option("Guess tokens ahead where that saves time. The text stays the same.")] = True
-    draft: Annotated[Path | None, option("A smaller model that makes the guesses.", metavar="FILE")] = None
+    num_beams: Annotated[int | None, _sampling("The width of a beam search. 1 turns it off.", min=1)] = None
+    speculate: Annotated[bool, option("Use speculative decoding where it saves time. The text stays the same.")] = True
+    num_draft_tokens: Annotated[int | None, option("A fixed draft length. By default it adapts.", min=0)] = None
+    draft: Annotated[Path | None, option("A smaller model that drafts the tokens.", metavar="FILE")] = None
 
     def options(self) -> "Options":
         from pomona.tools.calling import open_file

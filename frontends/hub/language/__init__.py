@@ -12,10 +12,11 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 from transformers.pytorch_utils import Conv1D
 
 from pomona.compile_specs.task import Decoding
-from pomona.compile_specs.tokenizer import Tokenizer
 from pomona.errors import PomonaError
 from pomona.frontends.hub import rotary
-from pomona.frontends.hub.checkpoint import Pretrained, Processor, read_tokenizer
+from pomona.frontends.hub.checkpoint import Pretrained, portable, read_tokenizer
+from pomona.frontends.hub.generation.settings import Settings
+from pomona.frontends.hub.generation.templates import response_markers
 from pomona.frontends.hub.language.cached import CachedLanguageModel, Habits
 from pomona.frontends.hub.language.interfaces import NeedsOwnAttentionError
 from pomona.frontends.hub.language.state import ROLLBACK, State
@@ -27,12 +28,11 @@ _TOKENS_FOR_EXPERTS = 16  # The backends read experts where they lie, but PyTorc
 _CONTEXTS = (DEFAULT_CONTEXT, 2048, 4096, 8192, 16384, 32768)
 # A cache takes all its memory with the first token. So by default it gets a share of the weights', within these ends.
 _CACHE_SHARE, _LEAST_CACHE, _MOST_CACHE = 0.2, 2**25, 2**29
-_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # transformers' own, for a model that samples.
 
 
 def prepare(name: str, model: Pretrained, limits: Limits) -> Traceable:
     limits.require_use(name, text=True)
-    model = _text_half(model)
+    settings, model = Settings(name, model), _text_half(model)
     limit = max(getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", 0) or 0, 0) or None
     chunk = limits.context(limit)
     habits, state = _habits(model, chunk)
@@ -53,17 +53,10 @@ def prepare(name: str, model: Pretrained, limits: Limits) -> Traceable:
     _use_linears(model)
     model.set_experts_implementation("batched_mm")
     module = CachedLanguageModel(model, context, habits, rotary.rotate_both_ways(model)).eval()
-    state, stop_ids = module.state, stop_ids_of(model, theirs)
-    decoding = Decoding(
-        context,
-        chunk,
-        ring=state.ring,
-        rollback=ROLLBACK if state.ring else 0,
-        is_recurrent=state.is_recurrent,
-        stop_ids=stop_ids,
-        sampling=sampling_of(model),
-    )
-    example, tokenizer = (ids[:, :count].clone(), torch.arange(count)), theirs and Tokenizer.of(theirs, stop_ids)
+    ring, is_recurrent = module.state.ring, module.state.is_recurrent
+    sizes = Decoding(context, chunk, ring=ring, rollback=ROLLBACK if ring else 0, is_recurrent=is_recurrent)
+    decoding, example = settings.decoding(sizes, theirs), (ids[:, :count].clone(), torch.arange(count))
+    tokenizer = theirs and portable(theirs, decoding.stop_ids, response_markers(theirs))
     return Traceable(module, example, ({1: length}, {0: length}), trials, tokenizer, decoding=decoding)
 
 
@@ -141,15 +134,3 @@ def _use_linears(model: nn.Module) -> None:
             new = nn.Linear(old.nx, old.nf, device="meta")
             new.weight, new.bias = nn.Parameter(old.weight.T.contiguous()), old.bias
             model.set_submodule(name, new)
-
-
-def stop_ids_of(model: Pretrained, tokenizer: Processor | None) -> list[int]:
-    stop = model.generation_config.eos_token_id
-    stop = tokenizer.eos_token_id if stop is None and tokenizer else stop
-    return [stop] if isinstance(stop, int) else list(stop or ())
-
-
-def sampling_of(model: Pretrained) -> dict[str, float]:
-    own = model.generation_config
-    defaults = {"repetition_penalty": 1.0, **(_SAMPLING if own.do_sample else {})}
-    return {name: default if getattr(own, name) is None else getattr(own, name) for name, default in defaults.items()}

@@ -1,4 +1,4 @@
-"""An encoder-decoder model: its methods, its rules for an answer, and the calls that they are checked on."""
+"""An encoder-decoder model: its methods, and the calls that they are checked on."""
 
 import itertools
 from dataclasses import replace
@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.export import Dim
 
-from pomona.compile_specs.task import ENCODE, LOG_MEL, Decoding, Encoding, Rules
+from pomona.compile_specs.task import ENCODE, LOG_MEL, Decoding, Encoding
 from pomona.errors import PomonaError
 from pomona.frontends.hub import rotary
 from pomona.frontends.hub.checkpoint import Pretrained, Processor, portable, read_feature_extractor, read_tokenizer
 from pomona.frontends.hub.encoders import audio, text
 from pomona.frontends.hub.encoders.feed import Inputs, settings_of
-from pomona.frontends.hub.language import sampling_of, stop_ids_of
+from pomona.frontends.hub.generation.settings import Settings
 from pomona.frontends.hub.language.state import State
 from pomona.frontends.hub.seq2seq import whisper
 from pomona.frontends.hub.seq2seq.halves import Decoder, Half, SpeechEncoder, TextEncoder
@@ -25,7 +25,7 @@ _EXAMPLE_TOKENS, _SOURCE_TOKENS = 8, 24
 
 def prepare_text(name: str, model: Pretrained, limits: Limits) -> Traceable:
     limits.require_use(name, text=True)
-    tokenizer, limit = read_tokenizer(name), text.most_tokens(model)
+    settings, tokenizer, limit = Settings(name, model), read_tokenizer(name), text.most_tokens(model)
     context = limits.context(limit)
     if not (limit or limits.max_context) and tokenizer:  # T5 has no limit, but was trained on so many.
         context = min(tokenizer.model_max_length, DEFAULT_CONTEXT)
@@ -36,14 +36,15 @@ def prepare_text(name: str, model: Pretrained, limits: Limits) -> Traceable:
     long = long[:, : max(context * 3 // 4, 2)]  # So that the decoder has some of the state to pass over.
     dims, trial = {1: Dim("source", min=1, max=context)}, Trial("a long source", (long, torch.ones_like(long)), None)
     earlier = {ENCODE: Traceable(encoder, (short, torch.ones_like(short)), (dims, dims), [trial])}
-    return _decoder(model, tokenizer, earlier, {text.INPUT: long}, _encoding(name, model, context))
+    return _decoder(model, settings, tokenizer, earlier, {text.INPUT: long}, Encoding(context, settings.start_id()))
 
 
 def prepare_speech(name: str, model: Pretrained, limits: Limits) -> Traceable:
     limits.require_use(name, text=True)
     if (extractor := read_feature_extractor(name)) is None:
         raise PomonaError(f"{name} has no preprocessor_config.json, which says how its features are made.")
-    speech, extractor.dither = whisper.speech_of(name, model, extractor), 0.0
+    settings = Settings(name, model)
+    speech, extractor.dither = settings.speech(extractor), 0.0
     sound = audio.tones(speech.window / speech.sampling_rate, speech.sampling_rate)
     sound[len(sound) // 2 :] = 0
     features = extractor(sound, sampling_rate=speech.sampling_rate, return_tensors="pt").input_features.to(model.dtype)
@@ -56,13 +57,18 @@ def prepare_speech(name: str, model: Pretrained, limits: Limits) -> Traceable:
         method: Traceable(module.eval(), (given,), ({},), [Trial("a tone", (given,), expected)])
         for method, (module, given, expected) in stages.items()
     }
-    encoding = replace(_encoding(name, model, features.shape[-1]), speech=speech)
-    decoder = _decoder(model, read_tokenizer(name), earlier, {"input_features": features}, encoding)
+    encoding = Encoding(features.shape[-1], settings.start_id(), speech)
+    decoder = _decoder(model, settings, read_tokenizer(name), earlier, {"input_features": features}, encoding)
     return replace(decoder, preprocessing=settings_of(extractor))
 
 
 def _decoder(
-    model: Pretrained, tokenizer: Processor | None, earlier: dict[str, Traceable], source: Inputs, encoding: Encoding
+    model: Pretrained,
+    settings: Settings,
+    tokenizer: Processor | None,
+    earlier: dict[str, Traceable],
+    source: Inputs,
+    encoding: Encoding,
 ) -> Traceable:
     """`source` is that of the encoder's trial. Its result is the state, so the decoder's trials check both."""
     encoder = earlier[ENCODE].module
@@ -84,9 +90,8 @@ def _decoder(
     decoder(*example)
     encoder.state.reset()
     encoder.source.reset()
-    length, stop_ids = Dim("tokens", min=1, max=context), stop_ids_of(model, tokenizer)
-    decoding = Decoding(context, context, stop_ids=stop_ids, sampling=sampling_of(model))
-    words = portable(tokenizer, stop_ids)
+    length, decoding = Dim("tokens", min=1, max=context), settings.decoding(Decoding(context, context), tokenizer)
+    words = portable(tokenizer, decoding.stop_ids)
     return Traceable(
         decoder,
         example,
@@ -102,23 +107,3 @@ def _decoder(
 def _answer(model: Pretrained, tokenizer: Processor | None, start: int, length: int) -> Tensor:
     words = tokenizer(SAMPLE, add_special_tokens=False).input_ids if tokenizer else random_ids(model, length).tolist()
     return torch.tensor([[start, *words][:length]])
-
-
-def _encoding(name: str, model: Pretrained, length: int) -> Encoding:
-    own = model.generation_config
-    start = own.bos_token_id if own.decoder_start_token_id is None else own.decoder_start_token_id
-    if not isinstance(start, int):
-        raise PomonaError(f"{name} does not say which token starts an answer. Set decoder_start_token_id.")
-    last = own.forced_eos_token_id
-    # Marian bans its padding as a word of one token.
-    words = [each[0] for each in own.bad_words_ids or () if len(each) == 1 and each[0] not in stop_ids_of(model, None)]
-    known = len(model.get_output_embeddings().weight)
-    rules = Rules(
-        own.forced_bos_token_id,
-        min(last) if isinstance(last, list) else last,
-        [each for each in [*(own.suppress_tokens or ()), *words] if each < known],
-        [each for each in own.begin_suppress_tokens or () if each < known],
-        own.min_new_tokens + 1 if own.min_new_tokens else own.min_length or 0,
-        own.no_repeat_ngram_size or 0,
-    )
-    return Encoding(length, start, rules)

@@ -5,25 +5,13 @@
 #include <algorithm>
 #include <cstring>
 
+#include "c/handles.h"
 #include "core/kernels.h"
-#include "core/model.h"
 #include "coreai/backend.h"
 #include "coreai/driver.h"
 
-struct PomonaModel {
-  std::unique_ptr<pomona::Model> model;
-};
-
 namespace pomona {
 namespace {
-
-template <typename Work>
-char* reporting(Work work, const std::string& prefix = "") try {
-  work();
-  return nullptr;
-} catch (const std::exception& error) {
-  return strdup((prefix + error.what()).c_str());
-}
 
 Value from_c(const PomonaValue& value) {
   // clang-format off

@@ -6,6 +6,7 @@
 
 #include "core/process.h"
 #include "mlx_backend/delegate.h"
+#include "mlx_backend/tokens/pass.h"
 
 namespace pomona::mlx {
 namespace {
@@ -109,7 +110,10 @@ std::vector<int64_t> gather_from_ranks(const std::vector<int64_t>& values) {
 }
 
 et::Error register_backend() {
-  static const et::Error result = et::register_backend({kBackendName, new Backend});
+  static const et::Error result = [] {
+    generation::device = &generation_device();
+    return et::register_backend({kBackendName, new Backend});
+  }();
   return result;
 }
 

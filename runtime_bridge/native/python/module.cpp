@@ -18,8 +18,8 @@
 #include "coreai/backend.h"
 #include "mlx_backend/backend.h"
 #include "python/coreai_driver.h"
+#include "python/generation.h"
 #include "python/interruption.h"
-#include "python/passes.h"
 #include "python/recording.h"
 #include "python/storage.h"
 #include "python/values.h"
@@ -97,13 +97,6 @@ std::unique_ptr<Model> fork_model(const Model& model) {
   return model.fork();
 }
 
-nb::object with_lock(const Model& model, nb::callable work, nb::args arguments) {
-  nb::gil_scoped_release unlocked;
-  auto held = model.lock();
-  nb::gil_scoped_acquire gil;
-  return work(*arguments);
-}
-
 void translate(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
@@ -126,7 +119,6 @@ NB_MODULE(_native, module) {
   using Path = std::filesystem::path;
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   module.def("join_group", join_group, Unlocked());
-  module.def("gather_from_ranks", mlx::gather_from_ranks, Unlocked());
   nb::class_<Model>(module, "Model")
       .def(nb::init<const Path&, const Path&, const std::string&>(), Unlocked())
       .def_prop_ro("methods", &Model::methods)
@@ -134,13 +126,12 @@ NB_MODULE(_native, module) {
       .def_prop_ro("placements", [](const Model& self) { return self.session().coreai.placements; })
       .def_prop_ro("listed_sizes", [](const Model& self) { return self.session().coreai.listed_sizes; })
       .def_prop_ro("place", place)
-      .def("with_lock", with_lock)
       .def("signature", signature)
       .def("input_count", &Model::input_count)
       .def("run", run)
       .def("reset", reset, Unlocked())
       .def("fork", fork_model, Unlocked());
-  bind_passes(module);
+  bind_generation(module.def_submodule("generation"));
 }
 
 }  // namespace pomona::python

@@ -10,10 +10,10 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 import pomona
+from pomona.compile_specs.task import Task
 from pomona.frontends.hub import import_pretrained
 from pomona.frontends.quantization.loss import SAMPLE
-from pomona.tasks.language import task_of
-from pomona.tasks.seq2seq.audio import read_audio
+from pomona.tasks.audio import read_audio
 from pomona.tools.export import export
 
 pytestmark = [pytest.mark.slow, on_both]
@@ -88,7 +88,9 @@ def test_speech_by_ctc(exported, tmp_path):
     inputs = processor(audio=read_audio(spoken(tmp_path, SENTENCE), 16000), sampling_rate=16000, return_tensors="pt")
     logits, theirs = model(**inputs), transformers.AutoModelForCTC.from_pretrained(name)(**inputs)
     assert_near(logits, theirs)
-    assert torch.equal(logits.argmax(-1), theirs.logits.argmax(-1)) and task_of(model).labels[4:6] == ["|", "E"]
+    assert torch.equal(logits.argmax(-1), theirs.logits.argmax(-1)) and Task.from_bytes(
+        model.run("task").numpy().tobytes()
+    ).labels[4:6] == ["|", "E"]
 
 
 def test_translation(exported):

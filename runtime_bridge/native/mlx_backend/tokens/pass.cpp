@@ -14,7 +14,25 @@ namespace {
 
 thread_local Pass* queueing = nullptr;
 
+class Device final : public generation::Device {
+ public:
+  bool can_queue(const Model& model, const std::string& method) const override { return Pass::serves(model, method); }
+
+  std::unique_ptr<generation::QueuedPass> queue(Model& model, const std::string& method, std::vector<Value> inputs,
+                                                const generation::QueuedPass* earlier,
+                                                const generation::Draw& draw) const override {
+    return std::make_unique<Pass>(model, method, std::move(inputs), static_cast<const Pass*>(earlier), draw);
+  }
+
+  std::vector<int64_t> gather(const std::vector<int64_t>& values) const override { return gather_from_ranks(values); }
+};
+
 }  // namespace
+
+const generation::Device& generation_device() {
+  static const Device device;
+  return device;
+}
 
 bool Pass::serves(const Model& model, const std::string& method) {
   const Signature* signature = model.signature(method);
@@ -23,11 +41,12 @@ bool Pass::serves(const Model& model, const std::string& method) {
 }
 
 Pass::Pass(Model& model, const std::string& method, std::vector<Value> inputs, const Pass* earlier,
-           const std::vector<int64_t>& seen, Sampling sampling)
+           const generation::Draw& draw)
     : first_input_(model.signature(method)->inputs.at(0).name),
       earlier_(earlier ? earlier->chosen_ : std::nullopt),
-      seen_(seen.begin(), {int(seen.size())}, mx::int64),
-      sampling_(sampling) {
+      seen_(draw.seen.begin(), {draw.sampling.repetition_penalty == 1 ? 0 : int(draw.seen.size())}, mx::int64),
+      sampling_(draw.sampling),
+      uniform_(draw.uniform) {
   std::unique_ptr<Pass, void (*)(Pass*)> scope(queueing = this, [](Pass*) { queueing = nullptr; });
   model.run(method, std::move(inputs));
   if (earlier_) fail("The method ", method, " does not read its input '", first_input_, "'.");
@@ -57,7 +76,8 @@ void Pass::queue(Frame& frame, const mx::array& logits, Arrays state) {
   mx::Stream s = device_stream();
   mx::array row = mx::reshape(logits, {logits.shape(-1)}, s);
   mx::array seen = frame.chosen ? mx::concatenate({seen_, mx::flatten(frame.chosen->token, s)}, s) : seen_;
-  chosen_ = Chosen{mx::reshape(mx::astype(choose(s, row, seen, sampling_), mx::int64, s), {1, 1}, s), row.shape(0)};
+  chosen_ =
+      Chosen{mx::reshape(mx::astype(sample(s, row, seen, sampling_, uniform_), mx::int64, s), {1, 1}, s), row.shape(0)};
   if (collectives_ = frame.collectives; collectives_.last()) {  // Every rank goes on with the choice of rank 0.
     chosen_->token = mx::take(collectives_.all_gather(chosen_->token), 0, 0, s);
   }

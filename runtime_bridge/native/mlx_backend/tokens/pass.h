@@ -1,25 +1,23 @@
 // One pass of a language model whose logits stay on the device, so that the next can be queued before it has ended.
 #pragma once
 
-#include "core/model.h"
+#include "generation/decoding/device.h"
 #include "mlx_backend/frame.h"
 #include "mlx_backend/tokens/sampling.h"
 
 namespace pomona::mlx {
 
 // Only `token` tells whether the pass failed, and its state has been written by then. So reset a model whose pass does.
-class Pass {
+class Pass final : public generation::QueuedPass {
  public:
   // Whether the method is one MLX delegate and nothing else, on a device that works beside the host.
   static bool serves(const Model& model, const std::string& method);
 
-  // Returns once the work is queued. The token of an `earlier` pass takes the place of the first input, and joins
-  // `seen`.
+  // Returns once the work is queued.
   Pass(Model& model, const std::string& method, std::vector<Value> inputs, const Pass* earlier,
-       const std::vector<int64_t>& seen, Sampling sampling);
+       const generation::Draw& draw);
 
-  // Waits for it. -1 if the logits are not finite.
-  int64_t token();
+  int64_t token() override;
 
   // The rest is for the delegate. This gives it the pass that the thread is queueing, if any, once.
   static Pass* take();
@@ -39,9 +37,13 @@ class Pass {
   std::optional<Chosen> earlier_, chosen_;
   mx::array seen_;
   Sampling sampling_;
+  float uniform_;
   std::optional<mx::array> largest_;
   std::vector<Fault> faults_;
   group::Sequence collectives_;
 };
+
+// What the generation engine pipelines with.
+const generation::Device& generation_device();
 
 }  // namespace pomona::mlx

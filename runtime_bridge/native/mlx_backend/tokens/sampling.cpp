@@ -10,8 +10,6 @@ namespace {
 using A = mx::array;
 using S = mx::Stream;
 
-constexpr float kLeastTemperature = 1e-6f, kLeastScore = -30;
-
 A penalized(S s, const A& logits, const A& seen, float penalty) {
   A old = mx::take(logits, seen, s), factor(penalty);
   A lowered = mx::where(mx::greater(old, A(0.f), s), mx::divide(old, factor, s), mx::multiply(old, factor, s), s);
@@ -27,22 +25,23 @@ A least_of_share(S s, const A& weights, float share) {
 
 }  // namespace
 
-A choose(S s, A logits, const A& seen, const Sampling& how) {
+A sample(S s, A logits, const A& seen, const Sampling& how, float uniform) {
   if (how.repetition_penalty != 1) {
     logits = penalized(s, mx::astype(logits, mx::float32, s), seen, how.repetition_penalty);
   }
-  if (how.temperature < kLeastTemperature) return mx::argmax(logits, s);
+  if (how.is_greedy()) return mx::argmax(logits, s);
   logits = mx::astype(logits, mx::float32, s);
-  A scores = mx::divide(mx::subtract(logits, mx::max(logits, s), s), A(how.temperature), s), least(kLeastScore),
-    zero(0.f);
+  A scores = mx::divide(mx::subtract(logits, mx::max(logits, s), s), A(how.temperature), s),
+    least(Sampling::kLeastScore), zero(0.f);
   if (0 < how.top_k && how.top_k < scores.shape(0)) {
     least = mx::maximum(least, mx::min(mx::topk(scores, how.top_k, s), s), s);
   }
   A weights = mx::where(mx::greater_equal(scores, least, s), mx::exp(scores, s), zero, s);
   if (how.top_p < 1) weights = mx::where(mx::less(weights, least_of_share(s, weights, how.top_p), s), zero, weights, s);
+  if (how.min_p > 0) weights = mx::where(mx::less(weights, A(how.min_p), s), zero, weights, s);
   // A parallel sum may round up where it adds nothing, and that must not give a dropped token a chance.
   A totals = mx::where(mx::greater(weights, zero, s), cumsum(s, weights, 0), A(-1.f), s);
-  return mx::argmax(mx::greater_equal(totals, mx::multiply(mx::max(totals, s), A(how.draw), s), s), s);
+  return mx::argmax(mx::greater_equal(totals, mx::multiply(mx::max(totals, s), A(uniform), s), s), s);
 }
 
 }  // namespace pomona::mlx

@@ -1,0 +1,123 @@
+#include "c/generation.h"
+
+#include <cstring>
+
+#include "c/handles.h"
+#include "generation/json.h"
+
+using namespace pomona;
+using namespace pomona::generation;
+
+struct PomonaEngine {
+  Engine engine;
+};
+
+struct PomonaStream {
+  std::variant<std::unique_ptr<Stream>, std::unique_ptr<Transcriber>> source;
+};
+
+namespace {
+
+template <typename T>
+using Allocated = std::unique_ptr<T, decltype(&std::free)>;
+
+class HostTokenizer final : public Tokenizer {
+ public:
+  explicit HostTokenizer(const PomonaTokenizer& table) : table_(table) {}
+  ~HostTokenizer() override { table_.release(table_.context); }
+
+  Tokens encode(const std::string& text, bool adds_special_tokens) const override {
+    return call<Tokens>(table_.encode, text.data(), text.size(), adds_special_tokens);
+  }
+  std::string decode(TokenSpan tokens) const override {
+    return call<std::string>(table_.decode, tokens.data(), tokens.size());
+  }
+  std::string render(const std::string& variables) const override {
+    return call<std::string>(table_.render, variables.c_str());
+  }
+
+ private:
+  template <typename Result, typename Function, typename... Arguments>
+  Result call(Function function, Arguments... arguments) const {
+    typename Result::value_type* items = nullptr;
+    size_t count = 0;
+    Allocated<char> error(function(table_.context, arguments..., &items, &count), std::free);
+    Allocated<void> owner(items, std::free);
+    if (error) fail(error.get());
+    return Result(items, items + count);
+  }
+
+  PomonaTokenizer table_;
+};
+
+char* copy_of(const std::optional<std::string>& json) { return json ? strdup(json->c_str()) : nullptr; }
+
+}  // namespace
+
+char* pomona_stored_tokenizer(const PomonaModel* self, char** json) {
+  return reporting([&] { *json = copy_of(StoredTokenizer::json_of(*self->model)); });
+}
+
+char* pomona_engine_create(PomonaModel* self, const char* name, const PomonaTokenizer* table, PomonaEngine** created) {
+  return reporting([&] {
+    *created = new PomonaEngine{Engine(*self->model, name, table ? std::make_shared<HostTokenizer>(*table) : nullptr)};
+  });
+}
+
+char* pomona_engine_fork(const PomonaEngine* self, PomonaEngine** forked) {
+  return reporting([&] { *forked = new PomonaEngine{self->engine.fork()}; });
+}
+
+void pomona_engine_free(PomonaEngine* self) { delete self; }
+
+char* pomona_engine_describe(const PomonaEngine* self, char** description) {
+  return reporting([&] { *description = copy_of(json::write(self->engine)); });
+}
+
+char* pomona_generate(PomonaEngine* self, const char* prompt, const float* samples, size_t count, const char* options,
+                      PomonaEngine* draft, PomonaStream** opened) {
+  return reporting([&] {
+    Options read = json::read_options(options);
+    read.draft = draft ? &draft->engine : nullptr;
+    Prompt given = prompt ? json::read_prompt(prompt) : Samples(samples, samples + count);
+    *opened = new PomonaStream{std::make_unique<Stream>(self->engine, std::move(given), std::move(read))};
+  });
+}
+
+char* pomona_transcribe(PomonaEngine* self, const float* samples, size_t count, const char* options,
+                        PomonaStream** opened) {
+  return reporting([&] {
+    auto language = json::read_language(options);
+    *opened =
+        new PomonaStream{std::make_unique<Transcriber>(self->engine, Samples(samples, samples + count), language)};
+  });
+}
+
+char* pomona_stream_next(PomonaStream* self, char** step) {
+  auto next = [](auto& source) {
+    auto made = source->next();
+    return made ? copy_of(json::write(*made)) : nullptr;
+  };
+  return reporting([&] { *step = std::visit(next, self->source); });
+}
+
+char* pomona_stream_result(const PomonaStream* self, char** result) {
+  auto write = [](const auto& source) { return copy_of(json::write(source->result())); };
+  return reporting([&] { *result = std::visit(write, self->source); });
+}
+
+void pomona_stream_cancel(PomonaStream* self) {
+  std::visit([](auto& source) { source->cancel(); }, self->source);
+}
+
+void pomona_stream_free(PomonaStream* self) { delete self; }
+
+char* pomona_embed(PomonaEngine* self, const char* texts, const char* options, float** embeddings, size_t* width) {
+  return reporting([&] {
+    const Embeddings found = embed(self->engine, json::read_texts(texts), json::read_embedding_options(options));
+    *width = found.width;
+    *embeddings = static_cast<float*>(std::malloc(std::max<size_t>(found.values.size(), 1) * sizeof(float)));
+    if (!*embeddings) throw std::bad_alloc();
+    std::ranges::copy(found.values, *embeddings);
+  });
+}

@@ -1,0 +1,47 @@
+// Samples the next token from logits that the host has. mlx_backend/tokens/sampling.h does the same on the GPU.
+#pragma once
+
+#include <optional>
+
+#include "generation/tokens.h"
+
+namespace pomona::generation {
+
+struct Sampling {
+  static constexpr float kLeastTemperature = 1e-6f;
+  // A token this far below the likeliest is never drawn in practice, and its weight would be a slow subnormal number.
+  static constexpr float kLeastScore = -30;
+
+  float temperature = 0;
+  int64_t top_k = 0;  // 0 keeps all.
+  float top_p = 1, min_p = 0;
+  float repetition_penalty = 1;  // On the host it is a logit rule.
+
+  bool is_greedy() const { return temperature < kLeastTemperature; }
+};
+
+// A token of an answer. The log-probabilities are there only if they were asked for.
+struct Sampled {
+  Token token;
+  float logprob = 0;
+  std::vector<std::pair<Token, float>> top_logprobs = {};
+};
+
+[[noreturn]] void fail_not_finite();
+// Of the model's own logits, in which -inf is allowed.
+void require_finite(std::span<const float> logits);
+
+Token argmax(std::span<const float> logits);
+float log_sum_exp(std::span<const float> logits);
+// The `count` largest, in falling order, without those that are -inf.
+std::vector<std::pair<Token, float>> largest(std::span<const float> logits, size_t count);
+
+// In [0, 1). It depends on nothing else, so neither pipelining nor speculative decoding changes a seed's tokens.
+double uniform_draw(uint64_t seed, size_t index);
+
+Token sample(std::span<const float> logits, const Sampling& sampling, double uniform);
+
+// `token` with its log-probability, and with those of the `top_count` likeliest if that is set.
+Sampled with_logprobs(Token token, std::span<const float> logits, std::optional<size_t> top_count);
+
+}  // namespace pomona::generation

@@ -1,0 +1,31 @@
+// What a caller can ask of an answer. docs/language.md explains each option.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "generation/tokens.h"
+
+namespace pomona::generation {
+
+class Engine;
+
+// An option that is not set has the model's own setting.
+struct Options {
+  std::optional<int64_t> max_tokens;
+  std::vector<std::string> stop;
+  std::optional<double> temperature, top_p, min_p, repetition_penalty;
+  std::optional<int64_t> top_k, num_beams;
+  std::optional<uint64_t> seed;
+  std::map<Token, float> logit_bias;
+  std::optional<int64_t> logprobs;  // Set to get each token's, along with those of so many likeliest tokens.
+  bool speculate = true;
+  std::optional<int64_t> num_draft_tokens;
+  const Engine* draft = nullptr;  // A smaller model with the same tokenizer. A stream keeps its own handle to it.
+
+  // Fails on a value that is out of range.
+  void validate() const;
+};
+
+}  // namespace pomona::generation

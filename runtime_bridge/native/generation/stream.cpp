@@ -1,0 +1,141 @@
+#include "generation/stream.h"
+
+#include <chrono>
+
+#include "generation/calls.h"
+#include "generation/decoding/decoder.h"
+#include "generation/speech/window.h"
+
+namespace pomona::generation {
+namespace {
+
+EncodedPrompt encoded(const Engine& engine, const Prompt& prompt) {
+  if (auto* messages = std::get_if<Messages>(&prompt)) {
+    engine.require_chat_template();
+    const bool may_forget = engine.decoding().is_recurrent || engine.decoding().ring;
+    return encode_chat(engine.tokenizer(), engine.stored_tokenizer(), *messages, may_forget);
+  }
+  auto* text = std::get_if<std::string>(&prompt);
+  Tokens tokens = text ? encode_text(engine.tokenizer(), engine.stored_tokenizer(), *text) : std::get<Tokens>(prompt);
+  return {tokens, tokens.size()};
+}
+
+void require_fit(const Engine& engine, const Tokens& tokens) {
+  const size_t most = engine.task().encoding ? engine.task().encoding->length : engine.decoding().context - 1;
+  if (tokens.empty() || tokens.size() > most) {
+    fail("The prompt has ", tokens.size(), " tokens, and ", engine.name(), " takes from 1 to ", most, ".",
+         tokens.empty() ? "" : " Export it with a larger --max-context.");
+  }
+  if (auto [least, largest] = std::ranges::minmax(tokens); least < 0 || largest > INT32_MAX) {
+    fail("The token id ", least < 0 ? least : largest, " is out of range.");
+  }
+}
+
+void require_one_window(const Speech& speech, const Samples& samples) {
+  require_audio(samples);
+  if (samples.size() <= speech.window) return;
+  const double rate = speech.sampling_rate;
+  fail("The audio has ", samples.size() / rate, " s, and one answer is for ", speech.window / rate,
+       " s. Use transcribe.");
+}
+
+}  // namespace
+
+Stream::Stream(Engine engine, Prompt prompt, Options options)
+    : engine_(std::move(engine)), options_(std::move(options)) {
+  validate(options_, engine_);
+  if (options_.draft) options_.draft = &draft_.emplace(*options_.draft);
+  const auto& encoding = engine_.task().encoding;
+  auto* samples = std::get_if<Samples>(&prompt);
+  if (samples && !engine_.speech()) fail(engine_.name(), " takes text or token ids, and no audio.");
+  if (!samples && engine_.speech()) fail(engine_.name(), " takes audio, and no text. Use transcribe.");
+  if (samples) {
+    require_one_window(*engine_.speech(), *samples);
+    samples_ = std::move(*samples);
+    result_.prompt_tokens = encoding->length;
+  } else {
+    auto [tokens, reusable_prefix] = encoded(engine_, prompt);
+    require_fit(engine_, tokens);
+    result_.prompt_tokens = tokens.size();
+    opening_ =
+        encoding ? Opening{{encoding->start_id}, 0, std::move(tokens)} : Opening{std::move(tokens), reusable_prefix};
+  }
+  result_.has_logprobs = options_.logprobs.has_value();
+  if (!engine_.has_tokenizer()) return;
+  using Kind = Response::Kind;
+  const Kind kind = encoding                                   ? Kind::kStandalone
+                    : std::holds_alternative<Messages>(prompt) ? Kind::kChat
+                                                               : Kind::kContinuation;
+  const auto& stops = options_.stop.empty() ? engine_.decoding().stop_strings : options_.stop;
+  response_.emplace(engine_.tokenizer(), engine_.stored_tokenizer(), opening_.prompt, kind, stops);
+}
+
+Stream::~Stream() { close(); }
+
+void Stream::start() {
+  decoder_ = engine_.borrow_decoder();
+  decoder_->is_cancelled = &is_cancelled_;
+  decoder_->passes = 0;
+  if (samples_) {
+    opening_ = open_only_window(engine_, *decoder_, *samples_);
+  } else if (const Tokens& source = opening_.source; !source.empty()) {
+    const Shape shape{1, int64_t(source.size())};
+    decoder_->encode({tensor_of(source, shape), tensor_of(Tokens(source.size(), 1), shape)});
+  } else {
+    result_.reused_tokens = decoder_->reusable(opening_.prompt);
+  }
+  answer_.emplace(engine_, *decoder_, std::move(opening_), options_);
+}
+
+Step Stream::step() {
+  const auto since = std::chrono::steady_clock::now();
+  const bool is_first = !answer_;
+  if (is_first) start();
+  Step step{{}, result_.tokens.emplace_back(answer_->next()).token};
+  result_.passes = decoder_->passes;
+  auto add = [&](const ResponseText& more) { step.text += more.text, step.reasoning += more.reasoning; };
+  if (response_ && !contains(engine_.decoding().stop_ids, step.token)) add(response_->add(step.token));
+  if (response_ && answer_->stopped_by() && !response_->has_met_stop_string()) add(response_->finish());
+  if (response_ && response_->has_met_stop_string()) {
+    result_.stopped_by = "stop string";
+  } else if (answer_->stopped_by()) {
+    result_.stopped_by = answer_->stopped_by();
+  }
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - since;
+  (is_first ? result_.prefill_seconds : result_.decode_seconds) += taken.count();
+  return step;
+}
+
+std::optional<Step> Stream::next() {
+  if (is_cancelled_) close();
+  if (is_closed_) return std::nullopt;
+  try {
+    Step made = step();
+    if (result_.stopped_by) close();
+    return made;
+  } catch (const Cancelled&) {
+    close();
+    return std::nullopt;
+  } catch (...) {
+    close();
+    throw;
+  }
+}
+
+// The decoder goes back to the engine now, so that the next answer reuses what it holds.
+void Stream::close() {
+  is_closed_ = true;
+  answer_.reset();
+  decoder_.reset();
+}
+
+Generation Stream::result() const {
+  Generation result = result_;
+  if (response_) {
+    static_cast<ResponseText&>(result) = response_->all();
+    result.content = response_->content();
+  }
+  return result;
+}
+
+}  // namespace pomona::generation

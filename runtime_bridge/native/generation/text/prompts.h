@@ -1,0 +1,25 @@
+// A prompt as token ids: a text, or messages through the chat template.
+#pragma once
+
+#include "generation/text/tokenizer.h"
+
+namespace pomona::generation {
+
+// A JSON list of messages, as transformers takes them: [{"role": "user", "content": "Hello"}].
+struct Messages {
+  std::string json;
+};
+
+// It gets the tokenizer's special tokens, but no second BOS if it starts with one, as a rendered template does.
+Tokens encode_text(const Tokenizer& tokenizer, const StoredTokenizer& stored, const std::string& text);
+
+struct EncodedPrompt {
+  Tokens tokens;
+  size_t reusable_prefix;  // How many of them the conversation's next prompt is likely to start with.
+};
+
+// The conversation, up to where the assistant's answer starts. Finding the reusable prefix takes a second rendering.
+EncodedPrompt encode_chat(const Tokenizer& tokenizer, const StoredTokenizer& stored, const Messages& messages,
+                          bool finds_reusable_prefix);
+
+}  // namespace pomona::generation

@@ -1,0 +1,114 @@
+#include "python/generation.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/model.h"
+#include "generation/json.h"
+#include "python/values.h"
+
+namespace pomona::python {
+namespace {
+
+using namespace generation;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using Audio = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+// An object with the three methods of tasks/text.py.
+class PythonTokenizer final : public Tokenizer {
+ public:
+  explicit PythonTokenizer(nb::object tokenizer) : tokenizer_(std::move(tokenizer)) {}
+
+  ~PythonTokenizer() override {
+    nb::gil_scoped_acquire gil;
+    tokenizer_.reset();
+  }
+
+  Tokens encode(const std::string& text, bool adds_special_tokens) const override {
+    return call<Tokens>("encode", text, adds_special_tokens);
+  }
+  std::string decode(TokenSpan tokens) const override {
+    return call<std::string>("decode", Tokens(tokens.begin(), tokens.end()));
+  }
+  std::string render(const std::string& variables) const override { return call<std::string>("render", variables); }
+
+ private:
+  template <typename Result, typename... Arguments>
+  Result call(const char* method, const Arguments&... arguments) const {
+    nb::gil_scoped_acquire gil;
+    try {
+      return nb::cast<Result>(tokenizer_.attr(method)(arguments...));
+    } catch (const nb::python_error& error) {
+      if (!error.matches(nb::module_::import_("pomona.errors").attr("PomonaError"))) throw;
+      fail(nb::str(error.value()).c_str());
+    }
+  }
+
+  nb::object tokenizer_;
+};
+
+void make_engine(Engine* self, Model& model, std::string name, nb::object tokenizer, std::optional<size_t> context) {
+  auto own = tokenizer.is_none() ? nullptr : std::make_shared<PythonTokenizer>(std::move(tokenizer));
+  nb::gil_scoped_release unlocked;
+  new (self) Engine(model, std::move(name), std::move(own), context);
+}
+
+Samples samples_of(const Audio& audio) { return {audio.data(), audio.data() + audio.size()}; }
+
+void open_stream(Stream* self, const Engine& engine, nb::handle prompt, const std::string& options,
+                 const Engine* draft) {
+  Options read = json::read_options(options);
+  read.draft = draft;
+  Prompt given = nb::isinstance<nb::str>(prompt) ? json::read_prompt(nb::cast<std::string>(prompt))
+                                                 : Prompt(samples_of(nb::cast<Audio>(prompt)));
+  nb::gil_scoped_release unlocked;
+  new (self) Stream(engine, std::move(given), std::move(read));
+}
+
+void open_transcriber(Transcriber* self, const Engine& engine, const Audio& audio, const std::string& options) {
+  new (self) Transcriber(engine, samples_of(audio), json::read_language(options));
+}
+
+nb::object embed_texts(const Engine& engine, const std::string& texts, const std::string& options) {
+  Embeddings found = [&] {
+    nb::gil_scoped_release unlocked;
+    return embed(engine, json::read_texts(texts), json::read_embedding_options(options));
+  }();
+  return nb::ndarray<nb::numpy, float>(found.values.data(), {found.values.size() / found.width, found.width})
+      .cast(nb::rv_policy::copy);
+}
+
+// Steps and results are JSON.
+template <typename Source>
+nb::class_<Source> bind_source(nb::module_ module, const char* name) {
+  auto next = [](Source& self) {
+    auto step = self.next();
+    return step ? std::optional(json::write(*step)) : std::nullopt;
+  };
+  return nb::class_<Source>(module, name)
+      .def("next", next, Unlocked())
+      .def("cancel", &Source::cancel)
+      .def("result", [](const Source& self) { return json::write(self.result()); });
+}
+
+}  // namespace
+
+void bind_generation(nb::module_ module) {
+  using KeepsFirstArgument = nb::keep_alive<1, 2>;
+  nb::class_<Engine>(module, "Engine")
+      .def("__init__", make_engine, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), KeepsFirstArgument())
+      .def("fork", &Engine::fork, nb::keep_alive<0, 1>())
+      .def_prop_ro("has_chat_template", &Engine::has_chat_template)
+      .def_prop_ro("takes_audio", [](const Engine& self) { return self.speech() != nullptr; })
+      .def("sampling_rate", [](const Engine& self) { return require_speech(self).sampling_rate; })
+      .def("require_chat_template", &Engine::require_chat_template)
+      .def("embed", embed_texts);
+  bind_source<Stream>(module, "Stream")
+      .def("__init__", open_stream, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), KeepsFirstArgument(),
+           nb::keep_alive<1, 5>());
+  bind_source<Transcriber>(module, "Transcriber").def("__init__", open_transcriber, KeepsFirstArgument());
+}
+
+}  // namespace pomona::python

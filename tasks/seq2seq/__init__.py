@@ -1,1 +1,0 @@
-"""What an encoder-decoder model answers: a text, or audio."""
