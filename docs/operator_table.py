@@ -4,9 +4,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from pomona.backends import coreai, mlx
-from pomona.backends.partition.decompose import standard_decompositions
 from pomona.backends.private.of_torch import HigherOrderOperator, OpOverload
 from pomona.backends.table import OperatorTable
+from pomona.backends.tracing.decompose import standard_decompositions
 
 PAGE = Path(__file__).with_name("operators.md")
 TABLES = (mlx.TABLE, coreai.TABLE)

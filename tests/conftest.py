@@ -5,6 +5,7 @@ import re
 import sys
 import zlib
 
+import harness
 import metal
 import pytest
 import torch
@@ -21,6 +22,7 @@ def pytest_addoption(parser):
         default="share",
         help="Which calls MLX gets. `share` is a Mac's for the tests of state and threads, and a quarter of the rest.",
     )
+    parser.addoption("--entry-point", choices=harness.ENTRY_POINTS, default="lower", help="How harness.lower lowers.")
     parser.addoption("--virtual-gpu", action="store_true", help="Skip a test when Metal lacks its bfloat16 kernel.")
 
 
@@ -32,6 +34,12 @@ def pytest_runtest_call(item):
         if item.config.getoption("--virtual-gpu") and re.search(r"(?s)\[metal::Device] Unable to.*bfloat", str(error)):
             pytest.skip("a virtual GPU has no bfloat16")
         raise
+
+
+@pytest.fixture(autouse=True)
+def entry_point(request, monkeypatch):
+    """A test that is marked with `harness.every_entry_point` runs once for each."""
+    monkeypatch.setattr(harness, "entry_point", getattr(request, "param", request.config.getoption("--entry-point")))
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import metal
 import pytest
 import torch
 from executorch.exir import to_edge_transform_and_lower
+from torch.fx.passes.infra.pass_base import PassResult
 from torch.utils._pytree import tree_leaves
 
 import pomona
@@ -77,9 +79,23 @@ class Lowered:
             return pomona.load(Path(folder, "model.pte"))
 
 
+def _through_executorch(exported, chosen, **arguments):
+    return to_edge_transform_and_lower(exported, partitioner=[chosen], **arguments).to_executorch()
+
+
+ENTRY_POINTS = {
+    "lower": lambda exported, chosen: pomona.lower(exported, chosen),
+    "executorch": _through_executorch,
+    # Any pass makes ExecuTorch take every operator through the edge dialect, and cut the partitions itself.
+    "executorch-with-passes": functools.partial(_through_executorch, transform_passes=[lambda m: PassResult(m, False)]),
+}
+every_entry_point = pytest.mark.parametrize("entry_point", ENTRY_POINTS, indirect=True)
+entry_point = "lower"  # conftest.py sets it for each test.
+
+
 def lower(backend, exported, **options):
     chosen = partitioner(backend, **options)
-    return Lowered(to_edge_transform_and_lower(exported, partitioner=[chosen]).to_executorch(), chosen.refusals)
+    return Lowered(ENTRY_POINTS[entry_point](exported, chosen), chosen.refusals)
 
 
 def _size_of(result):

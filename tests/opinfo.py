@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import pomona
 from pomona.backends.decompositions import PAIRS
-from pomona.backends.partition.decompose import standard_decompositions
 from pomona.backends.partition.unrunnable import StuckError
+from pomona.backends.tracing.decompose import standard_decompositions
 
 DTYPES = [
     torch.float32,

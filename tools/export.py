@@ -108,7 +108,7 @@ def export(
         for rank, (part, file) in enumerate(zip(model.shards or [model], files, strict=True)):
             progress(f"Lowering {f'rank {rank} ' if model.shards else ''}to {backend_name(partitioner)}")
             gc.collect()  # Graphs have cycles, so the weights that the last stage made or replaced are still held.
-            methods, not_speculative = _lower(part, partitioner, file, speculate, tokens_per_call)
+            methods, not_speculative = _lower(part, partitioner, file, speculate, tokens_per_call, progress)
         if model.shards:
             write_list(model, [file.name for file in files], staged)
         gc.collect()
@@ -184,23 +184,23 @@ def _check(
 
 
 def _lower(
-    model: Imported, partitioner: Partitioner, path: Path, speculate: bool, tokens_per_call: int
+    model: Imported, partitioner: Partitioner, path: Path, speculate: bool, tokens_per_call: int, progress: Progress
 ) -> tuple[dict[str, ExportedProgram], str | None]:
     """The methods that were written, and why speculative decoding is left out, if it is."""
     if model.earlier and tokens_per_call == 1:
-        return lower_stages(model, partitioner, path), None
+        return lower_stages(model, partitioner, path, progress), None
     constants, alone = model.constant_methods, {"forward": model.program}
     if listed_sizes(partitioner) and constants and ANY_LENGTH in constants:
         constants[ANY_LENGTH] = False
     why_not = _why_not_speculative(partitioner, speculate)
     methods = alone if why_not else model.methods(tokens_per_call)
     try:
-        lower_to_file(methods, partitioner, path, constants)
+        lower_to_file(methods, partitioner, path, constants, progress=progress)
     except UnsharedStateError as error:
         if UNROLLED in methods or SCORE not in methods:
             raise
         methods, why_not = alone, str(error)
-        lower_to_file(methods, partitioner, path, constants)
+        lower_to_file(methods, partitioner, path, constants, progress=progress)
     if SCORE in methods or not (model.task and model.task.decoding):
         return methods, None
     return methods, why_not or "the model cannot give the logits of several positions in one forward pass"

@@ -14,6 +14,7 @@ from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPas
 from torch.export import ExportedProgram
 
 import pomona
+from pomona.backends.lowering import lower
 from pomona.backends.partition.partitioner import DelegatePartitioner
 from pomona.backends.private.of_executorch import forget_lowered
 from pomona.compile_specs.coreai_pte import BACKEND_ID as COREAI
@@ -22,6 +23,7 @@ from pomona.compile_specs.group import collectives
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
 from pomona.frontends.hub import Imported
+from pomona.frontends.progress import Progress, silent
 
 if TYPE_CHECKING:
     from pomona.backends.coreai import CoreAIPartitioner
@@ -34,29 +36,33 @@ def lower_to_file(
     partitioner: Partitioner,
     path: Path,
     constant_methods: dict[str, Any] | None = None,
-    by_method: Mapping[str, Partitioner] | None = None,
+    by_method: Mapping[str, Any] | None = None,
+    progress: Progress = silent,
 ) -> None:
-    """Sidecars go beside the file. `by_method` has a variant of `partitioner` for each method."""
-    # Our partitioners see to it themselves that a buffer outside the delegate starts from its value.
-    passes = [] if isinstance(partitioner, DelegatePartitioner) else [InitializedMutableBufferPass([""])]
+    """Sidecars go beside the file. `by_method` has a variant of one of our partitioners for each method."""
     sidecars = pomona.coreai_sidecar_dir(path.parent) if backend_id(partitioner) == COREAI else nullcontext()
     with sidecars, reported_as(f"Lowering to {backend_name(partitioner)} failed"):
-        edge = to_edge_transform_and_lower(
-            program,
-            partitioner={name: [each] for name, each in by_method.items()} if by_method else [partitioner],
-            constant_methods=constant_methods,
-            compile_config=EdgeCompileConfig(_check_ir_validity=False),
-        )
-        pomona.save(edge.to_executorch(ExecutorchBackendConfig(passes=passes)), path)
-    forget_lowered(edge)
+        if isinstance(partitioner, DelegatePartitioner):
+            lowered = lower(program, by_method or partitioner, constant_methods, progress=progress)
+        else:
+            config = EdgeCompileConfig(_check_ir_validity=False)
+            edge = to_edge_transform_and_lower(program, None, [partitioner], constant_methods, config)
+            # Or a buffer outside the delegate does not start from its value.
+            lowered = edge.to_executorch(ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])]))
+            forget_lowered(edge)
+        progress("Writing the file")
+        pomona.save(lowered, path)
 
 
-def lower_stages(model: Imported, partitioner: Partitioner, path: Path) -> dict[str, ExportedProgram]:
+def lower_stages(
+    model: Imported, partitioner: Partitioner, path: Path, progress: Progress = silent
+) -> dict[str, ExportedProgram]:
     """An encoder-decoder's methods, which it returns."""
     if not isinstance(partitioner, DelegatePartitioner):
         raise PomonaError(f"An encoder and its decoder share state, which {backend_name(partitioner)} cannot do.")
     methods = model.methods()
-    lower_to_file(methods, partitioner, path, model.constant_methods, {x: for_method(partitioner, x) for x in methods})
+    by_method = {name: for_method(partitioner, name) for name in methods}
+    lower_to_file(methods, partitioner, path, model.constant_methods, by_method, progress)
     return methods
 
 

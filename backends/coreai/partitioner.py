@@ -46,6 +46,7 @@ class CoreAIPartitioner(DelegatePartitioner):
     `input_enumerations`, such as `[{1: [16, 64]}, None]`, lists sizes for the inputs' dynamic dimensions.
     """
 
+    backend = PomonaCoreAI
     backend_id = PomonaCoreAI.__name__
     table = TABLE
 
@@ -76,14 +77,12 @@ class CoreAIPartitioner(DelegatePartitioner):
         self.options = AssetOptions(flag("uses_sidecar", uses_sidecar), aot_compile_config, version, self.compute)
         self.input_enumerations = enumerations.checked(input_enumerations)
 
-    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        # Find out now what would fail only after the conversion.
+    def check(self, exported: ExportedProgram) -> None:
         if self.options.aot:
             aot.find_xcrun()
         if self.options.uses_sidecar:
             storage.sidecar_folder()
-        enumerations.by_symbol(exported_program, self.input_enumerations)
-        return super().transform_for_pre_decomposition(exported_program)
+        enumerations.by_symbol(exported, self.input_enumerations)
 
     def fusions(self) -> list[type[passes.RulePass | passes.ProgramPass]]:
         """Those that Core AI has a composite for. Joined linears are fewer kernels, which only the GPU gains from."""

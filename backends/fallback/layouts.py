@@ -15,7 +15,7 @@ from pomona.backends.passes.rewriter import provenance
 _FORMATS = {(0, 2, 3, 1): torch.channels_last, (0, 2, 3, 4, 1): torch.channels_last_3d}
 
 
-def _format(node: Node) -> torch.memory_format | None:
+def memory_format(node: Node) -> torch.memory_format | None:
     """ExecuTorch keeps a channels-last tensor as it is, and makes any other row-major."""
     return _FORMATS.get(tuple(memory_order(val(node)))) if is_tensor(node) and not is_contiguous(val(node)) else None
 
@@ -29,7 +29,7 @@ def _drop_format(rewriter: Rewriter, node: Node) -> Node | None:
 
 
 @rule(overloads("view", "_unsafe_view"), required=True)
-def _allow_copy(rewriter: Rewriter, node: Node) -> Node:
+def allow_copy(rewriter: Rewriter, node: Node) -> Node:
     """A view is valid only for the strides that it was traced with."""
     node.target = aten.reshape.default
     return node
@@ -37,10 +37,10 @@ def _allow_copy(rewriter: Rewriter, node: Node) -> Node:
 
 def make_row_major(program: ExportedProgram) -> bool:
     """Inputs and stored tensors keep their layout, and are copied. If it returns True, trace the program again."""
-    formats = {node: found for node in program.graph.find_nodes(op="placeholder") if (found := _format(node))}
+    formats = {node: found for node in program.graph.find_nodes(op="placeholder") if (found := memory_format(node))}
     if not mend(program, _drop_format) and not formats:
         return False
-    mend(program, _allow_copy)
+    mend(program, allow_copy)
     rewriter, output = Rewriter(program.graph_module), program.graph.output_node()
     for node in formats:
         if readers := sorted(user for user in node.users if user is not output):

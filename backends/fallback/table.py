@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 from torch.utils._pytree import tree_leaves
 
 from pomona.backends.fx.nodes import aten, by_name, with_copies
+from pomona.backends.fx.operators import as_copy
 from pomona.backends.fx.shapes import tensors_in
 from pomona.backends.private.of_torch import HigherOrderOperator, OpOverload, SpecViolationError
 from pomona.backends.reasons import Kind, Reason
@@ -44,8 +45,7 @@ def _has_kernel(op: Operator) -> bool:
         return True
     if not isinstance(op, OpOverload):
         return not isinstance(op, HigherOrderOperator)
-    if op.is_view:
-        op = getattr(getattr(aten, op._opname + "_copy", None), op._overloadname, op)
+    op = as_copy(op)
     try:
         EXIRATenDialectVerifier().check_valid_op(op)
     except SpecViolationError:  # Outside Core ATen, even an operator with a kernel gets no further.

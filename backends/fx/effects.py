@@ -28,7 +28,7 @@ _UNDECLARED_VIEWS = {
     *("atleast_1d", "atleast_2d", "atleast_3d", "cartesian_prod", "conj_physical", "dequantize", "data", "lift"),
 }
 # These see a tensor's storage and not only its elements.
-_STORAGE_READERS = overloads(
+STORAGE_READERS = overloads(
     "as_strided", "as_strided_copy", "as_strided_scatter", "as_strided_", "sym_storage_offset", "view.dtype", "set_"
 )
 # torch refuses to trace these when two operands share memory, so they count as writing: that keeps every copy.
@@ -79,7 +79,7 @@ def written(node: Node) -> list[Node]:
         return []
     if isinstance(op, HigherOrderOperator) and op.name() not in _CONTROL_FLOW:
         inner = (inner for body in bodies(node) for inner in body.graph.nodes)
-        if not any(written(each) or op_of(each) in _STORAGE_READERS for each in inner):
+        if not any(written(each) or op_of(each) in STORAGE_READERS for each in inner):
             return []
     return node.all_input_nodes
 
@@ -141,7 +141,7 @@ class Effects:
             for target in written(node):
                 group = self._group(target)
                 last_write[group] = max(position, last_write.get(group, 0))
-            if op_of(node) in _STORAGE_READERS:
+            if op_of(node) in STORAGE_READERS:
                 last_write[self._group(operand(node))] = math.inf
         self._unsettled = {
             node

@@ -1,17 +1,20 @@
 """One name for an operator, whether a graph is in ATen or edge dialect."""
 
 import functools
-from collections.abc import Callable
-from operator import attrgetter
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  Defines the dim_order_ops namespace.
+from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge, should_lower_to_edge
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument, map_arg
+from torch.utils._pytree import tree_map_only
 
+from pomona.backends.fx.programs import attribute
+from pomona.backends.fx.shapes import fake_like, layout_key
 from pomona.backends.private.of_executorch import EdgeOpOverload
-from pomona.backends.private.of_torch import OpOverload
+from pomona.backends.private.of_torch import FakeTensor, OpOverload
 from pomona.backends.table import Args, Kwargs
 
 aten = torch.ops.aten
@@ -71,8 +74,7 @@ def graphs(module: GraphModule) -> list[GraphModule]:
 
 def bodies(node: Node) -> list[GraphModule]:
     """The graphs that a higher-order node runs."""
-    owner = node.graph.owning_module
-    found = [attrgetter(str(source.target))(owner) for source in node.all_input_nodes if source.op == "get_attr"]
+    found = [attribute(source) for source in node.all_input_nodes if source.op == "get_attr"]
     return [body for body in found if isinstance(body, GraphModule)]
 
 
@@ -89,6 +91,27 @@ def walk(
             values[node] = constant(node, held) if isinstance(held, torch.Tensor) else held
         elif node.op == "call_function":
             values[node] = call(node)
+
+
+def to_edge_operators(module: GraphModule) -> None:
+    """Put an ATen graph into the edge dialect, in place and without tracing it: each view is a row-major copy."""
+    row_major: dict[Hashable, torch.Tensor] = {}
+
+    def dense(tensor: FakeTensor) -> torch.Tensor:
+        if (key := layout_key(tensor)) not in row_major:
+            row_major[key] = fake_like(tensor, tensor.fake_mode, tensor.shape)
+        return row_major[key]
+
+    for node in (node for part in graphs(module) for node in part.graph.nodes):
+        if "val" in node.meta:
+            node.meta["val"] = tree_map_only(FakeTensor, dense, node.meta["val"])
+        if should_lower_to_edge(node.target):
+            node.target = aten_to_edge(as_copy(node.target))
+
+
+def as_copy(op: OpOverload) -> OpOverload:
+    """The `*_copy` variant of a view. Anything else is returned as it is."""
+    return getattr(getattr(aten, op._opname + "_copy", None), op._overloadname, op) if op.is_view else op
 
 
 def to_functional(module: GraphModule) -> None:

@@ -1,26 +1,77 @@
 """The parts of an ExportedProgram that lowering needs: weights, state, inputs and outputs."""
 
 import copy
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
 
 import torch
-from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Node
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.export.graph_signature import (
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    SymIntArgument,
+    TensorArgument,
+)
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_structure
+
+from pomona.backends.private.of_torch import LazyGraphModule
 
 STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
+def with_graph(
+    program: ExportedProgram, graph: Graph, signature: ExportGraphSignature, root: Mapping[str, object] | None = None
+) -> ExportedProgram:
+    """A program with another graph, and those of the tensors of `program` that `signature` names.
+
+    `root` has the targets of the graph's `get_attr` nodes, if `program` does not. Nothing is verified, to save time.
+    """
+    twin, targets = copy.copy(program), {spec.target for spec in signature.input_specs}
+    twin._graph_module = LazyGraphModule(program.graph_module if root is None else dict(root), graph)
+    twin._graph_module.meta.update(program.graph_module.meta)
+    twin._graph_signature = signature
+    twin._state_dict = {name: tensor for name, tensor in program.state_dict.items() if name in targets}
+    twin._constants = {name: tensor for name, tensor in program.constants.items() if name in targets}
+    return twin
+
+
+def attribute(node: Node) -> Any:
+    """What a `get_attr` node stands for."""
+    return attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def copy_node(graph: Graph, node: Node, copies: Mapping[Node, Node]) -> Node:
+    """Copying renames a node that shadows a builtin, such as "input". A signature knows its inputs by name."""
+    new = graph.node_copy(node, copies.__getitem__)
+    if node.op == "placeholder":
+        new.name = node.name
+    return new
+
+
+def renamed(specs: Iterable[OutputSpec], values: Iterable[object]) -> list[OutputSpec]:
+    """The specs of outputs that these nodes now give."""
+    return [
+        replace(spec, arg=replace(spec.arg, name=value.name) if isinstance(value, Node) else spec.arg)
+        for spec, value in zip(specs, values, strict=True)
+    ]
+
+
 def private_copy(program: ExportedProgram) -> ExportedProgram:
     """A program whose graph and signature can be changed freely. It shares the tensors."""
-    twin = copy.copy(program)
-    twin._graph_module = copy.deepcopy(program.graph_module)
-    twin._graph_signature = copy.deepcopy(program.graph_signature)
-    twin._state_dict, twin._constants = dict(program.state_dict), dict(program.constants)
-    # Copying a graph renames nodes that shadow a builtin, such as "input", and the signature goes by name.
-    for old, new in zip(program.graph.nodes, twin.graph.nodes, strict=True):
-        new.name = old.name
-    return twin
+    graph, copies, signature = Graph(), dict[Node, Node](), program.graph_signature
+    for node in program.graph.nodes:
+        copies[node] = copy_node(graph, node, copies)
+    root = {node.target: attribute(node) for node in program.graph.find_nodes(op="get_attr", sort=False)}
+    root = {name: copy.deepcopy(each) if isinstance(each, GraphModule) else each for name, each in root.items()}
+    inputs = [replace(spec, arg=copy.copy(spec.arg)) for spec in signature.input_specs]
+    outputs = renamed(signature.output_specs, graph.output_node().args[0])
+    return with_graph(program, graph, ExportGraphSignature(inputs, outputs), root)
 
 
 def placeholders(program: ExportedProgram, *kinds: InputKind) -> dict[Node, str]:
@@ -76,3 +127,33 @@ def user_outputs(program: ExportedProgram) -> list[Node]:
     """A method may also return plain constants, but a partition never does."""
     pairs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
     return [value for spec, value in pairs if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def flat_program(
+    source: ExportedProgram, graph: Graph, stored: Mapping[str, InputSpec], updates: Mapping[int, str | None]
+) -> ExportedProgram:
+    """A program for a graph that is made of parts of `source`. It takes and returns flat tuples.
+
+    `stored` has the specs of the inputs that it holds itself, by name, and `updates` the buffer that an output is for.
+    """
+
+    def argument(node: Node) -> TensorArgument | SymIntArgument:
+        return (SymIntArgument if isinstance(node.meta.get("val"), torch.SymInt) else TensorArgument)(node.name)
+
+    inputs = [
+        replace(stored.get(node.name) or InputSpec(InputKind.USER_INPUT, argument(node), None), arg=argument(node))
+        for node in graph.find_nodes(op="placeholder")
+    ]
+    outputs = [
+        OutputSpec(
+            OutputKind.BUFFER_MUTATION if place in updates else OutputKind.USER_OUTPUT,
+            argument(node),
+            updates.get(place),
+        )
+        for place, node in enumerate(graph.output_node().args[0])
+    ]
+    program = with_graph(source, graph, ExportGraphSignature(inputs, outputs))
+    in_spec = tree_structure(((0,) * (len(inputs) - len(stored)), {}))
+    call = ModuleCallSignature([], [], in_spec, tree_structure((0,) * (len(outputs) - len(updates))))
+    program._module_call_graph, program._example_inputs, program._guards_code = [ModuleCallEntry("", call)], None, []
+    return program

@@ -1,11 +1,14 @@
 """Questions about sizes and strides, answered without adding a shape guard."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
+
+from pomona.backends.private.of_torch import FakeTensor, FakeTensorMode
 
 Size = int | torch.SymInt
 
@@ -100,3 +103,22 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 def tensors_in(values: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+def layout_key(tensor: torch.Tensor) -> Hashable:
+    """Equal for two fake tensors that no operator can tell apart, as long as it does not read their storage."""
+    sizes = (size if isinstance(size, int) else size.node.expr for size in (*tensor.shape, *tensor.stride()))
+    return tensor.dtype, tensor.device, tensor.requires_grad, *sizes
+
+
+def fake_like(
+    tensor: torch.Tensor, mode: FakeTensorMode, shape: Sequence[Any], strides: Sequence[Any] | None = None
+) -> FakeTensor:
+    """A fake tensor with a storage of its own, row-major by default. It adds no guard."""
+    with mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
+        meta = (
+            torch.empty(shape, dtype=tensor.dtype, device="meta")
+            if strides is None
+            else (torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta"))
+        )
+    return FakeTensor(mode, meta.requires_grad_(tensor.requires_grad), tensor.device)

@@ -8,11 +8,13 @@ from pomona.backends.mlx.ops.collectives import describe_groups
 from pomona.backends.mlx.preprocess import SIDECAR_KEY, PomonaMLX
 from pomona.backends.mlx.table import TABLE
 from pomona.backends.partition.partitioner import DelegatePartitioner, flag
+from pomona.backends.passes.rewriter import Derived
 
 
 class MLXPartitioner(DelegatePartitioner):
     """Claims what MLX computes exactly. With `uses_sidecar`, the weights go to a .ptd beside the .pte."""
 
+    backend = PomonaMLX
     backend_id = PomonaMLX.__name__
     table = TABLE
 
@@ -31,9 +33,9 @@ class MLXPartitioner(DelegatePartitioner):
         )
         self.uses_sidecar = flag("uses_sidecar", uses_sidecar)
 
-    def fuse(self, program: ExportedProgram) -> None:
+    def fuse(self, program: ExportedProgram, derived: Derived | None = None) -> None:
         describe_groups(program)
-        super().fuse(program)
+        super().fuse(program, derived)
 
     def fusions(self) -> list[type[passes.RulePass | passes.ProgramPass]]:
         """Constants are folded later, in each partition, once decomposed."""

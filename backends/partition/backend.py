@@ -1,6 +1,6 @@
 """The preprocess step that both backends share. They differ in what they make of a partition."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -14,11 +14,13 @@ from torch.fx import Node
 from pomona.backends import passes
 from pomona.backends.fx import programs
 from pomona.backends.partition.state import FileState
-from pomona.backends.private.of_executorch import Lowering, NamedDataStore
+from pomona.backends.private.call_stack import EdgeCall
+from pomona.backends.private.of_executorch import NamedDataStore
 from pomona.compile_specs.signature import OWN_MEMORY_KEY, Guard
 from pomona.errors import PomonaError
 
 Guards = dict[sympy.Basic, Guard]
+Progress = Callable[[str], object]
 
 
 def get_default_passes() -> list[passes.RulePass]:
@@ -40,6 +42,19 @@ def in_our_words(doing: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise PomonaError(f"{doing} failed with {type(error).__name__}: {error}") from error
+
+
+class FileContext:
+    """What converting one partition needs to know of the whole file."""
+
+    def __init__(self, progress: Progress | None = None) -> None:
+        self.state = FileState()
+        self.guards: dict[str, Guards] = {}  # By method.
+        self._progress = progress
+
+    def announce(self, doing: str) -> None:
+        if self._progress:
+            self._progress(doing)
 
 
 @dataclass(frozen=True)
@@ -76,15 +91,25 @@ class DelegateBackend:
     def preprocess_multimethod(
         cls, edge_programs: dict[str, list[ExportedProgram]], compile_specs: dict[str, list[list[CompileSpec]]]
     ) -> dict[str, list[PreprocessResult]]:
-        lowering, named, parts = Lowering.current(), NamedDataStore(), []
-        state = lowering.note(FileState, FileState) if lowering else FileState()
+        call = EdgeCall.current()
+        return cls.preprocess_file(edge_programs, compile_specs, call.context(FileContext) if call else FileContext())
+
+    @classmethod
+    def preprocess_file(
+        cls,
+        edge_programs: dict[str, list[ExportedProgram]],
+        compile_specs: dict[str, list[list[CompileSpec]]],
+        context: FileContext,
+    ) -> dict[str, list[PreprocessResult]]:
+        state, named, parts = context.state, NamedDataStore(), []
         for method, partitions in edge_programs.items():
-            guards: Guards = lowering.note((Guard, method), dict) if lowering else {}
+            guards = context.guards.get(method, {})
             for index, (program, specs) in enumerate(zip(partitions, compile_specs[method], strict=True)):
                 if state.needs_own_memory and all(spec.key != OWN_MEMORY_KEY for spec in specs):
                     specs.append(CompileSpec(OWN_MEMORY_KEY, b"1"))  # Known only now that every method is partitioned.
                 names = {node: state.name(method, target) for node, target in programs.mutated_buffers(program).items()}
                 parts.append(Part(method, index, program, {spec.key: spec.value for spec in specs}, names, guards))
+        context.announce(f"Converting {', '.join(edge_programs)}")
         with in_our_words(f"Converting for {cls.__name__}"):
             results = [PreprocessResult(payload) for payload in cls.convert(parts, named)]
         if results:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 import torch
-from executorch.exir.delegate import executorch_call_delegate
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
@@ -26,9 +25,6 @@ from pomona.backends.partition.plan import Plan
 from pomona.backends.partition.prepare import Planner
 from pomona.backends.partition.state import MUTATIONS, WRITE_SIDE, mutated_tensors
 from pomona.backends.private.of_torch import FakeTensorMode, detect_fake_mode
-
-# Or ExecuTorch drops, as dead code, a delegate whose only result is the new state.
-torch.fx.has_side_effect(executorch_call_delegate)
 
 
 def declare(program: ExportedProgram, shared: Mapping[str, str]) -> None:

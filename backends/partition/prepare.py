@@ -11,7 +11,6 @@ from pomona.backends.fallback import detours, layouts, rules
 from pomona.backends.fx.operators import graphs, shielded
 from pomona.backends.fx.programs import constants, drop_stored
 from pomona.backends.fx.tags import do_not_delegate, is_tagged, tag_reason
-from pomona.backends.partition.decompose import decompose, standard_decompositions
 from pomona.backends.partition.exclusions import Exclusions
 from pomona.backends.partition.plan import Plan, calls, is_scalar, with_bodies
 from pomona.backends.partition.unrunnable import without_kernel
@@ -19,6 +18,8 @@ from pomona.backends.passes import Rewriter, Rule
 from pomona.backends.passes.engine import fuse, mend
 from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import OperatorTable
+from pomona.backends.tracing.decompose import decompose, standard_decompositions
+from pomona.backends.tracing.distinct import run_decompositions
 
 Planner = Callable[[ExportedProgram], Plan]
 
@@ -32,7 +33,7 @@ def functionalized(program: ExportedProgram, exclusions: Exclusions) -> Exported
     mend(program, rules.drop_metadata_check, rules.separate_written_value, rules.copy_transposed_result)
     _tag(program, exclusions)
     mend(program, rules.make_loop)
-    program = program.run_decompositions({})
+    program = run_decompositions(program, {})
     mend(program, rules.drop_metadata_check, rules.root_strided_view)
     _tag(program, exclusions)
     return program
@@ -64,10 +65,10 @@ def decomposed(program: ExportedProgram, table: OperatorTable, make_plan: Planne
         if plan.reasons and not is_row_major and (is_row_major := layouts.make_row_major(program)):
             continue
         if not again:
-            return program, plan
+            return program, _guarded(program, plan, make_plan)
 
 
-def guarded(program: ExportedProgram, plan: Plan, make_plan: Planner) -> Plan:
+def _guarded(program: ExportedProgram, plan: Plan, make_plan: Planner) -> Plan:
     """The plan, once no node outside can end the process."""
     risky = {node: why for node, why in _outside(plan).items() if rules.may_divide_by_minus_one(node)}
     _keep_outside(risky)
@@ -100,6 +101,12 @@ def drop_gradients(program: ExportedProgram) -> None:
     for node in program.graph.find_nodes(op="placeholder"):
         if isinstance(example := node.meta.get("val"), torch.Tensor) and example.requires_grad:
             node.meta["val"] = example.detach()
+
+
+def with_reshapes(program: ExportedProgram) -> ExportedProgram:
+    """Ready to be traced again, though a delegate's results are row-major where its nodes' may not have been."""
+    mend(program, layouts.allow_copy)
+    return program
 
 
 def shield(program: ExportedProgram, claimed: Iterable[Node]) -> None:

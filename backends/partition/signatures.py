@@ -84,7 +84,7 @@ def method_signature(exported: ExportedProgram, program: ExportedProgram, guards
     plain, originals = partition_signature(program), user_inputs(exported)
     # Tracing renames an input that shadows a builtin, such as "input".
     inputs = [replace(each, name=node.name) for each, node in zip(plain.inputs, originals, strict=True)]
-    _require_dynamic(exported, inputs)
+    require_dynamic(exported, program)
     names, specs = [node.name for node in user_inputs(program)], program.graph_signature.output_specs
     state = {node: name for node, name in mutated_buffers(program).items() if not name.endswith(WRITE_SIDE)}
     return Signature(
@@ -102,9 +102,11 @@ def method_signature(exported: ExportedProgram, program: ExportedProgram, guards
     )
 
 
-def _require_dynamic(exported: ExportedProgram, inputs: list[Slot]) -> None:
+def require_dynamic(exported: ExportedProgram, program: ExportedProgram) -> None:
+    """`program` is what has become of `exported`."""
     ranged = {symbol for symbol, span in exported.range_constraints.items() if span.lower != span.upper}
-    for node, each in zip(user_inputs(exported), inputs, strict=True):
+    for node, lowered in zip(user_inputs(exported), user_inputs(program), strict=True):
+        each = slot(node.name, lowered)
         for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
             # `_expr` keeps the symbol, even after a guard has tied it to a number.
             was_dynamic = not isinstance(size, int) and not ranged.isdisjoint(size.node._expr.free_symbols)

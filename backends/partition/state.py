@@ -14,9 +14,9 @@ from pomona.backends.fx.programs import (
     identity,
     mutated_buffers,
     placeholders,
-    private_copy,
     tensor_named,
 )
+from pomona.backends.tracing.isolation import isolated
 from pomona.errors import PomonaError
 
 Transform = Callable[[ExportedProgram], ExportedProgram]
@@ -40,12 +40,13 @@ class FileState:
         self.needs_own_memory = False  # Whether ExecuTorch holds some method's state, beside other methods.
 
     @classmethod
-    def of(cls, programs: Mapping[str, ExportedProgram], functionalize: Transform) -> "FileState":
+    def of(cls, programs: Mapping[str, ExportedProgram], functional: Mapping[str, ExportedProgram]) -> "FileState":
+        """`functional` has the functional form of each of `programs`."""
         state, names = cls(), dict[Hashable, str]()
         if len(programs) < 2:  # A lone method's names are the file's, and `declare` finds what it writes.
             return state
-        for program in filter(_unsettled, programs.values()):
-            for target in mutated_tensors(functionalize(program)):
+        for method, program in programs.items():
+            for target in mutated_tensors(functional[method]):
                 name = f"{target}#{len(names)}" if target in names.values() else target
                 names.setdefault(identity(tensor_named(program, target)), name)
         for method, program in programs.items():
@@ -104,7 +105,7 @@ class FileState:
 
 def functionalized(exported: ExportedProgram, functionalize: Transform) -> ExportedProgram:
     """torch cannot functionalize writes to views of one tensor, so each gets its own memory, if none overlap."""
-    program = private_copy(exported)
+    program = isolated(exported)
     for views in _views_by_storage([exported]):
         if len(views) > 1 and not _unsettled(exported).isdisjoint(views):
             copies = {key: tensor.clone() for key, (_, tensor) in views.items()}

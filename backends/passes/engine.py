@@ -13,7 +13,7 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from pomona.backends.fx.nodes import op_of
 from pomona.backends.fx.operators import bodies, graphs
-from pomona.backends.passes.rewriter import Rewriter
+from pomona.backends.passes.rewriter import Derived, Rewriter
 from pomona.backends.table import Operator
 from pomona.errors import PomonaError
 
@@ -96,11 +96,16 @@ def graph_modules(module: GraphModule) -> Iterator[GraphModule]:
             yield from graph_modules(body)
 
 
-def _run(module: GraphModule, stages: Sequence[Sequence[Rule]], program: ExportedProgram | None = None) -> bool:
+def _run(
+    module: GraphModule,
+    stages: Sequence[Sequence[Rule]],
+    program: ExportedProgram | None = None,
+    derived: Derived | None = None,
+) -> bool:
     modified = False
     is_required = all(each.required for rules in stages for each in rules)
     for each in graphs(module) if is_required else graph_modules(module):
-        rewriter = Rewriter(each, program if each is module else None, nested=each is not module)
+        rewriter = Rewriter(each, program if each is module else None, nested=each is not module, derived=derived)
         changed = [_settle(rewriter, list(dict.fromkeys(rules))) for rules in stages]
         rewriter.constants.drop_unused()
         if any(changed):
@@ -154,10 +159,10 @@ class PassGroup(RulePass):
         self.rules = _rules_of(passes, (RulePass,))
 
 
-def fuse(program: ExportedProgram, passes: Sequence[RulePass | ProgramPass]) -> bool:
+def fuse(program: ExportedProgram, passes: Sequence[RulePass | ProgramPass], derived: Derived | None = None) -> bool:
     """Run `passes` together on `program`, in place, until none applies. Return whether anything changed."""
     everything = _rules_of(passes, (RulePass, ProgramPass))
     # Folding hides where a constant came from, so the patterns get their turn first.
     patterns = [one for each in passes if isinstance(each, RulePass) for one in each.rules]
     stages = [patterns, everything] if 0 < len(patterns) < len(everything) else [everything]
-    return _run(program.graph_module, stages, program)
+    return _run(program.graph_module, stages, program, derived)

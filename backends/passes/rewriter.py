@@ -1,6 +1,6 @@
 """Edits one graph for a rule, and refuses an edit that a caller could observe."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -31,6 +31,8 @@ from pomona.backends.private.of_executorch import EdgeOpOverload
 from pomona.backends.private.of_torch import FakeTensor, FakeTensorMode, enable_python_dispatcher
 from pomona.backends.table import Args, Kwargs, Operator
 
+Derived = dict[Hashable, Any]  # Tensors that rules have made from weights. The methods of one file share them.
+
 _EDGE_FORMS = {
     aten.permute.default: aten.permute_copy.default,
     aten.view.default: aten.view_copy.default,
@@ -48,14 +50,27 @@ def provenance(node: Node) -> dict[str, object]:
     return {key: value for key, value in node.meta.items() if key not in _RESULT_KEYS}
 
 
+def results_meta(node: Node) -> dict[str, object]:
+    """The rest of the metadata."""
+    return {key: value for key, value in node.meta.items() if key in _RESULT_KEYS}
+
+
 class Rewriter:
     """What a rule sees of a graph: the nodes that it may look through, and a way to make new ones."""
 
-    def __init__(self, module: GraphModule, program: ExportedProgram | None = None, *, nested: bool = False) -> None:
+    def __init__(
+        self,
+        module: GraphModule,
+        program: ExportedProgram | None = None,
+        *,
+        nested: bool = False,
+        derived: Derived | None = None,
+    ) -> None:
         self.graph, self.is_nested = module.graph, nested
         self.effects = Effects(self.graph, inputs_may_alias=nested)
         self.constants = Constants(self.graph, self.effects, program)
         self.memo: dict[Any, Any] = {}  # For rules that remember something. It is emptied before each sweep.
+        self.derived = {} if derived is None else derived
         self.root: Node = self.graph.output_node()
         self.fresh: list[Node] = []
         edge_ops = {op_of(node) for node in self.graph.nodes if isinstance(node.target, EdgeOpOverload)}

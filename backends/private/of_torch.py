@@ -1,5 +1,6 @@
 """The private names of torch that lowering needs. torch is pinned, so check these when it moves."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,7 +17,10 @@ from torch._prims_common import is_contiguous_or_false  # It assumes nothing of 
 from torch._refs import istft, linspace  # A decomposition that calls the operator itself would never end.
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily  # For meta["val"].
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx._lazy_graph_module import _LazyGraphModule as LazyGraphModule  # It generates code only when called.
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 from torch.utils._sympy import functions as size_functions  # Symbolic sizes are made of these, not of sympy's own.
@@ -42,3 +46,14 @@ def untraced(args: object, kwargs: object) -> Iterator[tuple[tuple, dict]]:
     """Inside a decomposition: its arguments as plain fake tensors, on which nothing is recorded."""
     with disable_proxy_modes_tracing(), _disable_current_modes():
         yield tree_map_only(FunctionalTensor, lambda t: torch._from_functional_tensor(t.elem), (args, kwargs))
+
+
+def copy_of_shape_env(shape_env: ShapeEnv) -> ShapeEnv:
+    """One that knows the same about the same symbols, and keeps to itself what it learns from now on."""
+    twin = copy.copy(shape_env)
+    for name, value in vars(shape_env).items():
+        if isinstance(value, dict | list | set | OrderedSet):
+            setattr(twin, name, type(value)(value))
+    twin.deferred_runtime_asserts = {key: list(checks) for key, checks in shape_env.deferred_runtime_asserts.items()}
+    twin.fake_tensor_cache, twin._symop_cache = {}, {}
+    return twin

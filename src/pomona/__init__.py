@@ -24,6 +24,7 @@ _HOMES = {
     "import_hlo": "frontends.hlo",
     "import_jax": "frontends.hlo",
     "load": "runtime_bridge.model",
+    "lower": "backends.lowering",
     "profile": "tools.profile.timing",
     "read_audio": "tasks.audio",
     "register_backends": "runtime_bridge.registry",

@@ -14,9 +14,9 @@ from torch.fx import Node
 from pomona.backends.decompositions import SHARED, draws
 from pomona.backends.fx.effects import is_draw
 from pomona.backends.fx.operators import graphs
-from pomona.backends.partition.decompose import standard_decompositions
 from pomona.backends.partition.plan import with_bodies
 from pomona.backends.table import is_seeded
+from pomona.backends.tracing.decompose import standard_decompositions
 
 _PRIME = 32749  # Its square fits in 32 bits.
 

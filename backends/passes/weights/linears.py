@@ -12,7 +12,6 @@ from pomona.backends.fx.nodes import arguments, aten, op_of, operand, readers, v
 from pomona.backends.fx.programs import identity
 from pomona.backends.passes.engine import ProgramPass, Rule
 from pomona.backends.passes.rewriter import Rewriter, provenance
-from pomona.backends.private.of_executorch import Lowering
 
 _LINEAR = aten.linear.default
 _DEQUANTIZE = torch.ops.torchao.dequantize_affine.default
@@ -82,16 +81,15 @@ def _stack(rewriter: Rewriter, parts: list[Node | None], rows: list[int], axis: 
     filled = [sample.new_zeros(count) if value is None else value for value, count in zip(values, rows, strict=True)]
     if (key := (_stack, axis, *parts, *rows)) not in rewriter.memo:
         name = rewriter.constants.name_for("stacked", *parts, rows, axis)
-        rewriter.memo[key] = rewriter.store(name, _joined(filled, axis))
+        rewriter.memo[key] = rewriter.store(name, _joined(rewriter, filled, axis))
     return rewriter.memo[key]
 
 
-def _joined(parts: list[torch.Tensor], axis: int) -> torch.Tensor:
+def _joined(rewriter: Rewriter, parts: list[torch.Tensor], axis: int) -> torch.Tensor:
     """The methods of one file share the result. The parts are kept with it, so that no address is used again."""
-    join = partial(torch.cat, [part.movedim(0, axis) for part in parts], axis)
-    if (lowering := Lowering.current()) is None:
-        return join()
-    return lowering.note((_joined, axis, *map(identity, parts)), lambda: (join(), parts))[0]
+    if (key := (_joined, axis, *map(identity, parts))) not in rewriter.derived:
+        rewriter.derived[key] = torch.cat([part.movedim(0, axis) for part in parts], axis), parts
+    return rewriter.derived[key][0]
 
 
 def join_siblings(rewriter: Rewriter, node: Node, is_transposed: bool = False) -> dict[Node, Node] | None:

@@ -15,6 +15,7 @@ from pomona.backends.fx.tags import reason_in
 from pomona.backends.private.of_executorch import default_decompositions
 from pomona.backends.private.of_torch import OpOverload, untraced
 from pomona.backends.table import Args, Expansion, Kwargs, Operator, OperatorTable
+from pomona.backends.tracing.distinct import run_decompositions
 
 
 @functools.cache
@@ -33,7 +34,7 @@ def decompose(program: ExportedProgram, table: OperatorTable) -> ExportedProgram
     if has_complex([node.meta.get("val") for node in nodes]):
         special |= PAIRS.decompositions.keys()
     routes = {op: functools.partial(_expand, table, op) for op in special if isinstance(op, OpOverload)}
-    return program.run_decompositions({**standard, **routes})
+    return run_decompositions(program, {**standard, **routes})
 
 
 def _expand(table: OperatorTable, op: OpOverload, /, *args: object, **kwargs: object) -> object:

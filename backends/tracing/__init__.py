@@ -1,0 +1,1 @@
+"""Functionalizing and decomposing a program, with as little tracing as possible."""
