@@ -56,4 +56,4 @@ def test_an_example_runs(cli, code):
             assert cli(*shlex.split(line)[1:], status=0).out.strip()
         else:
             exec(line, names)
-    assert len(code.splitlines()) == 3 and isinstance(names["result"], str | torch.Tensor)
+    assert len(code.splitlines()) == 3 and isinstance(names["result"], str | float | torch.Tensor)
