@@ -16,13 +16,17 @@ from harness import assert_same, export, lower
 import pomona
 from pomona.compile_specs.coreai_pte import SavedProgram
 
+from .tools import tiny_models
+
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.slow
 
 
-def built(source, program):
-    cmake, folder = Path(sys.executable).with_name("cmake"), ROOT / "build" / Path(source).name
-    subprocess.run([cmake, "-S", ROOT / source, "-B", folder, f"-DPython_EXECUTABLE={sys.executable}"], check=True)
+def built(source, program, *settings, name=None):
+    cmake, folder = Path(sys.executable).with_name("cmake"), ROOT / "build" / (name or Path(source).name)
+    subprocess.run(
+        [cmake, "-S", ROOT / source, "-B", folder, f"-DPython_EXECUTABLE={sys.executable}", *settings], check=True
+    )
     subprocess.run([cmake, "--build", folder, "--target", program, "--parallel", "2"], check=True)
     return folder / program
 
@@ -39,6 +43,13 @@ def test_the_example_runs_a_model_with_a_sidecar_and_an_operator_outside(tmp_pat
     assert "libmlx" in linked
     assert "libpython" not in linked
     assert "libtorch" not in linked
+
+
+def test_the_example_generates_transformers_tokens(tmp_path):
+    model = tiny_models.language_model(tmp_path, num_hidden_layers=1)
+    pomona.export(tmp_path, tmp_path / "m.pte", backend="mlx", check=False)
+    printed = subprocess.check_output([built("examples/cpp", "generate"), tmp_path / "m.pte", "9", "5", "6"], env={})
+    assert [*map(int, printed.split())] == model.generate(torch.tensor([[5, 6]]), max_new_tokens=9)[0, 2:].tolist()
 
 
 def assert_survived(program, payloads):
