@@ -8,6 +8,21 @@
 extern "C" {
 #endif
 
+// The host's build of xgrammar 0.2.9, for constrained decoding. Each function is one call of it, and returns null or
+// the message of what that threw, allocated with malloc(). Several threads may use a compiler, and one a matcher.
+typedef struct {
+  // GrammarCompiler(TokenizerInfo(vocabulary, RAW, count, stop_ids)). Token i is the `lengths[i]` bytes at `tokens[i]`.
+  char* (*make_compiler)(const char* const* tokens, const size_t* lengths, size_t count, const int32_t* stop_ids,
+                         size_t stop_count, int64_t cache_bytes, void** compiler);
+  // GrammarMatcher(compiler.CompileStructuralTag(structural_tag))
+  char* (*make_matcher)(void* compiler, const char* structural_tag, void** matcher);
+  char* (*fill_mask)(void* matcher, int32_t* mask, size_t words);     // FillNextTokenBitmask
+  char* (*accept)(void* matcher, int32_t token, bool* is_accepted);   // AcceptToken
+  char* (*forced_text)(void* matcher, char** bytes, size_t* length);  // FindJumpForwardString, allocated with malloc().
+  void (*free_matcher)(void* matcher);
+  void (*free_compiler)(void* compiler);
+} PomonaGrammarLibrary;
+
 // The host's tokenizer and Jinja libraries. Each function returns null or a message, and allocates that and its result
 // with malloc(). Texts are UTF-8, and may hold null bytes. Several threads may call at once.
 typedef struct {
@@ -20,6 +35,9 @@ typedef struct {
   char* (*render)(void* context, const char* variables, char** text, size_t* length);
   void (*release)(void* context);  // Called once, when nothing uses the tokenizer any more.
 } PomonaTokenizer;
+
+// For all engines of the process. Without one, an answer with a schema, a regex or tools is an error. It is copied.
+void pomona_set_grammar_library(const PomonaGrammarLibrary*);
 
 // A model with its task descriptor, its tokenizer and a KV cache of its own. Any thread may use it.
 typedef struct PomonaEngine PomonaEngine;
