@@ -23,7 +23,7 @@ SMALL = {
 EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "norm_topk_prob": True}
 RECURRENT = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 MODELS = {
-    "a Llama of 30 layers and width 64": ("llama", {**NARROW, "num_hidden_layers": 30}, 1.5),
+    "a Llama of 30 layers and width 64": ("llama", {**NARROW, "num_hidden_layers": 30}, 2.0),
     "a small mixture of experts": ("qwen3_moe", {**SMALL, **EXPERTS, "num_hidden_layers": 4}, 1.0),
     "a small Qwen3.5": ("qwen3_5_text", {**SMALL, **RECURRENT, "num_hidden_layers": 4}, 1.0),
 }

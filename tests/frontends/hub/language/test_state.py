@@ -109,6 +109,12 @@ def test_a_file_has_the_checkpoints_dtype_its_sampling_and_only_its_text_half(tm
     model.save_pretrained(tmp_path)
     imported = import_pretrained(tmp_path)
     assert imported.task.left_out == ["vision"] and imported.task.decoding.stop_ids == [2, 5]
-    assert imported.task.decoding.sampling == {"temperature": 0.6, "top_k": 50, "top_p": 1, "repetition_penalty": 1}
+    assert imported.task.decoding.sampling == {
+        "temperature": 0.6,
+        "top_k": 50,
+        "top_p": 1,
+        "min_p": 0,
+        "repetition_penalty": 1,
+    }
     assert {each.dtype for each in imported.program.parameters()} == {torch.bfloat16}
     assert sum(each.numel() for each in imported.program.parameters()) < model.num_parameters() / 10
