@@ -49,6 +49,10 @@ func allBut(_ folders: String...) -> [String] {
   let linuxOnly = ["mlx_backend/cpu"]
 #endif
 
+let textLibraries: [Target.Dependency] = [
+  ("Tokenizers", "swift-transformers"), ("Hub", "swift-transformers"), ("Jinja", "swift-jinja"),
+].map { .product(name: $0, package: $1, condition: .when(traits: ["Transformers"])) }
+
 let package = Package(
   name: "Pomona",
   platforms: [.iOS(.v18), .macOS(.v26)],
@@ -56,7 +60,14 @@ let package = Package(
     .library(name: "Pomona", targets: ["Pomona"]),
     .library(name: "PomonaMLX", targets: ["PomonaMLX"]),
   ],
-  dependencies: packages,
+  traits: [
+    .default(enabledTraits: ["Transformers"]),
+    .trait(name: "Transformers", description: "Tokenizes and renders chat templates with swift-transformers."),
+  ],
+  dependencies: packages + [
+    .package(url: "https://github.com/huggingface/swift-transformers.git", .upToNextMinor(from: "1.3.3")),
+    .package(url: "https://github.com/huggingface/swift-jinja.git", from: "2.4.2"),
+  ],
   targets: frameworks + [
     .target(
       name: "PomonaNative", dependencies: executorch, path: native,
@@ -70,7 +81,9 @@ let package = Package(
     .target(
       name: "CoreAIDriver", dependencies: ["PomonaNative"], path: "runtime_bridge/swift/CoreAIDriver",
       swiftSettings: [lifetimes]),
-    .target(name: "Pomona", dependencies: ["PomonaNative", "CoreAIDriver"], path: "runtime_bridge/swift/Pomona"),
+    .target(
+      name: "Pomona", dependencies: ["PomonaNative", "CoreAIDriver"] + textLibraries,
+      path: "runtime_bridge/swift/Pomona"),
   ],
   cxxLanguageStandard: .cxx20
 )
@@ -78,11 +91,17 @@ let package = Package(
 // The published package ends here. A checkout also has the examples and the tests.
 
 let tests = "tests/runtime_bridge/swift"
-package.products += [.executable(name: "generate", targets: ["generate"])]
+let bothBackends: [Target.Dependency] = ["Pomona", "PomonaMLX"]
 package.targets += [
-  .executableTarget(name: "generate", dependencies: ["Pomona", "PomonaMLX"], path: "examples/swift"),
+  .executableTarget(name: "generate", dependencies: bothBackends, path: "examples/swift/Generate"),
+  .executableTarget(name: "chat", dependencies: bothBackends, path: "examples/swift/Chat"),
+  .target(name: "ChatViewModel", dependencies: ["Pomona"], path: "examples/swift/ChatApp/ViewModel"),
+  .executableTarget(name: "benchmark", dependencies: bothBackends, path: "benchmarks/swift"),
+  .target(name: "PythonProcess", path: "\(tests)/PythonProcess"),
   .target(name: "StockModule", dependencies: ["PomonaNative"], path: "\(tests)/StockModule", cxxSettings: cxx),
-  .testTarget(name: "PomonaTests", dependencies: ["Pomona", "PomonaMLX", "StockModule"], path: "\(tests)/PomonaTests"),
+  .testTarget(
+    name: "PomonaTests", dependencies: bothBackends + ["ChatViewModel", "PythonProcess", "StockModule"],
+    path: "\(tests)/PomonaTests"),
 ]
 
 #if os(Linux)
@@ -90,11 +109,16 @@ package.targets += [
   package.targets.first { $0.name == "CoreAIDriver" }!.dependencies += ["CoreAI"]
   package.targets += [
     .target(
-      name: "CoreAI", path: "\(tests)/CoreAI",
+      name: "CoreAI", dependencies: ["PythonProcess"], path: "\(tests)/CoreAI",
       swiftSettings: [
         lifetimes, .enableExperimentalFeature("AddressableParameters"), .enableExperimentalFeature("AddressableTypes"),
         // As Apple's is built, so that the lifetime checker sees no layouts. It warns that Linux's Foundation is not.
         .unsafeFlags(["-enable-library-evolution", "-suppress-warnings"]),
       ])
+  ]
+#else
+  package.targets += [
+    .executableTarget(
+      name: "ChatApp", dependencies: bothBackends + ["ChatViewModel"], path: "examples/swift/ChatApp/App")
   ]
 #endif

@@ -25,31 +25,47 @@ public final class Model: Sendable {
   /// What Core AI loaded: "portable", or the architecture of a compiled bundle. Empty for MLX.
   public let assets: [String]
 
-  nonisolated(unsafe) private let native: OpaquePointer  // Used only on the queue.
+  /// The file's tokenizer, to make the inputs of a model that `run` calls, such as a classifier.
+  public let tokenizer: (any Tokenizer)?
+
+  let name: String  // For messages.
+  let engine: Result<Engine, any Error>  // Its failure matters only to the methods that need it.
+  var engineQueue: DispatchQueue { (try? engine.get().queue) ?? queue }
+  private let native: NativeModel
   private let queue: DispatchQueue
 
-  /// Sidecars are looked up in `sidecarDirectory`, or else beside the file. `compute` overrides the unit that a Core AI
-  /// file asks for.
-  public static func load(_ url: URL, sidecarDirectory: URL? = nil, compute: Compute? = nil) async throws -> Model {
+  /// Loads a .pte.
+  ///
+  /// - Parameters:
+  ///   - sidecarDirectory: Where the sidecars are, if they are not beside the file.
+  ///   - compute: Overrides the unit that a Core AI file asks for.
+  ///   - tokenizer: Builds the tokenizer, if the file holds one. It is an error if that tokenizer does not give
+  ///     Python's ids for the file's sample texts. With nil, the model takes only tensors and token ids.
+  public static func load(
+    _ url: URL, sidecarDirectory: URL? = nil, compute: Compute? = nil,
+    tokenizer loader: TokenizerLoader? = defaultTokenizerLoader
+  ) async throws -> Model {
     let folder = sidecarDirectory ?? url.deletingLastPathComponent()
     if let remote = [url, folder].first(where: { !$0.isFileURL }) { throw PomonaError("\(remote) is no file URL.") }
-    let queue = DispatchQueue(label: "pomona.model", qos: .userInitiated)
-    return try await perform(on: queue) {
+    let queue = DispatchQueue.modelQueue()
+    return try await queue.runUnlessCancelled {
       try registerBackends()
-      var loaded: OpaquePointer?
-      try PomonaError.check(pomona_model_load(url.path, folder.path, compute?.rawValue ?? "", &loaded))
-      return Model(loaded!, queue: queue)
+      let native = try NativeModel { pomona_model_load(url.path, folder.path, compute?.rawValue ?? "", $0) }
+      let tokenizer = try loader.flatMap { try StoredTokenizer(of: native).map($0) }
+      let engine = Result { try Engine(native, name: url.path, tokenizer: tokenizer) }
+      if tokenizer != nil, case .failure(let error) = engine { throw PomonaError("\(url.path): \(error)") }
+      return Model(native, name: url.path, tokenizer: tokenizer, engine: engine, queue: queue)
     }
   }
 
-  private init(_ native: OpaquePointer, queue: DispatchQueue) {
-    self.native = native
-    self.queue = queue
-    methods = Outputs { pomona_model_methods(native, $0, $1) }.strings
-    assets = Outputs { pomona_model_assets(native, $0, $1) }.strings
+  private init(
+    _ native: NativeModel, name: String, tokenizer: (any Tokenizer)?, engine: Result<Engine, any Error>,
+    queue: DispatchQueue
+  ) {
+    (self.native, self.name, self.tokenizer, self.engine, self.queue) = (native, name, tokenizer, engine, queue)
+    methods = Outputs { pomona_model_methods(native.pointer, $0, $1) }.strings
+    assets = Outputs { pomona_model_assets(native.pointer, $0, $1) }.strings
   }
-
-  deinit { pomona_model_free(native) }
 
   /// Runs a method, with its inputs by the names that they had in PyTorch.
   @discardableResult
@@ -65,35 +81,24 @@ public final class Model: Sendable {
 
   /// Restores every mutated buffer, such as a KV cache, to the value that it was exported with.
   public func reset() async throws {
-    try await Self.perform(on: queue) { try PomonaError.check(pomona_model_reset(self.native)) }
+    try await queue.runUnlessCancelled { try PomonaError.check(pomona_model_reset(self.native.pointer)) }
   }
 
   /// Another model on the same weights, with its own copy of the state as it is now.
   public func fork() async throws -> Model {
-    try await Self.perform(on: queue) {
-      var twin: OpaquePointer?
-      try PomonaError.check(pomona_model_fork(self.native, &twin))
-      return Model(twin!, queue: self.queue)
+    try await queue.runUnlessCancelled { [self] in
+      let forked = try NativeModel { pomona_model_fork(native.pointer, $0) }
+      return Model(forked, name: name, tokenizer: tokenizer, engine: Result { try engine.get().fork() }, queue: queue)
     }
   }
 
   private func call(_ method: String, _ inputs: [(name: String?, value: Value)]) async throws -> Outputs {
-    try await Self.perform(on: queue) {
+    try await queue.runUnlessCancelled {
       let lent = LentInputs(inputs)
       defer { withExtendedLifetime(lent) {} }
       return try Outputs {
-        try PomonaError.check(pomona_model_run(self.native, method, lent.values, lent.values.count, $0, $1))
+        try PomonaError.check(pomona_model_run(self.native.pointer, method, lent.values, lent.values.count, $0, $1))
       }
-    }
-  }
-
-  /// The work blocks its thread, which one of Swift's pool must not do. A task that is cancelled starts none.
-  private static func perform<Success: Sendable>(
-    on queue: DispatchQueue, _ work: @escaping @Sendable () throws -> Success
-  ) async throws -> Success {
-    try Task.checkCancellation()
-    return try await withCheckedThrowingContinuation { continuation in
-      queue.async { continuation.resume(with: Result(catching: work)) }
     }
   }
 }

@@ -14,16 +14,27 @@ from coreai.runtime import SpecializationOptions
 
 import pomona
 
+from . import text_cases
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
 BUILD = ROOT / "build" / "swift"
 # The Swift is optimized, as in an app, since only then does a wrong lifetime show.
-OPTIONS = ["--scratch-path", BUILD, "-debug-info-format", "none", "-Xswiftc", "-O"]
+# With no traits, it fetches no package on Linux.
+OPTIONS = ["--disable-default-traits", "--scratch-path", BUILD, "-debug-info-format", "none", "-Xswiftc", "-O"]
 PROMPT = [5, 9, 2]
 ON_LINUX = sys.platform == "linux"
 BACKENDS = ["mlx", "coreai"] if ON_LINUX or SpecializationOptions.is_supported() else ["mlx"]
 WHEELS = [importlib.metadata.distribution(name).locate_file(f"{name}/lib") for name in ("executorch", "mlx")]
 LIBRARIES = {"LIBRARY_PATH": ":".join(map(str, WHEELS))} if ON_LINUX else {}
+APP = """// swift-tools-version: 6.2
+import PackageDescription
+
+let products: [Target.Dependency] = ["Pomona", "PomonaMLX"].map { .product(name: $0, package: "pomona") }
+let package = Package(
+  name: "app", platforms: [.macOS(.v26)], dependencies: [.package(url: "URL", branch: "swiftpm", traits: [])],
+  targets: [.executableTarget(name: "app", dependencies: products)])
+"""
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("swift"), reason="needs Swift")]
 on_a_mac = pytest.mark.skipif(ON_LINUX, reason="needs Xcode")
@@ -39,6 +50,7 @@ def built():
 def cases(tmp_path_factory, pytestconfig):
     folder = tmp_path_factory.mktemp("cases")
     runpy.run_path(str(HERE / "cases.py"))["write"](folder, BACKENDS, not pytestconfig.getoption("--virtual-gpu"))
+    text_cases.write(folder, BACKENDS)
     return folder
 
 
@@ -49,8 +61,8 @@ def variables(built, cases, tmp_path):
     return {**os.environ, **LIBRARIES, **stand_in, "POMONA_SWIFT_CASES": cases, "POMONA_CACHE_DIR": tmp_path}
 
 
-def generated(path, variables, prompt=PROMPT):
-    command = [BUILD / "debug" / "generate", path, "8", *map(str, prompt)]
+def generated(path, variables, prompt=PROMPT, program=BUILD / "debug" / "generate"):
+    command = [program, path, "8", *map(str, prompt)]
     return [int(token) for token in subprocess.check_output(command, env=variables, timeout=300).split()]
 
 
@@ -70,8 +82,25 @@ def test_the_example_gives_the_tokens_that_python_gives(cases, variables, backen
         assert generated(path, variables, prompt) == expected
 
 
-def test_the_example_links_no_python(built):
-    linked = subprocess.check_output([*(["ldd"] if ON_LINUX else ["otool", "-L"]), BUILD / "debug" / "generate"])
+def test_an_app_adds_the_published_package_by_its_url_and_needs_no_python(cases, tmp_path):
+    package, app, tools = tmp_path / "pomona", tmp_path / "An app", tmp_path / "bin"
+    subprocess.run([sys.executable, ROOT / ".ci/swift_package.py", package], check=True)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init", "-b", "swiftpm"], ["add", "--all"], [*author, "commit", "-m", "Publish"]):
+        subprocess.run(["git", *command], cwd=package, check=True, capture_output=True)
+    shutil.copytree(ROOT / "examples/swift/Generate", app / "Sources" / "app")
+    (app / "Package.swift").write_text(APP.replace("URL", package.as_uri()))
+    tools.mkdir()
+    for name in filter(shutil.which, ["swift", "git", "sh", "ld", "ld.gold", "xcrun"]):
+        (tools / name).symlink_to(shutil.which(name))
+    variables = {"PATH": str(tools), "HOME": str(tmp_path), **LIBRARIES}
+    variables |= {name: os.environ[name] for name in ("CC", "DEVELOPER_DIR") if name in os.environ}
+    subprocess.run(["swift", "build", "-debug-info-format", "none"], cwd=app, env=variables, check=True)
+
+    program, path = app / ".build/debug/app", cases / "chat_mlx.pte"
+    expected = pomona.generate(pomona.load(path), PROMPT, max_tokens=8, temperature=0).tokens
+    assert generated(path, {"PATH": str(tools)}, program=program) == expected
+    linked = subprocess.check_output([*(["ldd"] if ON_LINUX else ["otool", "-L"]), program])
     assert b"libmlx" in linked.lower()
     assert b"libpython" not in linked
     assert b"libtorch" not in linked

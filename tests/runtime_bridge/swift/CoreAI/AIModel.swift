@@ -1,6 +1,7 @@
 // The models of the test-only module CoreAI. To specialize one is to copy it into the folder STAND_IN_SPECIALIZED.
 
 import Foundation
+internal import PythonProcess
 import Synchronization
 
 public enum ComputeUnitKind: Hashable, Sendable {
@@ -68,7 +69,7 @@ public struct AIModel: Sendable {
     cachePolicy: AIModelCache.Policy = .default
   ) async throws -> AIModel {
     let name = "\(options.unit) \(options.expectFrequentReshapes ? "dynamic" : "static") \(UUID())"
-    let copy = URL(fileURLWithPath: try Wire.setting("STAND_IN_SPECIALIZED")).appending(path: name)
+    let copy = URL(fileURLWithPath: try PythonProcess.setting("STAND_IN_SPECIALIZED")).appending(path: name)
       .appendingPathExtension(modelURL.pathExtension)
     try FileManager.default.copyItem(at: modelURL, to: copy)
     let needsSource = cachePolicy.purgeConditions.contains(.sourceAssetChangedOrDeleted)

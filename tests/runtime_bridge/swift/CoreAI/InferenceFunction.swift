@@ -1,6 +1,7 @@
 // The functions of the test-only module CoreAI.
 
 import Foundation
+internal import PythonProcess
 
 public struct InferenceValue: ~Copyable {
   let array: NDArray
@@ -73,19 +74,21 @@ public struct InferenceFunction: Sendable {
     outputViews: consuming InferenceFunction.MutableViews = MutableViews()
   ) async throws -> InferenceFunction.Outputs {
     guard model.calls.add(1, ordering: .sequentiallyConsistent).newValue == 1 else {
-      throw Wire.Failure(description: "Two calls on one model overlap.")
+      throw PythonProcess.Failure("Two calls on one model overlap.")
     }
     defer { model.calls.subtract(1, ordering: .sequentiallyConsistent) }
     await Task.yield()
-    let reply = try Wire.send(
-      .init(
-        verb: "run", model: model.path, function: name, inputs: inputs.layouts.map(Wire.Array.init),
-        states: states.layouts.map(Wire.Array.init)))
-    for state in reply.states! { states.layouts[state.name]!.write(state.data!) }
+    let (given, held) = (Array(inputs.layouts), Array(states.layouts))
+    let request = Wire.Request(
+      verb: "run", model: model.path, function: name, inputs: given.map(Wire.Array.init),
+      states: held.map(Wire.Array.init))
+    let (reply, buffers): (Wire.Reply, [Data]) = try Wire.server.call(
+      request, buffers: (given + held).map { $0.value.read() })
+    for (state, data) in zip(reply.states!, buffers) { states.layouts[state.name]!.write(data) }
     var outputs = Outputs()
-    for output in reply.outputs! {
+    for (output, data) in zip(reply.outputs!, buffers[held.count...]) {
       let array = NDArray(awkward: output.shape, scalarType: .init(output.dtype))
-      array.layout.write(output.data!)
+      array.layout.write(data)
       outputs.arrays[output.name] = array
     }
     return outputs

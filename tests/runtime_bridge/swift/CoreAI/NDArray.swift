@@ -11,23 +11,31 @@ struct Layout {
 
   static func denseStrides(_ shape: [Int]) -> [Int] { shape.indices.map { shape[($0 + 1)...].reduce(1, *) } }
 
-  private var places: [UnsafeMutableRawPointer] {
-    zip(shape, strides).reduce([start]) { places, axis in
-      places.flatMap { place in (0..<axis.0).map { place + $0 * axis.1 * scalarType.size } }
+  private static func copy(
+    _ source: Layout, to target: Layout, axis: Int = 0, offsets: (source: Int, target: Int) = (0, 0), size: Int
+  ) {
+    guard axis < source.shape.count else {
+      return (target.start + offsets.target * size).copyMemory(
+        from: source.start + offsets.source * size, byteCount: size)
     }
+    for index in 0..<source.shape[axis] {
+      let next = (offsets.source + index * source.strides[axis], offsets.target + index * target.strides[axis])
+      copy(source, to: target, axis: axis + 1, offsets: next, size: size)
+    }
+  }
+
+  private func dense(at memory: UnsafeRawPointer) -> Layout {
+    Layout(start: .init(mutating: memory), scalarType: scalarType, shape: shape, strides: Self.denseStrides(shape))
   }
 
   func read() -> Data {
-    places.reduce(into: Data()) { $0.append($1.assumingMemoryBound(to: UInt8.self), count: scalarType.size) }
+    var data = Data(count: shape.reduce(scalarType.size, *))
+    data.withUnsafeMutableBytes { Self.copy(self, to: dense(at: $0.baseAddress!), size: scalarType.size) }
+    return data
   }
 
   func write(_ data: Data) {
-    let size = scalarType.size
-    data.withUnsafeBytes { bytes in
-      for (index, place) in places.enumerated() {
-        place.copyMemory(from: bytes.baseAddress! + index * size, byteCount: size)
-      }
-    }
+    data.withUnsafeBytes { Self.copy(dense(at: $0.baseAddress!), to: self, size: scalarType.size) }
   }
 }
 
