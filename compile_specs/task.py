@@ -10,7 +10,8 @@ from pomona.compile_specs.signature import Signature
 from pomona.errors import PomonaError
 
 METHOD = "task"  # A constant method, which returns the sealed descriptor as a tensor of bytes.
-TEXT_GENERATION, EMBEDDING = "text-generation", "sentence-similarity"
+TEXT_GENERATION, IMAGE_TEXT_TO_TEXT, EMBEDDING = "text-generation", "image-text-to-text", "sentence-similarity"
+CAUSAL = TEXT_GENERATION, IMAGE_TEXT_TO_TEXT  # The tasks whose `forward` is a causal language model.
 # A decoder's file may have this method too. It reads a few tokens as the decoder does, and gives the logits of each.
 SCORE, MOST_SCORED = "score", 16
 # And this one, which goes on from the likeliest token a few times. It gives the logits of each turn, and those tokens.
@@ -18,6 +19,8 @@ UNROLLED, MOST_UNROLLED = "unrolled", 8
 ANY_LENGTH = "enable_dynamic_shape"  # If false, ExecuTorch's runner reads a prompt one token at a time.
 # An encoder-decoder's file has the first of these methods, and Whisper's has both.
 ENCODE, LOG_MEL = "encode", "log_mel"
+# A file that takes images has these. `Vision` explains them, and the id that stands for a token of an image.
+PREPARE_IMAGE, ENCODE_IMAGE, STAGE_IMAGES, STAGED_TOKEN = "prepare_image", "encode_image", "stage_images", 2**30
 
 Constant: TypeAlias = torch.Tensor | int | list[int]
 Setting: TypeAlias = "str | float | list[Setting] | dict[str, Setting] | None"
@@ -136,7 +139,45 @@ class Encoding:
     speech: Speech | None = None
 
 
+@dataclass(frozen=True)
+class Resizing:
+    """To `height` by `width`: stretched, or scaled to a `shortest_edge` and cropped in the center."""
+
+    height: int
+    width: int
+    filter: str  # "bilinear", "bicubic" or "lanczos", with antialiasing.
+    shortest_edge: int | None = None
+
+
+@dataclass(frozen=True)
+class Vision:
+    """How images reach the decoder.
+
+    - `prepare_image(uint8 [height, width, 3])` gives the encoder's inputs for an image that `resizing` has sized.
+    - `encode_image(pixel_values, ...)` gives the embeddings [tokens, width] of one tile, or of the whole image.
+    - `stage_images(embeddings [window, width], offsets [window, 1 + axes], first [1])` writes the state for the
+      positions from `first` on. The decoder takes a position's embedding from there if its id is `STAGED_TOKEN`. The
+      offsets are how many later tokens it attends to, and then what each axis of multimodal RoPE adds to its position.
+      Positions beyond the window get its last offsets.
+    """
+
+    token_id: int  # Of the placeholders, one for each embedding.
+    marker: str  # What the chat template writes for an image. The processor replaces it by a text with placeholders.
+    dtype: str
+    width: int
+    window: int
+    axes: int
+    has_tiles: bool
+    bidirectional: list[str]  # The types of layer in which the tokens of an image attend to each other both ways.
+    resizing: Resizing
+    processor_kwargs: dict[str, Setting]  # With these, the processor gives what `prepare_image` does.
+    text: str  # In place of the marker, for such an image,
+    offsets: list[int]  # and those of RoPE for each of its tokens, and then for all that follows it.
+    chat_prefix: list[int]  # What the processor puts before the chat template's tokens, such as LLaVA's BOS.
+
+
 _PARTS = {"beams": Beams, "decoding": Decoding, "encoding": Encoding, "rules": Rules, "speech": Speech}
+_PARTS |= {"resizing": Resizing, "vision": Vision}
 
 
 def _with_parts(fields: dict[str, Any]) -> dict[str, Any]:
@@ -155,10 +196,11 @@ class Task:
     preprocessing: dict[str, Setting] = field(default_factory=dict)  # The settings of the model's own processor.
     left_out: list[str] = field(default_factory=list)  # The parts of a multimodal checkpoint, such as "vision".
     encoding: Encoding | None = None
+    vision: Vision | None = None
 
     def constant_methods(self) -> dict[str, Constant]:
         sealed = torch.frombuffer(bytearray(TASK.seal(asdict(self))), dtype=torch.uint8)
-        if self.decoding and self.name == TEXT_GENERATION:
+        if self.decoding and self.name in CAUSAL:
             return {METHOD: sealed, **self.decoding.runner_methods()}
         return {METHOD: sealed}
 

@@ -35,6 +35,8 @@ class Tokenizer:
     # The texts with which an answer switches to its "reasoning", or back to its "text".
     markers: dict[str, str] = field(default_factory=dict)
     samples: list[tuple[str, list[int]]] = field(default_factory=list)  # Texts with their ids.
+    # For a model that takes images, the JSON files from which transformers rebuilds its processor, by name.
+    processor_files: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, tokenizer: Any, stop_ids: list[int], markers: dict[str, str] | None = None) -> "Tokenizer":

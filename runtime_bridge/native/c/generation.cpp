@@ -12,6 +12,10 @@ struct PomonaEngine {
   Engine engine;
 };
 
+struct PomonaImage {
+  std::shared_ptr<const Image> image;
+};
+
 struct PomonaStream {
   std::variant<std::unique_ptr<Stream>, std::unique_ptr<Transcriber>> source;
 };
@@ -83,6 +87,25 @@ char* pomona_generate(PomonaEngine* self, const char* prompt, const float* sampl
     *opened = new PomonaStream{std::make_unique<Stream>(self->engine, std::move(given), std::move(read))};
   });
 }
+
+char* pomona_generate_with_images(PomonaEngine* self, const char* prompt, PomonaImage* const* images, size_t count,
+                                  const char* options, PomonaEngine* draft, PomonaStream** opened) {
+  return reporting([&] {
+    Options read = json::read_options(options);
+    read.draft = draft ? &draft->engine : nullptr;
+    for (const PomonaImage* each : std::span(images, count)) read.images.push_back(each->image);
+    *opened = new PomonaStream{std::make_unique<Stream>(self->engine, json::read_prompt(prompt), std::move(read))};
+  });
+}
+
+char* pomona_image_create(const PomonaEngine* self, const uint8_t* pixels, size_t width, size_t height,
+                          size_t bytes_per_pixel, size_t bytes_per_row, PomonaImage** created) {
+  return reporting([&] {
+    *created = new PomonaImage{Image::of(self->engine, {pixels, width, height, bytes_per_pixel, bytes_per_row})};
+  });
+}
+
+void pomona_image_free(PomonaImage* self) { delete self; }
 
 char* pomona_transcribe(PomonaEngine* self, const float* samples, size_t count, const char* options,
                         PomonaStream** opened) {

@@ -44,6 +44,9 @@ typedef struct PomonaEngine PomonaEngine;
 // An answer or a transcription in progress, for one thread at a time. Its model has to outlive it, but not its engine.
 typedef struct PomonaStream PomonaStream;
 
+// An image, resized and normalized for one model and its engines. Any thread may use it.
+typedef struct PomonaImage PomonaImage;
+
 // The tokenizer that the file holds, or null: {"definition": the text of tokenizer.json, "chat_template": a text or
 // null, "special_tokens": {"bos_token": "<s>", ...}, ...}.
 char* pomona_stored_tokenizer(const PomonaModel*, char** json);
@@ -54,7 +57,7 @@ char* pomona_engine_create(PomonaModel*, const char* name, const PomonaTokenizer
 // Another engine for the same model, with a KV cache of its own, as each conversation needs.
 char* pomona_engine_fork(const PomonaEngine*, PomonaEngine** forked);
 void pomona_engine_free(PomonaEngine*);
-// {"has_chat_template": bool, "sampling_rate": the rate of a speech model's samples, or null}
+// {"has_chat_template": bool, "takes_images": bool, "sampling_rate": the rate of a speech model's samples, or null}
 char* pomona_engine_describe(const PomonaEngine*, char** json);
 
 // `prompt` is a text, a list of token ids or a list of messages, and `options` has those of Python's `generate`.
@@ -63,6 +66,15 @@ char* pomona_engine_describe(const PomonaEngine*, char** json);
 // `Generation`, with the "message" that a conversation appends to its history.
 char* pomona_generate(PomonaEngine*, const char* prompt, const float* samples, size_t count, const char* options,
                       PomonaEngine* draft, PomonaStream** opened);
+// As `pomona_generate`. `images` are all of the conversation's, one for each part {"type": "image"}, in order.
+char* pomona_generate_with_images(PomonaEngine*, const char* prompt, PomonaImage* const* images, size_t count,
+                                  const char* options, PomonaEngine* draft, PomonaStream** opened);
+// `pixels` are upright sRGB rows from the top, and are not kept. A pixel has 3 bytes, or 4 of which the last is
+// ignored.
+char* pomona_image_create(const PomonaEngine*, const uint8_t* pixels, size_t width, size_t height,
+                          size_t bytes_per_pixel, size_t bytes_per_row, PomonaImage** created);
+// A stream keeps the images that it needs.
+void pomona_image_free(PomonaImage*);
 // `options` may have a "language". Each step is a segment, {"start": s, "end": s, "text": "...", "tokens": [ids]}, and
 // the result is {"text": "...", "language": "en", "seconds": s, "segments": [...]}.
 char* pomona_transcribe(PomonaEngine*, const float* samples, size_t count, const char* options, PomonaStream** opened);

@@ -221,6 +221,7 @@ std::string write(const Transcription& transcription) {
 
 std::string write(const Engine& engine) {
   return dump({{"has_chat_template", engine.has_chat_template()},
+               {"takes_images", engine.task().vision.has_value()},
                {"sampling_rate", engine.speech() ? Json(engine.speech()->sampling_rate) : Json()}});
 }
 

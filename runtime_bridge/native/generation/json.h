@@ -24,7 +24,7 @@ std::string write(const Step& step);
 std::string write(const Generation& generation);
 std::string write(const Segment& segment);
 std::string write(const Transcription& transcription);
-// {"has_chat_template": bool, "sampling_rate": that of a speech model, or null}
+// {"has_chat_template": bool, "takes_images": bool, "sampling_rate": that of a speech model, or null}
 std::string write(const Engine& engine);
 
 }  // namespace pomona::generation::json

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -10,6 +11,7 @@
 namespace pomona::generation {
 
 class Engine;
+class Image;
 
 // An option that is not set has the model's own setting.
 struct Options {
@@ -23,6 +25,7 @@ struct Options {
   bool speculate = true;
   std::optional<int64_t> num_draft_tokens;
   const Engine* draft = nullptr;  // A smaller model with the same tokenizer. A stream keeps its own handle to it.
+  std::vector<std::shared_ptr<const Image>> images;  // All that the prompt has a place for, in order.
 
   // Fails on a value that is out of range.
   void validate() const;

@@ -9,13 +9,21 @@
 namespace pomona::generation {
 namespace {
 
-EncodedPrompt encoded(const Engine& engine, const Prompt& prompt) {
+EncodedPrompt encoded(const Engine& engine, Prompt prompt, const Images& images) {
+  if (!images.empty()) require_vision(engine);
   if (auto* messages = std::get_if<Messages>(&prompt)) {
     engine.require_chat_template();
     const bool may_forget = engine.decoding().is_recurrent || engine.decoding().ring;
-    return encode_chat(engine.tokenizer(), engine.stored_tokenizer(), *messages, may_forget);
+    const auto& vision = engine.task().vision;
+    if (!vision) return encode_chat(engine.tokenizer(), engine.stored_tokenizer(), *messages, may_forget);
+    messages->may_have_images = true;
+    auto chat = encode_chat(TokenizerWithImages(engine, images), engine.stored_tokenizer(), *messages, may_forget);
+    chat.tokens.insert(chat.tokens.begin(), vision->chat_prefix.begin(), vision->chat_prefix.end());
+    chat.reusable_prefix += vision->chat_prefix.size();
+    return chat;
   }
   auto* text = std::get_if<std::string>(&prompt);
+  if (text && !images.empty()) *text = with_image_texts(engine, *text, images);
   Tokens tokens = text ? encode_text(engine.tokenizer(), engine.stored_tokenizer(), *text) : std::get<Tokens>(prompt);
   return {tokens, tokens.size()};
 }
@@ -54,8 +62,9 @@ Stream::Stream(Engine engine, Prompt prompt, Options options)
     samples_ = std::move(*samples);
     result_.prompt_tokens = encoding->length;
   } else {
-    auto [tokens, reusable_prefix] = encoded(engine_, prompt);
+    auto [tokens, reusable_prefix] = encoded(engine_, prompt, options_.images);
     require_fit(engine_, tokens);
+    if (engine_.task().vision) images_.emplace(engine_, tokens, std::move(options_.images));
     result_.prompt_tokens = tokens.size();
     opening_ =
         encoding ? Opening{{encoding->start_id}, 0, std::move(tokens)} : Opening{std::move(tokens), reusable_prefix};
@@ -82,6 +91,7 @@ void Stream::start() {
     const Shape shape{1, int64_t(source.size())};
     decoder_->encode({tensor_of(source, shape), tensor_of(Tokens(source.size(), 1), shape)});
   } else {
+    if (images_) decoder_->show(*images_);
     result_.reused_tokens = decoder_->reusable(opening_.prompt);
   }
   answer_.emplace(engine_, *decoder_, std::move(opening_), options_);

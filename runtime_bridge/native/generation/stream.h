@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "generation/answer.h"
+#include "generation/images/feed.h"
 #include "generation/text/prompts.h"
 #include "generation/text/response.h"
 
@@ -57,6 +58,7 @@ class Stream {
   Options options_;
   Opening opening_;
   std::optional<Samples> samples_;
+  std::optional<ImageLayout> images_;
   std::optional<Response> response_;
   std::shared_ptr<Decoder> decoder_;
   std::optional<Answer> answer_;

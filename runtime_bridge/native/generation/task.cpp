@@ -35,7 +35,10 @@ POMONA_READ(Speech, sampling_rate, window, hop, reach, tick, no_timestamps_id, m
 POMONA_READ(Encoding, length, start_id, speech)
 POMONA_READ(Preprocessing, max_tokens, max_seq_length, pad_token_id, padding_side, truncation_side, prompts,
             default_prompt_name)
-POMONA_READ(Task, name, decoding, encoding)
+POMONA_READ(Resizing, height, width, filter, shortest_edge)
+POMONA_READ(Vision, token_id, marker, dtype, width, window, axes, has_tiles, bidirectional, resizing, text, offsets,
+            chat_prefix)
+POMONA_READ(Task, name, decoding, encoding, vision)
 
 namespace {
 
@@ -54,6 +57,10 @@ void upgrade(Json& body) {
 void validate(const Task& task) {
   if (task.decoding && (!task.decoding->context || !task.decoding->chunk)) fail("it has no context");
   if (task.encoding && (!task.decoding || !task.encoding->length)) fail("it has an encoder with no decoder");
+  if (const auto& vision = task.vision) {
+    const bool has_sizes = vision->window && vision->width && vision->resizing.height && vision->resizing.width;
+    if (!task.decoding || !has_sizes || vision->marker.empty()) fail("its images have no size, marker or decoder");
+  }
   if (!task.encoding || !task.encoding->speech) return;
   const Speech& speech = *task.encoding->speech;
   if (!speech.sampling_rate || !speech.hop || !speech.tick || speech.no_timestamps_id < 0 ||

@@ -15,6 +15,9 @@ namespace pomona::generation {
 
 inline const std::string kScoreMethod = "score", kUnrolledMethod = "unrolled";
 inline const std::string kEncodeMethod = "encode", kLogMelMethod = "log_mel";
+inline const std::string kPrepareImageMethod = "prepare_image", kEncodeImageMethod = "encode_image";
+inline const std::string kStageImagesMethod = "stage_images";
+constexpr Token kStagedToken = Token(1) << 30;
 inline const std::string kEmbeddingTask = "sentence-similarity";
 
 struct Rules {
@@ -64,6 +67,24 @@ struct Encoding {
   std::optional<Speech> speech;
 };
 
+struct Resizing {
+  size_t height = 0, width = 0;
+  std::string filter;
+  std::optional<size_t> shortest_edge;
+};
+
+struct Vision {
+  Token token_id = 0;
+  std::string marker, dtype;
+  size_t width = 0, window = 0, axes = 0;
+  bool has_tiles = false;
+  std::vector<std::string> bidirectional;
+  Resizing resizing;
+  std::string text;
+  std::vector<int64_t> offsets;
+  Tokens chat_prefix;
+};
+
 // The settings of a model's processor that `embed` needs.
 struct Preprocessing {
   std::optional<size_t> max_tokens, max_seq_length;
@@ -77,6 +98,7 @@ struct Task {
   std::string name;
   std::optional<Decoding> decoding;
   std::optional<Encoding> encoding;
+  std::optional<Vision> vision;
   Preprocessing preprocessing;
 
   // The file's descriptor. A file without one has no name, and is a language model if its signature says so.

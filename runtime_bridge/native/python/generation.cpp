@@ -15,6 +15,12 @@ namespace {
 using namespace generation;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using Audio = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Rgb = nb::ndarray<const uint8_t, nb::shape<-1, -1, 3>, nb::c_contig, nb::device::cpu>;
+
+// A host's handle, which streams outlive.
+struct HeldImage {
+  std::shared_ptr<const Image> image;
+};
 
 // An object with the three methods of tasks/text.py.
 class PythonTokenizer final : public Tokenizer {
@@ -57,14 +63,23 @@ void make_engine(Engine* self, Model& model, std::string name, nb::object tokeni
 
 Samples samples_of(const Audio& audio) { return {audio.data(), audio.data() + audio.size()}; }
 
-void open_stream(Stream* self, const Engine& engine, nb::handle prompt, const std::string& options,
-                 const Engine* draft) {
+void open_stream(Stream* self, const Engine& engine, nb::handle prompt, const std::string& options, const Engine* draft,
+                 const std::vector<HeldImage>& images) {
   Options read = json::read_options(options);
+  for (const HeldImage& each : images) read.images.push_back(each.image);
   read.draft = draft;
   Prompt given = nb::isinstance<nb::str>(prompt) ? json::read_prompt(nb::cast<std::string>(prompt))
                                                  : Prompt(samples_of(nb::cast<Audio>(prompt)));
   nb::gil_scoped_release unlocked;
   new (self) Stream(engine, std::move(given), std::move(read));
+}
+
+HeldImage processed_image(const Engine& engine, std::string text, nb::list inputs, std::vector<int64_t> offsets) {
+  return {std::make_shared<Image>(engine, std::move(text), values_of(inputs), std::move(offsets))};
+}
+
+HeldImage image_of_pixels(const Engine& engine, const Rgb& rgb) {
+  return {Image::of(engine, {rgb.data(), rgb.shape(1), rgb.shape(0), 3, 3 * rgb.shape(1)})};
 }
 
 void open_transcriber(Transcriber* self, const Engine& engine, const Audio& audio, const std::string& options) {
@@ -104,10 +119,16 @@ void bind_generation(nb::module_ module) {
       .def_prop_ro("takes_audio", [](const Engine& self) { return self.speech() != nullptr; })
       .def("sampling_rate", [](const Engine& self) { return require_speech(self).sampling_rate; })
       .def("require_chat_template", &Engine::require_chat_template)
+      .def("require_vision", [](const Engine& self) { require_vision(self); })
+      .def("processed_image", processed_image)
+      .def("image_of_pixels", image_of_pixels, Unlocked())
       .def("embed", embed_texts);
+  nb::class_<HeldImage>(module, "Image").def("__eq__", [](const HeldImage& self, const HeldImage& other) {
+    return *self.image == *other.image;
+  });
   bind_source<Stream>(module, "Stream")
-      .def("__init__", open_stream, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), KeepsFirstArgument(),
-           nb::keep_alive<1, 5>());
+      .def("__init__", open_stream, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+           nb::arg() = std::vector<HeldImage>(), KeepsFirstArgument(), nb::keep_alive<1, 5>());
   bind_source<Transcriber>(module, "Transcriber").def("__init__", open_transcriber, KeepsFirstArgument());
 }
 

@@ -52,13 +52,16 @@ std::vector<size_t> call_lengths(const Model& model, const std::string& method, 
 
 }  // namespace
 
-Decoder::State Decoder::State::copy() const { return {fork_of(*model), tokens, last_start, last_stop, furthest}; }
+Decoder::State Decoder::State::copy() const {
+  return {fork_of(*model), tokens, last_start, last_stop, furthest, images};
+}
 
 std::vector<Value> Decoder::State::inputs(TokenSpan ids, size_t start, size_t padded) {
   tokens.resize(start);
   tokens.insert(tokens.end(), ids.begin(), ids.end());
   Tokens given(ids.begin(), ids.end());
   given.resize(std::max(padded, ids.size()), ids.back());
+  images.stage(*model, std::span(given).first(ids.size()), start);
   last_start = start;
   last_stop = start + given.size();
   furthest = std::max(start ? furthest : 0, last_stop);
@@ -84,7 +87,7 @@ Decoder::Decoder(const Model& model, const Decoding& decoding)
 
 Decoder::Decoder(const Decoder& other) : Decoder(*other.state_.model, other.decoding_) {
   const State& same = other.state_;
-  state_ = {std::move(state_.model), same.tokens, same.last_start, same.last_stop, same.furthest};
+  state_ = {std::move(state_.model), same.tokens, same.last_start, same.last_stop, same.furthest, same.images};
   is_cancelled = other.is_cancelled;
 }
 
@@ -112,6 +115,12 @@ void Decoder::encode(std::vector<Value> source) {
   forget();
   forward_pass([&] { call(*state_.model, kEncodeMethod, std::move(source), [](const auto&) {}); });
   ++passes;
+}
+
+void Decoder::show(ImageLayout& images) {
+  for (State* state : {&state_, kept_ ? &*kept_ : nullptr}) {
+    if (state) state->tokens.resize(std::min(state->tokens.size(), state->images.show(images)));
+  }
 }
 
 // The latest position from which `state` can read `text`. The last token is always read, for its logits.
@@ -147,8 +156,12 @@ Logits Decoder::read(TokenSpan text, size_t keep) {
       if (is_cancelled && *is_cancelled) throw Cancelled();
       if (logits.rows()) check_interruption();
       // A padded call gives the logits of its padding, so the text's last token stays out of it.
-      const size_t padded = padded_length(start, stop - start);
-      const size_t count = padded ? std::min(stop, text.size() - 1) - start : longest_call(call_lengths_, stop - start);
+      const size_t block = std::min(state_.images.rest_of_block(start), text.size() - start);
+      const size_t end = std::min(stop, state_.images.next_block(start));
+      const size_t padded = block ? 0 : padded_length(start, end - start);
+      const size_t count = block    ? block
+                           : padded ? std::min(end, text.size() - 1) - start
+                                    : longest_call(call_lengths_, end - start);
       TokenSpan chunk = text.subspan(start, count);
       logits =
           forward_pass([&] { return call_for_rows(model(), decoding_.method, state_.inputs(chunk, start, padded)); });
@@ -198,8 +211,9 @@ std::pair<Logits, Tokens> Decoder::unroll(TokenSpan text) {
 
 std::unique_ptr<QueuedPass> Decoder::enqueue(Token token, size_t position, const Draw& draw) {
   ++passes;
+  std::vector<Value> inputs = state_.inputs({&token, 1}, position);
   auto lock = model().lock();
-  return device->queue(model(), decoding_.method, state_.inputs({&token, 1}, position), queued_.get(), draw);
+  return device->queue(model(), decoding_.method, std::move(inputs), queued_.get(), draw);
 }
 
 void Decoder::queue(TokenSpan text, const Draw& draw) {

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "generation/decoding/ranks.h"
+#include "generation/images/feed.h"
 #include "generation/task.h"
 
 namespace pomona::generation {
@@ -29,6 +30,9 @@ class Decoder {
 
   // Runs an encoder-decoder's encoder. No text that the decoder has read before still holds.
   void encode(std::vector<Value> source);
+
+  // The images of the texts from now on. What was read with other images in their places no longer holds.
+  void show(ImageLayout& images);
 
   // How many tokens of `text` need not be read again.
   size_t reusable(TokenSpan text) const;
@@ -63,10 +67,11 @@ class Decoder {
     std::unique_ptr<Model> model;
     Tokens tokens = {};
     size_t last_start = 0, last_stop = 0, furthest = 0;
+    ImageFeed images = {};
 
     State copy() const;
     // For a call that reads `ids` at `start`, which count as held from now on. Padding up to a length of `padded` does
-    // not.
+    // not. It may run the image encoder, so the model must not be locked.
     std::vector<Value> inputs(TokenSpan ids, size_t start, size_t padded = 0);
   };
 

@@ -68,7 +68,7 @@ void validate(const Json& message) {
 }
 
 // Gives each content the form that the template takes, since one that gets the other form may drop or garble it.
-Json adapted(Json messages, const Renderer& renderer) {
+Json adapted(Json messages, const Renderer& renderer, bool may_have_images) {
   const bool needs_parts = !renderer.shows(kProbe) && renderer.shows(as_parts(kProbe));
   for (Json& message : messages) {
     validate(message);
@@ -76,7 +76,13 @@ Json adapted(Json messages, const Renderer& renderer) {
     Json& content = message["content"];
     if (content.is_string() && needs_parts) content = as_parts(content);
     if (!content.is_array() || message["role"] == "tool") continue;
-    if (std::string text = joined_text(content); !renderer.shows(as_parts(kProbe))) content = text;
+    Json texts = Json::array();
+    auto is_image = [&](const Json& part) {
+      return may_have_images && part.contains("type") && part["type"] == "image";
+    };
+    std::remove_copy_if(content.begin(), content.end(), std::back_inserter(texts), is_image);
+    const std::string text = joined_text(texts);
+    if (texts.size() == content.size() && !renderer.shows(as_parts(kProbe))) content = text;
   }
   return messages;
 }
@@ -97,12 +103,12 @@ EncodedPrompt encode_chat(const Tokenizer& tokenizer, const StoredTokenizer& sto
   const Renderer renderer(tokenizer, stored);
   Json messages = Json::parse(given.json, nullptr, false);
   if (!messages.is_array() || messages.empty()) fail("The messages must be a list that is not empty.");
-  const Tokens tokens = tokenizer.encode(renderer.render(adapted(messages, renderer)), false);
+  const Tokens tokens = tokenizer.encode(renderer.render(adapted(messages, renderer, given.may_have_images)), false);
   if (!finds_reusable_prefix) return {tokens, tokens.size()};
   // A template may open the answer in a way that it drops from the history, as for a model that reasons first.
   messages.push_back({{"role", "assistant"}, {"content", "Yes."}});
   messages.push_back({{"role", "user"}, {"content", "Why?"}});
-  const std::string later = renderer.try_render(adapted(messages, renderer));
+  const std::string later = renderer.try_render(adapted(messages, renderer, given.may_have_images));
   return {tokens, later.empty() ? tokens.size() : common_prefix_length(tokens, tokenizer.encode(later, false))};
 }
 

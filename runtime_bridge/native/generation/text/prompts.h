@@ -8,6 +8,7 @@ namespace pomona::generation {
 // A JSON list of messages, as transformers takes them: [{"role": "user", "content": "Hello"}].
 struct Messages {
   std::string json;
+  bool may_have_images = false;  // As parts of the type "image".
 };
 
 // It gets the tokenizer's special tokens, but no second BOS if it starts with one, as a rendered template does.
