@@ -14,8 +14,8 @@ typedef struct {
   // GrammarCompiler(TokenizerInfo(vocabulary, RAW, count, stop_ids)). Token i is the `lengths[i]` bytes at `tokens[i]`.
   char* (*make_compiler)(const char* const* tokens, const size_t* lengths, size_t count, const int32_t* stop_ids,
                          size_t stop_count, int64_t cache_bytes, void** compiler);
-  // GrammarMatcher(compiler.CompileStructuralTag(structural_tag))
-  char* (*make_matcher)(void* compiler, const char* structural_tag, void** matcher);
+  // GrammarMatcher(compiler.CompileGrammar(ebnf))
+  char* (*make_matcher)(void* compiler, const char* ebnf, void** matcher);
   char* (*fill_mask)(void* matcher, int32_t* mask, size_t words);     // FillNextTokenBitmask
   char* (*accept)(void* matcher, int32_t token, bool* is_accepted);   // AcceptToken
   char* (*forced_text)(void* matcher, char** bytes, size_t* length);  // FindJumpForwardString, allocated with malloc().
