@@ -1,7 +1,7 @@
 """The parts of an ExportedProgram that lowering needs: weights, state, inputs and outputs."""
 
 import copy
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
@@ -62,6 +62,11 @@ def renamed(specs: Iterable[OutputSpec], values: Iterable[object]) -> list[Outpu
     ]
 
 
+def results(graph: Graph) -> Sequence[Any]:
+    """What a program's graph returns: nodes, and for a method also plain constants."""
+    return graph.output_node().args[0]  # type: ignore[return-value]
+
+
 def private_copy(program: ExportedProgram) -> ExportedProgram:
     """A program whose graph and signature can be changed freely. It shares the tensors."""
     graph, copies, signature = Graph(), dict[Node, Node](), program.graph_signature
@@ -70,7 +75,7 @@ def private_copy(program: ExportedProgram) -> ExportedProgram:
     root = {node.target: attribute(node) for node in program.graph.find_nodes(op="get_attr", sort=False)}
     root = {name: copy.deepcopy(each) if isinstance(each, GraphModule) else each for name, each in root.items()}
     inputs = [replace(spec, arg=copy.copy(spec.arg)) for spec in signature.input_specs]
-    outputs = renamed(signature.output_specs, graph.output_node().args[0])
+    outputs = renamed(signature.output_specs, results(graph))
     return with_graph(program, graph, ExportGraphSignature(inputs, outputs), root)
 
 
@@ -91,7 +96,7 @@ def identity(tensor: torch.Tensor) -> Hashable:
 
 def writers(program: ExportedProgram) -> dict[str, Node]:
     """The node that gives each mutated buffer its new value, by the buffer's name."""
-    pairs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
+    pairs = zip(program.graph_signature.output_specs, results(program.graph), strict=True)
     return {str(spec.target): node for spec, node in pairs if spec.kind == OutputKind.BUFFER_MUTATION}
 
 
@@ -125,7 +130,7 @@ def user_inputs(program: ExportedProgram) -> list[Node]:
 
 def user_outputs(program: ExportedProgram) -> list[Node]:
     """A method may also return plain constants, but a partition never does."""
-    pairs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
+    pairs = zip(program.graph_signature.output_specs, results(program.graph), strict=True)
     return [value for spec, value in pairs if spec.kind == OutputKind.USER_OUTPUT]
 
 
@@ -150,7 +155,7 @@ def flat_program(
             argument(node),
             updates.get(place),
         )
-        for place, node in enumerate(graph.output_node().args[0])
+        for place, node in enumerate(results(graph))
     ]
     program = with_graph(source, graph, ExportGraphSignature(inputs, outputs))
     in_spec = tree_structure(((0,) * (len(inputs) - len(stored)), {}))

@@ -24,7 +24,9 @@ torch.fx.has_side_effect(executorch_call_delegate)
 class _Partition(ExportedProgram):
     """Each of ExecuTorch's passes finds a delegate's results by running its program on fake tensors."""
 
-    results: list[tuple[torch.Tensor, torch.memory_format]]
+    def __init__(self, program: ExportedProgram, results: list[tuple[torch.Tensor, torch.memory_format]]) -> None:
+        vars(self).update(vars(program))
+        self.results = results
 
     def module(self, check_guards: bool = True) -> Any:
         if detect_fake_mode() is None:
@@ -58,7 +60,8 @@ def cut(program: ExportedProgram, nodes: list[Node], held: Collection[Node]) -> 
     new_values, buffers = programs.writers(program), programs.mutated_buffers(program)
     updated = [buffers[source] for source in stored if source in buffers]
     by_spec = zip(program.graph_signature.output_specs, output.args[0], strict=True)
-    returned = {value: spec.target for spec, value in by_spec if isinstance(value, Node) and spec.target not in updated}
+    given = [(value, spec.target) for spec, value in by_spec if isinstance(value, Node) and spec.target not in updated]
+    returned = dict(reversed(given))  # Writes come first, and a node may be both written and returned.
     outputs = [node for node in nodes if node in returned or not inside.issuperset(node.users.keys() - {output})]
 
     graph, copies = Graph(), dict[Node, Node]()
@@ -73,13 +76,9 @@ def cut(program: ExportedProgram, nodes: list[Node], held: Collection[Node]) -> 
     partition = programs.flat_program(program, graph, own, dict(enumerate(updated)))
 
     # Results are row-major, but for one that ExecuTorch copies into a channels-last input or buffer.
-    targets = {name: node for node, name in programs.placeholders(program, *InputKind).items()}
-    formats = [(target := targets.get(returned.get(node))) and memory_format(target) for node in outputs]
-    partition.__class__ = _Partition
-    partition.results = [
-        (val(node), how or torch.contiguous_format) for node, how in zip(outputs, formats, strict=True)
-    ]
-    return Cut(partition, nodes, inputs, outputs)
+    targets = {name: memory_format(node) for node, name in programs.placeholders(program, *InputKind).items()}
+    formats = [targets.get(returned.get(node) or "") or torch.contiguous_format for node in outputs]
+    return Cut(_Partition(partition, [*zip(map(val, outputs), formats, strict=True)]), nodes, inputs, outputs)
 
 
 def call_delegates(

@@ -63,7 +63,7 @@ class Lowering(FileContext):
         for method in methods:
             unrunnable.require_none(method.program)
         self._each(methods, "Partitioning", self.claim)
-        left = {}
+        left: dict[str, ExportedProgram] = {}
         for backend in dict.fromkeys(method.partitioner.backend for method in methods):
             left |= self._delegate([method for method in methods if method.partitioner.backend is backend])
         return {name: left[name] for name in self.exported}

@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from pomona.backends import fallback
-from pomona.backends.fallback import detours, layouts, rules
+from pomona.backends.fallback import checks, detours, layouts, rules
 from pomona.backends.fx.operators import graphs, shielded
 from pomona.backends.fx.programs import constants, drop_stored
 from pomona.backends.fx.tags import do_not_delegate, is_tagged, tag_reason
@@ -65,7 +65,7 @@ def decomposed(program: ExportedProgram, table: OperatorTable, make_plan: Planne
         if plan.reasons and not is_row_major and (is_row_major := layouts.make_row_major(program)):
             continue
         if not again:
-            return program, _guarded(program, plan, make_plan)
+            return program, _checked(program, _guarded(program, plan, make_plan), make_plan)
 
 
 def _guarded(program: ExportedProgram, plan: Plan, make_plan: Planner) -> Plan:
@@ -73,6 +73,14 @@ def _guarded(program: ExportedProgram, plan: Plan, make_plan: Planner) -> Plan:
     risky = {node: why for node, why in _outside(plan).items() if rules.may_divide_by_minus_one(node)}
     _keep_outside(risky)
     return make_plan(program) if risky and mend(program, rules.guard_floor_divisions(risky)) else plan
+
+
+def _checked(program: ExportedProgram, plan: Plan, make_plan: Planner) -> Plan:
+    """The plan, once each check that no delegate makes is made outside."""
+    claimed = {inner for nodes in plan.partitions for node in nodes for inner in with_bodies(node)}
+    left = [node for node in every_call(program) if node not in claimed and checks.is_check_of_data(node)]
+    reasons = {node: plan.reasons.get(node, "it checks a value that is computed outside") for node in left}
+    return make_plan(program) if left and mend(program, checks.run_checks(reasons)) else plan
 
 
 def _outside(plan: Plan) -> dict[Node, str]:

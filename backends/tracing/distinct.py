@@ -7,7 +7,6 @@ which torch traces, and what a sample became is copied to the place of every cal
 import functools
 import itertools
 import operator
-from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -102,7 +101,7 @@ def _results(call: Node) -> list[Node]:
 
 def _samples(graph: Graph) -> dict[Node, _Sample]:
     """The sample of each call. Arithmetic on sizes and checks need none, as tracing leaves them as they are."""
-    layouts, distinct, samples = dict[Hashable, int](), dict[Hashable, _Sample](), {}
+    layouts, distinct, samples = dict[object, int](), dict[object, _Sample](), {}
 
     def describe(call: Node, source: Node) -> str:
         key = layout_key(val(source)) if is_tensor(source) else _number_key(source) if _is_number(source) else source
@@ -119,7 +118,7 @@ def _samples(graph: Graph) -> dict[Node, _Sample]:
     return samples
 
 
-def _number_key(node: Node) -> Hashable:
+def _number_key(node: Node) -> object:
     return type(val(node)), to_sympy(val(node))
 
 
@@ -153,7 +152,8 @@ def _trace(program: ExportedProgram, samples: list[_Sample], table: dict[Any, Ex
     operands = [{source: add_input(source) for source in _tensor_operands(each.call)} for each in samples]
     ends = []
     for sample, own in zip(samples, operands, strict=True):
-        own[sample.call] = graph.node_copy(sample.call, lambda source, own=own: own.get(source) or copy_of(source))
+        own.update((source, copy_of(source)) for source in sample.call.all_input_nodes if not is_tensor(source))
+        own[sample.call] = graph.node_copy(sample.call, own.__getitem__)
         results = [own.get(each) or graph.node_copy(each, own.__getitem__) for each in _results(sample.call)]
         ends.append(graph.call_function(_END, (results,)))
         ends[-1].meta["nn_module_stack"] = {}
@@ -178,7 +178,7 @@ def _trace(program: ExportedProgram, samples: list[_Sample], table: dict[Any, Ex
     return traced
 
 
-def _size_checks(graph: Graph) -> set[Hashable]:
+def _size_checks(graph: Graph) -> set[object]:
     checks = graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
     return {_number_key(check.args[0]) for check in checks if isinstance(check.args[0], Node)}
 
@@ -189,7 +189,7 @@ class _Splicer:
     def __init__(self, program: ExportedProgram, traced: ExportedProgram) -> None:
         self.program, self.traced, self.graph = program, traced, Graph()
         self.copies: dict[Node, Node] = {}  # Of the nodes of both programs. For a step, its latest one.
-        self.numbers: dict[Hashable, Node] = {}
+        self.numbers: dict[object, Node] = {}
         self.attributes: dict[str, object] = {}
         self.constants: dict[str, torch.Tensor] = {}
         self.input_specs = list(program.graph_signature.input_specs)
@@ -217,7 +217,7 @@ class _Splicer:
         """The program's own, with the tensors that the decompositions made from literals before the user's."""
         for node in self.program.graph.find_nodes(op="placeholder"):
             self.copies[node] = programs.copy_node(self.graph, node, {})
-        sized = map(self.copies.get, _sized_inputs(self.program))
+        sized = map(self._copy, _sized_inputs(self.program))
         self.copies.update(zip(programs.user_inputs(self.traced), sized, strict=False))
         given = [self.copies[node] for node in programs.user_inputs(self.program)]
         for node, target in programs.placeholders(self.traced, *programs.STORED).items():
@@ -258,5 +258,5 @@ class _Splicer:
     def _new_value(self, write: Node) -> Node:
         """A buffer that is overwritten does not depend on its old value."""
         value = self.copies[write]
-        source = value.args[1] if value.target is aten.copy.default else None
+        source = value.all_input_nodes[-1] if value.target is aten.copy.default else value
         return source if is_tensor(source) and same_type(val(source), val(value)) else value

@@ -1,7 +1,6 @@
 """A copy of a program that can be traced again without a trace of it in the original."""
 
 import functools
-from collections.abc import Hashable
 
 import torch
 from torch.export import ExportedProgram
@@ -24,14 +23,14 @@ def isolated(exported: ExportedProgram) -> ExportedProgram:
         if symbol in shape_env.var_to_range:
             shape_env.var_to_range[symbol] &= allowed
     mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, export=True)
-    moved: dict[Hashable, object] = {}
+    moved: dict[object, object] = {}
 
     def move(value: object, is_input: bool = False) -> object:
         if not isinstance(value, (torch.Tensor, *SYMBOLIC)):
             return value
         is_plain = type(value) is FakeTensor and value.layout == torch.strided
         if isinstance(value, SYMBOLIC):
-            key: Hashable = type(value), value.node.expr
+            key: object = type(value), value.node.expr
         else:  # Tracing tells inputs apart by their identity.
             key = layout_key(value) if is_plain and not is_input else id(value)
         if key not in moved:

@@ -64,5 +64,6 @@ def _writes(node: Node) -> bool:
 def _writes_first_operand(node: Node) -> bool:
     """Whether `node` changes the elements of its first operand, and nothing else, and returns it."""
     op = node.target
-    is_in_place = isinstance(op, OpOverload) and op.namespace == "aten" and op._opname.endswith("_")
-    return is_in_place and torch.Tag.inplace_view not in op.tags and written(node) == [node.args[0]]
+    if not isinstance(op, OpOverload) or op.namespace != "aten" or not op._opname.endswith("_"):
+        return False
+    return torch.Tag.inplace_view not in op.tags and written(node) == [node.args[0]]

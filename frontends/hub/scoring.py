@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -57,7 +58,7 @@ def _infer_again(module: GraphModule, changed: set[Node]) -> None:
     """Find the shapes of the `changed` nodes and of all that follow from them, assuming nothing new of the length."""
     mode = next(iter(module.graph.nodes)).meta["val"].fake_mode
 
-    def value(node: Node) -> object:
+    def value(node: Node) -> Any:
         return module.get_submodule(str(node.target)) if node.op == "get_attr" else node.meta["val"]
 
     with mode, mode.shape_env.error_on_new_guards(), torch.no_grad():

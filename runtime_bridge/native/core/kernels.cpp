@@ -60,6 +60,19 @@ void kernel(et::KernelRuntimeContext& context, Arguments arguments) {
   }
 }
 
+void check(et::KernelRuntimeContext& context, Arguments arguments) {
+  try {
+    if (arguments.size() < 2 || !arguments[0]->isTensor() || !arguments[1]->isString()) {
+      fail("pomona::check takes a tensor and a message.");
+    }
+    const auto& holds = arguments[0]->toTensor();
+    if (holds.scalar_type() != ScalarType::Bool || holds.numel() != 1) fail("pomona::check takes one bool.");
+    if (!*holds.const_data_ptr<uint8_t>()) fail("An assertion of the model failed: ", arguments[1]->toString());
+  } catch (...) {
+    context.fail(report_exception());
+  }
+}
+
 }  // namespace
 
 uint64_t (*draw_key)() = next_key;
@@ -71,7 +84,8 @@ void seed(uint64_t value) {
 
 void register_kernels() {
   static const et::Kernel kernels[] = {et::Kernel("pomona::rand.out", kernel<uniform>),
-                                       et::Kernel("pomona::as_complex.out", kernel<as_complex>)};
+                                       et::Kernel("pomona::as_complex.out", kernel<as_complex>),
+                                       et::Kernel("pomona::check.out", check)};
   static const et::Error error = et::register_kernels(kernels);
   if (error != et::Error::Ok) fail("ExecuTorch did not accept pomona's kernels.");
 }
