@@ -107,8 +107,21 @@ def tensors_in(values: object) -> list[torch.Tensor]:
 
 def layout_key(tensor: torch.Tensor) -> Hashable:
     """Equal for two fake tensors that no operator can tell apart, as long as it does not read their storage."""
-    sizes = (size if isinstance(size, int) else size.node.expr for size in (*tensor.shape, *tensor.stride()))
-    return tensor.dtype, tensor.device, tensor.requires_grad, *sizes
+    strides = tensor.stride() if tensor.layout == torch.strided else ()
+    sizes = (size if isinstance(size, int) else size.node.expr for size in (*tensor.shape, *strides))
+    return tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad, *sizes
+
+
+def value_key(value: object) -> object:
+    """A hashable key for an operator's fake arguments. It tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    if isinstance(value, torch.Tensor):
+        return layout_key(value)
+    if isinstance(value, list | tuple):
+        return list, *map(value_key, value)
+    if isinstance(value, dict):
+        return dict, *map(value_key, value.items())
+    is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return type(value), value.node.expr if is_symbolic else repr(value)  # type: ignore[attr-defined]
 
 
 def fake_like(

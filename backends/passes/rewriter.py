@@ -25,7 +25,7 @@ from pomona.backends.fx.nodes import (
     val,
 )
 from pomona.backends.fx.operators import DIM_ORDER_CAST, DIM_ORDER_CLONE, aten
-from pomona.backends.fx.shapes import inverse, memory_order, same_layout, same_type
+from pomona.backends.fx.shapes import inverse, memory_order, same_layout, same_type, value_key
 from pomona.backends.fx.tags import is_tagged
 from pomona.backends.private.of_executorch import EdgeOpOverload
 from pomona.backends.private.of_torch import FakeTensor, FakeTensorMode, enable_python_dispatcher
@@ -71,6 +71,7 @@ class Rewriter:
         self.constants = Constants(self.graph, self.effects, program)
         self.memo: dict[Any, Any] = {}  # For rules that remember something. It is emptied before each sweep.
         self.derived = {} if derived is None else derived
+        self._inferred: dict[object, Any] = {}
         self.root: Node = self.graph.output_node()
         self.fresh: list[Node] = []
         edge_ops = {op_of(node) for node in self.graph.nodes if isinstance(node.target, EdgeOpOverload)}
@@ -142,8 +143,11 @@ class Rewriter:
         return self.mode.shape_env.suppress_guards() if self.mode.shape_env else nullcontext()
 
     def _infer(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
-        with self.mode, self.without_guards(), enable_python_dispatcher(), torch.no_grad():
-            return op(*args, **kwargs)
+        """The fake result of a call. Each layer of a model asks for the same ones."""
+        if (key := (op, value_key((args, kwargs)))) not in self._inferred:
+            with self.mode, self.without_guards(), enable_python_dispatcher(), torch.no_grad():
+                self._inferred[key] = op(*args, **kwargs)
+        return self._inferred[key]
 
     def tolerates(self, node: Node, value: torch.Tensor) -> bool:
         """Whether every reader of `node` gives the same strides when `node` has those of `value`."""

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch._C._distributed_c10d import ProcessGroup, _resolve_process_group
 from torch._dispatch.python import enable_python_dispatcher  # Without it, many operators fix a symbolic size.
+from torch._export.utils import _is_cia_op as is_composite  # By tracing.
+from torch._export.utils import _is_preservable_cia_op as is_preservable
 from torch._export.verifier import SpecViolationError  # What ExecuTorch's verifier raises.
 from torch._guards import detect_fake_mode  # A new fake tensor has to be in its graph's own mode.
 from torch._inductor.decomposition import (

@@ -4,7 +4,6 @@ The layers of a model make the same calls on tensors of the same shapes. One sam
 which torch traces, and what a sample became is copied to the place of every call like it.
 """
 
-import functools
 import itertools
 import operator
 from contextlib import nullcontext
@@ -28,15 +27,15 @@ from pomona.backends.fx import programs
 from pomona.backends.fx.effects import STORAGE_READERS
 from pomona.backends.fx.nodes import aten, is_tensor, val
 from pomona.backends.fx.operators import graphs
-from pomona.backends.fx.shapes import fake_like, layout_key, same_layout, same_type, tensors_in
-from pomona.backends.fx.sizes import SYMBOLIC, to_sympy
+from pomona.backends.fx.shapes import fake_like, same_layout, same_type, tensors_in, value_key
+from pomona.backends.fx.sizes import SYMBOLIC
 from pomona.backends.fx.tags import tag_reason
 from pomona.backends.passes.rewriter import provenance, results_meta
-from pomona.backends.private.of_torch import FakeTensor
+from pomona.backends.private.of_torch import FakeTensor, OpOverload, is_composite, is_preservable
 from pomona.backends.table import Expansion
 from pomona.backends.tracing.writes import chain_writes
 
-LEAST_REPEATS = 1.5  # Calls for each distinct one. With fewer, tracing the whole program is as fast.
+MOST_DISTINCT = 0.5  # Of the calls. With more samples, tracing the whole program is as fast.
 _CHECKS = {aten._assert_async.msg, aten._assert_scalar.default}
 
 # It ends a sample, and holds its results. As outputs of the program, views would be compared with their bases.
@@ -65,9 +64,9 @@ def run_decompositions(program: ExportedProgram, table: dict[Any, Expansion]) ->
     try:
         _require_plain(program)
         if (writes := chain_writes(program)) is not None:
-            samples = _samples(program.graph)
+            samples = _samples(program.graph, table)
             distinct = list({id(each): each for each in samples.values()}.values())
-            if distinct and len(samples) >= LEAST_REPEATS * len(distinct):
+            if len(distinct) <= MOST_DISTINCT * sum(node.op == "call_function" for node in program.graph.nodes):
                 return _Splicer(program, _trace(program, distinct, table)).spliced(samples, writes)
     except _NeedsWholeTrace:
         pass
@@ -99,27 +98,30 @@ def _results(call: Node) -> list[Node]:
     return [call] if is_tensor(call) else list(call.users)
 
 
-def _samples(graph: Graph) -> dict[Node, _Sample]:
-    """The sample of each call. Arithmetic on sizes and checks need none, as tracing leaves them as they are."""
-    layouts, distinct, samples = dict[object, int](), dict[object, _Sample](), {}
+def _is_final(call: Node, table: dict[Any, Expansion]) -> bool:
+    """Whether tracing would leave `call` as it is."""
+    op = call.target
+    if op in (operator.getitem, *_CHECKS) or _is_number(call):
+        return True
+    if op in table or not isinstance(op, OpOverload) or op._schema.is_mutable:
+        return False
+    return is_preservable(op) if is_composite(op) else torch.Tag.core in op.tags or op.namespace == "pomona"
 
-    def describe(call: Node, source: Node) -> str:
-        key = layout_key(val(source)) if is_tensor(source) else _number_key(source) if _is_number(source) else source
-        return f"%{call.all_input_nodes.index(source)}:{layouts.setdefault(key, len(layouts))}"
 
+def _samples(graph: Graph, table: dict[Any, Expansion]) -> dict[Node, _Sample]:
+    """The sample of each call that tracing may change."""
+    distinct, samples = dict[object, _Sample](), {}
     for call in graph.nodes:
-        if call.op != "call_function" or call.target in (operator.getitem, *_CHECKS) or _is_number(call):
+        if call.op != "call_function" or _is_final(call, table):
             continue
-        if val(call) is None or not (results := _results(call)) or not all(map(is_tensor, results)):
+        if not (results := _results(call)) or not all(map(is_tensor, results)):
             raise _NeedsWholeTrace
-        arguments = repr(map_arg((call.args, call.kwargs), functools.partial(describe, call)))  # 1 is not 1.0 here.
-        taken = [item.args[1] for item in _results(call) if item is not call]
-        samples[call] = distinct.setdefault((call.target, arguments, tag_reason(call), *taken), _Sample(call))
+        taken = [item.args[1] for item in results if item is not call]
+        places = map_arg((call.args, call.kwargs), call.all_input_nodes.index)  # One node may be several operands.
+        arguments = map_arg((call.args, call.kwargs), lambda source: source if source.op == "get_attr" else val(source))
+        key = call.target, tag_reason(call), value_key([arguments, places, taken])
+        samples[call] = distinct.setdefault(key, _Sample(call))
     return samples
-
-
-def _number_key(node: Node) -> object:
-    return type(val(node)), to_sympy(val(node))
 
 
 def _sized_inputs(program: ExportedProgram) -> list[Node]:
@@ -159,7 +161,8 @@ def _trace(program: ExportedProgram, samples: list[_Sample], table: dict[Any, Ex
         ends[-1].meta["nn_module_stack"] = {}
     graph.output(tuple(ends))
 
-    traced = programs.flat_program(program, graph, {}, {}).run_decompositions(table)
+    traced = programs.flat_program(program, graph, {}, {})
+    traced = traced.run_decompositions(table) if samples else traced
     _require_plain(traced)
     inputs, pending = iter(programs.user_inputs(traced)[len(_sized_inputs(program)) :]), iter(samples)
     steps: list[Node] = []
@@ -180,7 +183,7 @@ def _trace(program: ExportedProgram, samples: list[_Sample], table: dict[Any, Ex
 
 def _size_checks(graph: Graph) -> set[object]:
     checks = graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
-    return {_number_key(check.args[0]) for check in checks if isinstance(check.args[0], Node)}
+    return {value_key(val(check.args[0])) for check in checks if isinstance(check.args[0], Node)}
 
 
 class _Splicer:
@@ -199,8 +202,10 @@ class _Splicer:
         for node in self.program.graph.nodes:
             if node in samples:
                 self._add_steps(node, samples[node])
-            elif node.op == "call_function" and node not in self.copies:
+            elif _is_number(node):
                 self._copy(node)
+            elif node.op == "call_function" and node not in self.copies:
+                self.copies[node] = self.graph.node_copy(node, self._copy)
         buffers, output = programs.placeholders(self.program, InputKind.BUFFER), self.program.graph.output_node()
         updates = {target: self._new_value(writes[node]) for node, target in buffers.items() if node in writes}
         values = (*updates.values(), *map_arg(output.args[0], self._copy))
@@ -239,18 +244,16 @@ class _Splicer:
         self.copies.update(zip(_results(call), map(self._copy, sample.results), strict=True))
 
     def _copy(self, node: Node) -> Node:
-        """The copy of a node. That of a number, a check or a body is made on demand."""
+        """The copy of a node. That of a number or a body is made on demand."""
         if node in self.copies:
             return self.copies[node]
         if node.op == "get_attr":
             self.attributes[name := f"body_{len(self.attributes)}"] = programs.attribute(node)
             self.copies[node] = self.graph.create_node("get_attr", name)
         elif node.op == "call_function" and _is_number(node):
-            if (key := _number_key(node)) not in self.numbers:
+            if (key := value_key(val(node))) not in self.numbers:
                 self.numbers[key] = self.graph.node_copy(node, self._copy)
             self.copies[node] = self.numbers[key]
-        elif node.target in _CHECKS:
-            self.copies[node] = self.graph.node_copy(node, self._copy)
         else:  # A size that tracing reads from the operand of a later sample.
             raise _NeedsWholeTrace
         return self.copies[node]

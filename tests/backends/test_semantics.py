@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Function, Rejected, check, on_both
+from harness import Function, Rejected, check, every_entry_point, on_both
 from torch import arange, nn, randn, tensor
 from torch.export import Dim
 
@@ -252,6 +252,7 @@ def test_integer_division_by_zero_raises(backend):
 
 
 @on_both
+@every_entry_point
 def test_cond_takes_either_branch(backend):
     def model(m, x):
         return torch.cond(x.sum() > 0, lambda x: m.layer(x).cumprod(1), lambda x: x.cos() * 2, (x,)) + 1
@@ -260,6 +261,7 @@ def test_cond_takes_either_branch(backend):
 
 
 @on_both
+@every_entry_point
 def test_while_loop_runs_as_often_as_the_data_says(backend):
     def model(x):
         start = torch.zeros((), dtype=torch.int32)
@@ -280,6 +282,7 @@ def test_an_index_of_rank_0(backend):
     check(backend, Function(model, rows=randn(3, 4)), *calls, whole=backend == "mlx")
 
 
+@every_entry_point
 def test_sizes_that_depend_on_the_data():
     def model(x, n):
         count = n.item()

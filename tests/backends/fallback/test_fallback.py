@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from harness import Function, Rejected, assert_same, check, export, lower, on_both
+from harness import Function, Rejected, assert_same, check, every_entry_point, export, lower, on_both
 from torch import randn, tensor
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan
@@ -275,3 +275,32 @@ def test_what_nothing_can_run_is_named_in_the_users_terms(function, message):
     with pytest.raises(pomona.PomonaError, match=message) as caught:
         lower("mlx", export(function, [randn(4), torch.arange(4)]))
     assert "aten.view" not in str(caught.value)
+
+
+@every_entry_point
+def test_a_singular_matrix_raises_outside_a_delegate():
+    good, singular = torch.eye(2).double() + 1, torch.ones(2, 2).double()
+    check("coreai", torch.linalg.inv, [good], Rejected([singular]), [good], whole=False)
+
+
+@pytest.mark.parametrize("holds", [lambda n: n > 1, lambda n: n != 1, lambda n: (n < 1) | (n > 1)])
+def test_a_check_of_a_number_from_the_data_raises_outside_a_delegate(holds):
+    def model(x):
+        torch._check(holds(x.sum().item()))
+        return x * 2
+
+    part = Function(lambda m, x: m.part(x), part=Function(model))
+    check("mlx", part, [tensor([2, 3])], Rejected([tensor([0, 1])]), whole=False, exclude="part")
+
+
+def test_a_check_outside_gives_its_message():
+    def step(m, x):
+        torch._assert_async(torch.erf(x).sum() > 0, "too low")
+        return m.total.add_(x) * 2
+
+    model = Function(step, total=torch.zeros(2))
+    loaded = lower("mlx", export(model, [torch.ones(2)]), exclude=[aten.erf, aten.sum, aten.gt]).load()
+    with pytest.raises(pomona.PomonaError, match="too low"):
+        loaded(-torch.ones(2))
+    loaded.reset()
+    assert_same(loaded(torch.ones(2)), model(torch.ones(2)))

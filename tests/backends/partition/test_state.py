@@ -4,11 +4,13 @@ import pytest
 import torch
 from executorch.exir import to_edge_transform_and_lower
 from executorch.runtime import Runtime
-from harness import Function, Rejected, assert_same, check, export, lower, on_both, partitioner
+from harness import Function, Rejected, assert_same, check, every_entry_point, export, lower, on_both, partitioner
 from torch import nn, randn, tensor
 from torch.export import Dim
 
 import pomona
+
+pytestmark = every_entry_point
 
 
 def running_total():
