@@ -29,6 +29,20 @@ def reported_as(what: str) -> Iterator[None]:
         raise PomonaError(f"{what}: {summary(error)}") from error
 
 
+@contextmanager
+def offering_text_alone(name: str, takes_images: object = True) -> Iterator[None]:
+    """For each step of exporting a model that takes images."""
+    try:
+        yield
+    except PomonaError as error:
+        if not takes_images:
+            raise
+        raise PomonaError(
+            f"{name} cannot be exported with its images: {str(error).rstrip('.')}. "
+            "--task text-generation exports its text half."
+        ) from error
+
+
 def require_extra(extra: str, module: str, purpose: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise PomonaError(f"{purpose} needs the {extra} extra: pip install 'pomona[{extra}]'")

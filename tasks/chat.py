@@ -9,6 +9,7 @@ from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import Model
 from pomona.tasks.engine import engine_of
 from pomona.tasks.generation import Generation, Message, Options, Step, Stream
+from pomona.tasks.images import Album
 
 Content: TypeAlias = str | Sequence[Message]  # A text, or a list of parts such as {"type": "text", "text": "Hi"}.
 
@@ -17,7 +18,7 @@ class Chat:
     """It has its own KV cache on the model's weights. `messages` ends with the last answer, and may be edited."""
 
     def __init__(self, model: Model, system: str | None = None) -> None:
-        self._engine = engine_of(model).fork()
+        self._engine, self._album = engine_of(model).fork(), Album(model)
         self._engine.require_chat_template()
         self.messages: list[dict[str, Any]] = [] if system is None else [_message("system", system)]
 
@@ -27,12 +28,14 @@ class Chat:
 
     def stream(self, text: Content, **options: Unpack[Options]) -> Stream:
         """The turn joins `messages` with its first token. If it is cut short, the answer is what has come so far."""
-        return _Turn(self._engine, self.messages, _message("user", text), options)
+        return _Turn(self._engine, self.messages, _message("user", text), options, self._album)
 
 
 class _Turn(Stream):
-    def __init__(self, engine: Any, history: list[dict[str, Any]], question: dict[str, Any], options: Options) -> None:
-        super().__init__(engine, [*history, question], options)
+    def __init__(
+        self, engine: Any, history: list[dict[str, Any]], question: dict[str, Any], options: Options, album: Album
+    ) -> None:
+        super().__init__(engine, [*history, question], options, album)
         self.steps = _recorded(self.steps, self._native, history, question)
 
 

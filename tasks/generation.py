@@ -12,6 +12,7 @@ from pomona.runtime_bridge.model import Model
 from pomona.runtime_bridge.registry import native
 from pomona.tasks.audio import Audio, read_audio
 from pomona.tasks.engine import engine_of, steps_of, to_json
+from pomona.tasks.images import Album, ImageSource
 
 Message: TypeAlias = Mapping[str, object]  # With a "role" and a "content".
 Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
@@ -34,6 +35,9 @@ class Options(TypedDict, total=False):
     speculate: bool | None
     num_draft_tokens: int | None
     draft: Model | None
+    images: Sequence[ImageSource] | None
+    processor_kwargs: Mapping[str, Any] | None
+    use_processor: bool | None
 
 
 @dataclass(frozen=True)
@@ -69,8 +73,9 @@ class Stream(Iterator[str]):
     `steps` gives the same answer token by token, and with its reasoning.
     """
 
-    def __init__(self, engine: Any, prompt: Prompt | Audio, options: Options) -> None:
+    def __init__(self, engine: Any, prompt: Prompt | Audio, options: Options, album: Album) -> None:
         settings: dict[str, Any] = {**options}
+        prompt, images = album.take(prompt, settings)
         draft, seed = settings.pop("draft", None), settings.get("seed")
         if not (draft is None or isinstance(draft, Model)):
             raise PomonaError(f"draft must be the result of pomona.load(), not {type(draft).__name__}.")
@@ -82,7 +87,7 @@ class Stream(Iterator[str]):
             given = to_json(prompt, "The prompt or the system message")
         with shutdown.waiting_for_it:
             self._native = native().generation.Stream(
-                engine, given, to_json(settings, "An option"), draft and engine_of(draft)
+                engine, given, to_json(settings, "An option"), draft and engine_of(draft), images
             )
         self.steps: Generator[Step, None, None] = _steps(self._native)
         self._result: Generation | None = None
@@ -121,7 +126,7 @@ def _steps(source: Any) -> Generator[Step, None, None]:
 
 def stream(model: Model, prompt: Prompt | Audio, **options: Unpack[Options]) -> Stream:
     """The text of `generate`, piece by piece."""
-    return Stream(engine_of(model), prompt, options)
+    return Stream(engine_of(model), prompt, options, Album(model))
 
 
 def generate(model: Model, prompt: Prompt | Audio, **options: Unpack[Options]) -> Generation:

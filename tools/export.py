@@ -17,6 +17,7 @@ from pomona.compile_specs import coreai_assets
 from pomona.compile_specs.files import copy_access, destination, names_of, replacing, scratch_folder
 from pomona.compile_specs.task import ANY_LENGTH, SCORE, UNROLLED, Task
 from pomona.errors import PomonaError
+from pomona.frontends.failures import offering_text_alone
 from pomona.frontends.hub import Imported
 from pomona.frontends.progress import Progress, silent
 from pomona.frontends.quantization.loss import Loss
@@ -28,8 +29,8 @@ from pomona.tools.lowering import (
     backend_id,
     backend_name,
     listed_sizes,
+    lower_methods,
     lower_stages,
-    lower_to_file,
     why_not_here,
 )
 from pomona.tools.reports import Report, counted, facts, in_bytes, text
@@ -68,11 +69,12 @@ class Export(Report):
         )
         made = [each.call for each in self.check.checks if each.error is not None] if self.check else []
         left_out = ", ".join(self.task.left_out) if self.task else ""
+        kept = "text and images are" if self.task and self.task.vision else "text half is"
         return facts(
             {
                 "Wrote": f"{self.file} ({in_bytes(self.size)}{', with its tokenizer' * self.has_tokenizer})",
                 "Task": self.task,
-                "Left out": left_out and f"{left_out}. Only the checkpoint's text half is exported.",
+                "Left out": left_out and f"{left_out}. Only the checkpoint's {kept} exported.",
                 "Beside it": "" if self.shards else ", ".join(self.sidecars),
                 **{f"For rank {rank}": ", ".join(names) for rank, names in enumerate(self.shards)},
                 "Delegated": f"{counted(self.partitions, 'partition')} on {self.backend}, {outside}",
@@ -108,7 +110,8 @@ def export(
         for rank, (part, file) in enumerate(zip(model.shards or [model], files, strict=True)):
             progress(f"Lowering {f'rank {rank} ' if model.shards else ''}to {backend_name(partitioner)}")
             gc.collect()  # Graphs have cycles, so the weights that the last stage made or replaced are still held.
-            methods, not_speculative = _lower(part, partitioner, file, speculate, tokens_per_call, progress)
+            with offering_text_alone("The model", model.task and model.task.vision):
+                methods, not_speculative = _lower(part, partitioner, file, speculate, tokens_per_call, progress)
         if model.shards:
             write_list(model, [file.name for file in files], staged)
         gc.collect()
@@ -187,20 +190,20 @@ def _lower(
     model: Imported, partitioner: Partitioner, path: Path, speculate: bool, tokens_per_call: int, progress: Progress
 ) -> tuple[dict[str, ExportedProgram], str | None]:
     """The methods that were written, and why speculative decoding is left out, if it is."""
-    if model.earlier and tokens_per_call == 1:
+    if model.task and model.task.encoding and tokens_per_call == 1:
         return lower_stages(model, partitioner, path, progress), None
-    constants, alone = model.constant_methods, {"forward": model.program}
+    constants, alone = model.constant_methods, {name: each.program for name, each in model.stages.items()}
     if listed_sizes(partitioner) and constants and ANY_LENGTH in constants:
         constants[ANY_LENGTH] = False
     why_not = _why_not_speculative(partitioner, speculate)
     methods = alone if why_not else model.methods(tokens_per_call)
     try:
-        lower_to_file(methods, partitioner, path, constants, progress=progress)
+        lower_methods(methods, partitioner, path, constants, progress)
     except UnsharedStateError as error:
         if UNROLLED in methods or SCORE not in methods:
             raise
         methods, why_not = alone, str(error)
-        lower_to_file(methods, partitioner, path, constants, progress=progress)
+        lower_methods(methods, partitioner, path, constants, progress)
     if SCORE in methods or not (model.task and model.task.decoding):
         return methods, None
     return methods, why_not or "the model cannot give the logits of several positions in one forward pass"

@@ -57,13 +57,22 @@ def lower_to_file(
 def lower_stages(
     model: Imported, partitioner: Partitioner, path: Path, progress: Progress = silent
 ) -> dict[str, ExportedProgram]:
-    """An encoder-decoder's methods, which it returns."""
-    if not isinstance(partitioner, DelegatePartitioner):
-        raise PomonaError(f"An encoder and its decoder share state, which {backend_name(partitioner)} cannot do.")
-    methods = model.methods()
-    by_method = {name: for_method(partitioner, name) for name in methods}
-    lower_to_file(methods, partitioner, path, model.constant_methods, by_method, progress)
+    """An encoder and its decoder, whose methods it returns."""
+    lower_methods(methods := model.methods(), partitioner, path, model.constant_methods, progress)
     return methods
+
+
+def lower_methods(
+    methods: dict[str, ExportedProgram],
+    partitioner: Partitioner,
+    path: Path,
+    constant_methods: dict[str, Any] | None,
+    progress: Progress,
+) -> None:
+    if len(methods) > 1 and not isinstance(partitioner, DelegatePartitioner):
+        raise PomonaError(f"An encoder and its decoder share state, which {backend_name(partitioner)} cannot do.")
+    by_method = {name: for_method(partitioner, name) for name in methods}
+    lower_to_file(methods, partitioner, path, constant_methods, by_method, progress)
 
 
 def for_method(partitioner: Partitioner, method: str) -> Partitioner:

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from pomona.compile_specs.task import SCORE, UNROLLED, Constant, Task
 from pomona.compile_specs.tokenizer import METHOD, Tokenizer
 from pomona.errors import PomonaError
-from pomona.frontends.failures import require_extra
+from pomona.frontends.failures import offering_text_alone, require_extra
 from pomona.frontends.hub.scoring import scoring_program
 from pomona.frontends.hub.unrolling import unrolled_program
 from pomona.frontends.options import DEFAULT_BATCH, ImportOptions
@@ -35,7 +35,7 @@ class Imported:
     trials: dict[str, list[Tensor]] = field(default_factory=dict)
     task: Task | None = None
     quantized: Summary | None = None
-    # An encoder-decoder's methods that come before `program`, in order. They share their state with it.
+    # The methods that bring a source or an image to `program`, in order. They share their state with it.
     earlier: "dict[str, Imported]" = field(default_factory=dict)
     shards: "list[Imported]" = field(default_factory=list)  # What to lower for each rank, if the model is split.
 
@@ -49,7 +49,7 @@ class Imported:
 
         A causal language model gets one more, which checks drafts, and on request one that makes several tokens.
         """
-        decoding = self.task.decoding if self.task and not self.earlier else None
+        decoding = self.task.decoding if self.task and not self.task.encoding else None
         methods = {name: each.program for name, each in self.stages.items()}
         if tokens_per_call != 1:
             methods[UNROLLED] = unrolled_program(self.program, decoding, tokens_per_call)
@@ -123,11 +123,14 @@ def import_with(
         for each in loaded.methods.values():
             traceable.require_faithful(name, each.module, each.trials, state)
         loss = compression.compress(loaded, compress, described, tables, text, progress)
-    parts = sharding.trace(name, loaded, shards, recipe) if shards > 1 else []
     programs = {}
-    for method, each in loaded.methods.items():
-        progress(f"Tracing {method}")
-        programs[method] = traceable.traced(name, each, None if compress else state)
+    with offering_text_alone(name, described.vision):
+        if shards > 1 and described.vision:
+            raise PomonaError("shards take only text")
+        parts = sharding.trace(name, loaded, shards, recipe) if shards > 1 else []
+        for method, each in loaded.methods.items():
+            progress(f"Tracing {method}")
+            programs[method] = traceable.traced(name, each, None if compress else state)
     if recipe:
         summary, loss = compression.quantize([*programs.values()], loaded, described, recipe, text, progress, parts)
     trials = {method: {each.label: [*each.inputs] for each in own.trials} for method, own in loaded.methods.items()}

@@ -80,5 +80,10 @@ def read_feature_extractor(name: str) -> Processor | None:
         return transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
 
 
+def has_image_processor(name: str) -> bool:
+    stored = [read_json(name, file) or {} for file in _PROCESSOR_FILES]
+    return any(each.keys() & {"image_processor", "image_processor_type", "image_mean"} for each in stored)
+
+
 def _has_processor(name: str) -> bool:
     return any(read_json(name, file) is not None for file in _PROCESSOR_FILES)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
-from pomona.compile_specs.task import EMBEDDING, ENCODE, TEXT_GENERATION, Task
+from pomona.compile_specs.task import CAUSAL, EMBEDDING, ENCODE, Task
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
 from pomona.frontends.hub import rotary
@@ -45,7 +45,8 @@ class UserText:
 
 
 def _reads_only_text(loaded: Traceable) -> bool:
-    return not any(value.is_floating_point() for each in loaded.methods.values() for value in each.example)
+    methods = [loaded] if loaded.vision else loaded.methods.values()
+    return not any(value.is_floating_point() for each in methods for value in each.example)
 
 
 def quantize(
@@ -118,7 +119,7 @@ def compress(
 
 def _loss(task: Task, calls: Iterable[tuple[Outputs, Outputs, Tensor | None]], text: str | None) -> Loss:
     """Only a causal model's logits tell how well it predicts the text."""
-    calls = ((before, after, ids if task.name == TEXT_GENERATION else None) for before, after, ids in calls)
+    calls = ((before, after, ids if task.name in CAUSAL else None) for before, after, ids in calls)
     return (Loss.of_embeddings if task.name == EMBEDDING else Loss.between)(calls, text)
 
 
@@ -126,7 +127,7 @@ def _held_out(loaded: Traceable, task: Task, own: UserText | bool) -> tuple[str 
     """What to measure the loss on, and its name. None stands for the example."""
     if isinstance(own, UserText):
         return f"the end of {own.name}", own.tokens.held_out
-    if not loaded.tokenizer or task.name not in (TEXT_GENERATION, EMBEDDING):
+    if not loaded.tokenizer or task.name not in (*CAUSAL, EMBEDDING):
         return None, [None]
     texts = re.split(r"(?<=\.)\s+", SAMPLE) if task.name == EMBEDDING else [SAMPLE]
     name = f"{len(texts)} English sentences" if texts[1:] else "English"

@@ -11,11 +11,11 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from pomona.compile_specs.task import EMBEDDING, TEXT_GENERATION, Task
+from pomona.compile_specs.task import CAUSAL, EMBEDDING, IMAGE_TEXT_TO_TEXT, TEXT_GENERATION, Task
 from pomona.errors import PomonaError
-from pomona.frontends.failures import reported_as
-from pomona.frontends.hub import encoders, language, seq2seq
-from pomona.frontends.hub.checkpoint import Config, Pretrained, read_config, read_weights
+from pomona.frontends.failures import offering_text_alone, reported_as
+from pomona.frontends.hub import encoders, language, seq2seq, vision
+from pomona.frontends.hub.checkpoint import Config, Pretrained, has_image_processor, read_config, read_weights
 from pomona.frontends.hub.encoders import sentences
 from pomona.frontends.hub.traceable import Limits, Traceable
 
@@ -52,6 +52,7 @@ _CALLED_ONCE = {
 # By the names of transformers' pipelines.
 KINDS = [
     Kind(TEXT_GENERATION, transformers.MODEL_FOR_CAUSAL_LM_MAPPING, language.prepare),
+    Kind(IMAGE_TEXT_TO_TEXT, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, vision.prepare),
     Kind("text2text-generation", transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, seq2seq.prepare_text),
     Kind(_SPEECH, {transformers.WhisperConfig: transformers.WhisperForConditionalGeneration}, seq2seq.prepare_speech),
     *(
@@ -86,7 +87,8 @@ def load(name: str, task: str | None, dtype: torch.dtype | None, limits: Limits)
         if missing := [key for key in missing if not key.endswith(_FOR_TRAINING)]:
             raise PomonaError(f"{name} lacks {len(missing)} weight(s) of {chosen.__name__}, such as {missing[0]}.")
         prepare, task = functools.partial(kind.prepare, name), kind.task
-    with reported_as(f"{name} fails on a sample input"), torch.no_grad():
+    advice = offering_text_alone(name, task == IMAGE_TEXT_TO_TEXT)
+    with advice, reported_as(f"{name} fails on a sample input"), torch.no_grad():
         traceable = prepare(model, limits)
     return traceable, _described(task, config, traceable)
 
@@ -95,11 +97,14 @@ def _described(task: str, config: Config, traceable: Traceable) -> Task:
     names = config.id2label if task.endswith(_LABELLED) and not task.startswith("zero-shot") else {}
     labels = traceable.labels or [str(names.get(place, "")) for place in range(max(names, default=-1) + 1)]
     left_out = []
-    if task == TEXT_GENERATION and config.get_text_config() is not config:
+    if task in CAUSAL and config.get_text_config() is not config:
         others = [key for key in config.sub_configs if getattr(config, key) not in (None, config.get_text_config())]
         left_out = [key.removesuffix("_config") for key in others]
+        left_out = [each for each in left_out if task == TEXT_GENERATION or re.search("audio|speech|sound", each)]
     decoding, encoding = traceable.decoding, traceable.encoding
-    return Task(task, config.model_type, decoding, labels, traceable.preprocessing, left_out, encoding)
+    return Task(
+        task, config.model_type, decoding, labels, traceable.preprocessing, left_out, encoding, traceable.vision
+    )
 
 
 def _choose(name: str, config: Config, task: str | None) -> tuple[type[Pretrained], Kind]:
@@ -122,6 +127,8 @@ def _choose(name: str, config: Config, task: str | None) -> tuple[type[Pretraine
         is_multimodal or architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     ):
         found.insert(0, (named, KINDS[0]))
+    if task is None and named in KINDS[1].classes(config) and has_image_processor(name):
+        found.insert(0, (named, KINDS[1]))
     # A head of one family's own, such as DPR's or ELECTRA's discriminator, is in none of those mappings.
     if not task and named and not named.can_generate() and _head(architecture) != "ForMultipleChoice":
         found.append((named, KINDS[-1]))
@@ -137,7 +144,7 @@ def _choose(name: str, config: Config, task: str | None) -> tuple[type[Pretraine
 def _needs_an_answer(each: type[Pretrained], kind: Kind) -> bool:
     """Of an encoder-decoder: whether this class would be half of it, or could not be called with a source alone."""
     if kind.prepare is not encoders.prepare:
-        return kind.task == TEXT_GENERATION
+        return kind.task in CAUSAL
     is_bare = kind.task == _FEATURES and "decoder_input_ids" in inspect.signature(each.forward).parameters
     return is_bare or (each.can_generate() and kind.task != "fill-mask")
 

@@ -13,7 +13,7 @@ from torch.export import Dim, ExportedProgram
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 from pomona.compile_specs.signature import OPTIONAL_KEY
-from pomona.compile_specs.task import Decoding, Encoding, Setting
+from pomona.compile_specs.task import Decoding, Encoding, Setting, Vision
 from pomona.compile_specs.tokenizer import Tokenizer
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
@@ -82,6 +82,7 @@ class Traceable:
     earlier: "dict[str, Traceable]" = field(default_factory=dict)  # Methods that come before this one, in order.
     labels: list[str] = field(default_factory=list)  # In place of the configuration's.
     preprocessing: dict[str, Setting] = field(default_factory=dict)
+    vision: Vision | None = None
 
     @property
     def methods(self) -> "dict[str, Traceable]":

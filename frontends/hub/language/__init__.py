@@ -14,12 +14,13 @@ from transformers.pytorch_utils import Conv1D
 from pomona.compile_specs.task import Decoding
 from pomona.errors import PomonaError
 from pomona.frontends.hub import rotary
-from pomona.frontends.hub.checkpoint import Pretrained, portable, read_tokenizer
+from pomona.frontends.hub.checkpoint import Pretrained, Processor, portable, read_tokenizer
 from pomona.frontends.hub.generation.settings import Settings
 from pomona.frontends.hub.generation.templates import response_markers
 from pomona.frontends.hub.language.cached import CachedLanguageModel, Habits
 from pomona.frontends.hub.language.interfaces import NeedsOwnAttentionError
 from pomona.frontends.hub.language.state import ROLLBACK, State
+from pomona.frontends.hub.language.window import ImageUse, ImageWindow
 from pomona.frontends.hub.traceable import DEFAULT_CONTEXT, Limits, Traceable, Trial, random_ids
 from pomona.frontends.quantization.loss import SAMPLE
 
@@ -28,9 +29,14 @@ _TOKENS_FOR_EXPERTS = 16  # The backends read experts where they lie, but PyTorc
 _CONTEXTS = (DEFAULT_CONTEXT, 2048, 4096, 8192, 16384, 32768)
 # A cache takes all its memory with the first token. So by default it gets a share of the weights', within these ends.
 _CACHE_SHARE, _LEAST_CACHE, _MOST_CACHE = 0.2, 2**25, 2**29
+_CONTEXT_FOR_IMAGES = 4096  # A photo often takes more than a thousand tokens.
+_IMAGE_WINDOW = 512  # The engine's longest call.
 
 
-def prepare(name: str, model: Pretrained, limits: Limits) -> Traceable:
+def prepare(
+    name: str, model: Pretrained, limits: Limits, theirs: Processor | None = None, images: ImageUse | None = None
+) -> Traceable:
+    """`theirs` is the tokenizer, if it is not the checkpoint's own."""
     limits.require_use(name, text=True)
     settings, model = Settings(name, model), _text_half(model)
     limit = max(getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", 0) or 0, 0) or None
@@ -39,7 +45,11 @@ def prepare(name: str, model: Pretrained, limits: Limits) -> Traceable:
     if not state.layers:
         raise PomonaError(f"{type(model).__name__} keeps no state in transformers' cache, so it cannot read on.")
     context = limits.max_context or _default_context(model, state, habits, limit)
-    theirs = read_tokenizer(name)
+    if images and not limits.max_context:
+        context = max(context, min(_CONTEXT_FOR_IMAGES, limit or _CONTEXT_FOR_IMAGES))
+    if images and images.bidirectional and habits.own_attention:
+        raise PomonaError("it attends within an image in both directions, and with attention code of its own")
+    theirs = theirs or read_tokenizer(name)
     ids = random_ids(model, 1, context)
     if theirs:
         ids = torch.tensor([list(itertools.islice(itertools.cycle(theirs(SAMPLE).input_ids), context))])
@@ -49,10 +59,13 @@ def prepare(name: str, model: Pretrained, limits: Limits) -> Traceable:
     trials = _trials(model, ids, {count, *_windows(model), *thresholds}, chunk)
 
     rotary.fix_frequencies(model, context)
-    rotary.use_one_grid(model)
+    if not (images and images.axes):
+        rotary.use_one_grid(model)
     _use_linears(model)
     model.set_experts_implementation("batched_mm")
     module = CachedLanguageModel(model, context, habits, rotary.rotate_both_ways(model)).eval()
+    if images:
+        module.images = ImageWindow(images, min(_IMAGE_WINDOW, chunk), model.get_input_embeddings().weight)
     ring, is_recurrent = module.state.ring, module.state.is_recurrent
     sizes = Decoding(context, chunk, ring=ring, rollback=ROLLBACK if ring else 0, is_recurrent=is_recurrent)
     decoding, example = settings.decoding(sizes, theirs), (ids[:, :count].clone(), torch.arange(count))
@@ -106,12 +119,15 @@ def _default_context(model: Pretrained, state: State, habits: Habits, limit: int
     return max(state.context, min([max(fitting, default=0), *ends]))
 
 
+def trial_length(model: Pretrained, chunk: int) -> int:
+    has_experts = any(hasattr(each, "has_gate") for each in model.modules())  # transformers marks its experts so.
+    return min(chunk, _TOKENS_FOR_EXPERTS) if has_experts else chunk
+
+
 def _trials(model: Pretrained, ids: Tensor, lengths: set[int], chunk: int) -> list[Trial]:
     """Read up to each of the lengths, and then one token past it. The model itself reads all anew, with no cache."""
     ends = {stop for length in lengths for stop in (length, length + 1) if stop <= ids.shape[1]}
-    if any(hasattr(each, "has_gate") for each in model.modules()):  # transformers marks its experts so.
-        chunk = min(chunk, _TOKENS_FOR_EXPERTS)
-    trials = []
+    chunk, trials = trial_length(model, chunk), []
     for first, end in itertools.pairwise(sorted({0, 1, *ends})):
         cuts = [*range(first, end, chunk), end]
         lasts = torch.tensor(cuts[1:]) - 1

@@ -1,5 +1,6 @@
 """A transformers causal language model as `forward(input_ids, cache_position)`, with its state in buffers."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from pomona.frontends.hub.checkpoint import Pretrained
 from pomona.frontends.hub.language import interfaces, recurrences
 from pomona.frontends.hub.language.state import Call, State
+from pomona.frontends.hub.language.window import ImageWindow
 
 _PROBE_TOKENS = 2
 
@@ -29,6 +31,7 @@ class CachedLanguageModel(nn.Module):
     def __init__(self, model: Pretrained, context: int, habits: Habits, long_from: int | None = None) -> None:
         super().__init__()
         self.model, self.state, self.habits, self.long_from = model, State(context), habits, long_from
+        self.images: ImageWindow | None = None
         model.set_attn_implementation(habits.own_attention or interfaces.ATTENTION)
         if not habits.own_attention and model.config._attn_implementation != interfaces.ATTENTION:
             raise interfaces.NeedsOwnAttentionError  # transformers only warns.
@@ -41,15 +44,16 @@ class CachedLanguageModel(nn.Module):
 
     def logits(self, input_ids: Tensor, positions: Tensor, keep: int) -> Tensor:
         """The logits of the last `keep` positions, or of all for 0."""
-        if self.long_from is None:
-            return self._run(input_ids, positions, keep)
-        both = self._run(input_ids.expand(2, -1), positions, keep)
+        shown = self.images.shown_to(self.model, input_ids, positions) if self.images else nullcontext((input_ids, {}))
+        with shown as (ids, ahead):
+            if self.long_from is None:
+                return self._run(ids, Call(self.state, positions, ahead), keep)
+            both = self._run(ids.expand(2, -1), Call(self.state, positions, ahead), keep)
         return torch.where(positions[-1:] < self.long_from, both[:1], both[1:])
 
-    def _run(self, input_ids: Tensor, positions: Tensor, keep: int) -> Tensor:
-        call = Call(self.state, positions)
+    def _run(self, input_ids: Tensor, call: Call, keep: int) -> Tensor:
         cache = (interfaces.WholeCache if self.habits.own_attention else interfaces.Cache)(self.model.config, call)
-        given = {"position_ids": positions[None]} if self.habits.takes_positions else {}
+        given = {"position_ids": call.positions[None]} if self.habits.takes_positions else {}
         outer = interfaces.current.set(cache)
         try:
             with recurrences.replaced_in(self.model):

@@ -78,10 +78,13 @@ class State(nn.Module):
 
 
 class Call:
-    """One call's reads and writes of the state. Its positions are int32, which every device has."""
+    """One call's reads and writes of the state. Its positions are int32, which every device has.
 
-    def __init__(self, state: State, positions: Tensor) -> None:
-        self.state, self.positions = state, positions
+    `ahead` has, by the type of layer, how many later tokens of the call each token attends to.
+    """
+
+    def __init__(self, state: State, positions: Tensor, ahead: dict[str, Tensor] | None = None) -> None:
+        self.state, self.positions, self._ahead = state, positions, ahead or {}
         self.start = positions[:1].int()
         self.steps = torch.arange(positions.shape[0], dtype=torch.int32)
         self.end = positions[-1:].int() + 1
@@ -97,6 +100,10 @@ class Call:
                 self.state.ring = min(self.state.ring or slots, slots)
             self._stores[span] = Ring(self, span, slots) if slots < self.state.context else Full(self, span)
         return self._stores[span]
+
+    def last_seen(self, span: Span, positions: Tensor) -> Tensor:
+        ahead = self._ahead.get("sliding_attention" if span.size else "full_attention")
+        return positions if ahead is None else positions + ahead
 
     def recall(self, layer: Layer, name: str) -> Tensor | None:
         """A convolution's or a recurrence's state at this call's start. It is kept, so that the call can be redone."""
@@ -170,10 +177,10 @@ class Full(Store):
 
     def _mask(self, first_query: int) -> Tensor:
         context, column = self._call.state.context, self._call.positions[first_query:, None]
-        slots = torch.arange(context)
+        slots, last = torch.arange(context), self._call.last_seen(self._span, self._call.positions)[first_query:, None]
         if self._span.size and self._span.size < context:
-            return (slots <= column) & (slots >= self._span.first_seen(column))
-        return slots <= column
+            return (slots <= last) & (slots >= self._span.first_seen(column))
+        return slots <= last
 
 
 class Ring(Store):
@@ -187,7 +194,7 @@ class Ring(Store):
         super().__init__()
         self._span, self._slots, self._end = span, slots, call.end
         self._positions = call.steps + call.start
-        self._places = self._positions % slots
+        self._places, self._last_seen = self._positions % slots, call.last_seen(span, self._positions)
         # A token that a later one of this call would overwrite goes to a spare slot, which no query sees.
         self._targets = torch.where(self._positions + slots >= call.end, self._places, slots).long()
         self._is_own, self._own = (call.steps >= slots)[:, None], (call.steps - slots).clamp(min=0)
@@ -203,4 +210,5 @@ class Ring(Store):
         held = torch.cat([in_ring, in_ring.new_full((1,), -1), self._positions - slots])
         first = self._span.first_seen(column).clamp(min=0)
         reach = torch.where(first[:1] + slots <= last, held.shape[0] - 1, last.clamp(max=slots - 1))
-        return (torch.arange(held.shape[0], dtype=torch.int32) <= reach) & (held >= first) & (held <= column)
+        is_seen = (torch.arange(held.shape[0], dtype=torch.int32) <= reach) & (held >= first)
+        return is_seen & (held <= self._last_seen[first_query:, None])
