@@ -46,7 +46,9 @@ class Method:
 
     def inputs(self, leaves: Sequence[Any]) -> list[Any]:
         """Numbers, texts, None, and tensors whose memory holds their values."""
-        inputs = [x if _is_plain(x) else self._converted(x, index) for index, x in enumerate(leaves)]
+        inputs = list(leaves)
+        if not native().are_plain_tensors(inputs):
+            inputs = [self._converted(x, index) for index, x in enumerate(leaves)]
         if self.signature and self.signature.mutated_inputs:
             aliasing.check(self.signature, leaves)
         return inputs
@@ -61,7 +63,8 @@ class Method:
                 target.detach().copy_(value)
             else:
                 target[...] = value.numpy()
-        return trees.build(self.signature.output_tree, iter(outputs))
+        tree = self.signature.output_tree
+        return outputs[0] if tree is None else trees.build(tree, iter(outputs))
 
     def _plain(self, value: torch.Tensor, index: int) -> torch.Tensor:
         """A tensor whose memory holds its values as they are."""
@@ -97,10 +100,3 @@ class Method:
 def bind(signature: Signature, inputs: Sequence[Any]) -> dict[str, int]:
     """Check the types, shapes and constants of a call as a run would, and return the value of each symbol."""
     return native().bind(signature.to_bytes(), list(inputs))
-
-
-def _is_plain(x: object) -> bool:
-    if type(x) is not torch.Tensor:
-        return False
-    is_odd = x.requires_grad or x.is_neg() or x.is_conj() or x.is_nested or x.is_quantized
-    return x.is_cpu and x.layout is torch.strided and not is_odd

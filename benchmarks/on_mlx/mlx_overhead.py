@@ -1,8 +1,6 @@
 """One tiny operator through Model, against the same call in MLX's Python API."""
 
 import functools
-import os
-import sys
 
 import measuring
 import mlx.core as mx
@@ -18,10 +16,6 @@ class Add(torch.nn.Module):
 
 
 def main() -> None:
-    if sys.platform == "linux":
-        # A call is mostly the wake-up of MLX's worker thread, which takes twice as long on another core.
-        # Left to the scheduler, the two sides' workers can land differently, and that decides the ratio.
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     x, y = torch.randn(16), torch.randn(16)
     path = measuring.lowered(torch.export.export(Add(), (x, y)))
     a, b = mx.array(x.numpy()), mx.array(y.numpy())  # The peer starts from arrays that MLX already holds.
@@ -30,7 +24,7 @@ def main() -> None:
         np.testing.assert_array_equal(call().numpy(), np.array(a + b))
         ours, theirs = measuring.interleaved(call, lambda: mx.eval(a + b), rounds=100, calls=200)
         detail = f"{ours * 1e6:.1f} µs against {theirs * 1e6:.1f} µs"
-        measuring.report(f"One tiny operator, time against MLX's Python API, {way}", ours / theirs, detail, at_most=1.6)
+        measuring.report(f"One tiny operator, time against MLX's Python API, {way}", ours / theirs, detail, at_most=1.3)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@
 #include <executorch/extension/tensor/tensor_ptr.h>
 #include <executorch/runtime/executor/program.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>

@@ -1,8 +1,9 @@
 // What the backends have to know of the process that they run in.
 #pragma once
 
-#include <unistd.h>
+#include <pthread.h>
 
+#include <atomic>
 #include <string_view>
 
 #include "core/error.h"
@@ -12,7 +13,7 @@ namespace pomona {
 // The process in which something was started. A fork inherits its memory and its locks, but none of its threads.
 class Birthplace {
  public:
-  bool is_inherited() const { return getpid() != process_; }
+  bool is_inherited() const { return forks() != forks_; }
 
   void require(std::string_view what) const {
     if (!is_inherited()) return;
@@ -21,7 +22,14 @@ class Birthplace {
   }
 
  private:
-  pid_t process_ = getpid();
+  // How many forks have led to this process. Unlike getpid(), reading it is no system call.
+  static unsigned forks() {
+    static std::atomic<unsigned> count = 0;
+    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++count; });
+    return count;
+  }
+
+  unsigned forks_ = forks();
 };
 
 // A long loop calls this now and then, holding no lock. The host program ends the call by throwing from it.

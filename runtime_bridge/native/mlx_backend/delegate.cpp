@@ -140,12 +140,13 @@ void Delegate::run(Frame& frame, et::Span<et::EValue*> results, const Arrays& in
     outputs.push_back(was_strided_[i] ? dense(ordered) : ordered);
   }
   finish(frame, outputs, inputs);
+  Arrays strided;
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (outputs[i].flags().row_contiguous) continue;
     was_strided_[i] = true;
-    outputs[i] = dense(outputs[i]);
+    strided.push_back(outputs[i] = dense(outputs[i]));
   }
-  evaluate(outputs);
+  if (!strided.empty()) evaluate(std::move(strided));
   for (size_t i = 0; i < outputs.size(); ++i) {
     void* target = results[i]->toTensor().mutable_data_ptr();
     if (outputs[i].size()) std::memcpy(target, outputs[i].data<uint8_t>(), outputs[i].nbytes());

@@ -110,11 +110,13 @@ void translate(const std::exception_ptr& thrown, void*) {
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // A model that lives until exit is no leak.
   nb::register_exception_translator(translate);
+  import_torch();
   module.def("register_backends", register_backends);
   bind_recording(module.def_submodule("recording"));
   bind_timeline(module.def_submodule("timeline"));
   bind_storage(module);
   module.def("bind", bind_sizes);
+  module.def("are_plain_tensors", are_plain_tensors);
   module.def("match_arguments", match_arguments);
   using Path = std::filesystem::path;
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
+#include <optional>
 
 #include "core/error.h"
 
@@ -40,12 +41,59 @@ nb::dlpack::dtype dtype_of(const Array& array) {
   fail("A tensor of ", array.dtype, " cannot be passed to Python.");
 }
 
-nb::object tensor_over(const Array& array, void* data, nb::handle owner) {
-  // torch's public DLPack functions spend longer on choosing a protocol than a small model takes to run.
-  static const nb::handle from_capsule = nb::object(nb::module_::import_("torch._C").attr("_from_dlpack")).release();
-  std::vector<size_t> shape(array.shape.begin(), array.shape.end());
-  nb::ndarray<> exported(data, shape.size(), shape.data(), owner, array.strides.data(), dtype_of(array));
-  return from_capsule(exported.cast(nb::rv_policy::reference));
+// DLManagedTensorVersioned and DLPackExchangeAPI of DLPack 1.3, which nanobind does not declare. With them a tensor
+// crosses to or from torch in one C call, where attributes and capsules take as long as a small model runs.
+struct ManagedTensor {
+  uint32_t version[2] = {1, 3};
+  void* context = nullptr;
+  void (*deleter)(ManagedTensor*) = nullptr;
+  uint64_t flags = 0;
+  nb::dlpack::dltensor tensor = {};
+};
+
+struct ExchangeApi {
+  uint32_t version[2];
+  void *previous, *allocate, *export_managed;
+  int (*import_managed)(ManagedTensor*, PyObject**);
+  int (*view)(PyObject*, nb::dlpack::dltensor*);
+};
+
+// Both are set once, while the module is imported.
+nb::handle tensor_type;
+const ExchangeApi* exchange = nullptr;
+
+// The tensor keeps `array`, and with it any memory that it owns.
+nb::object tensor_over(Array array) {
+  struct Held : ManagedTensor {
+    Array array;
+  };
+  const nb::dlpack::dtype dtype = dtype_of(array);
+  auto* held = new Held{{}, std::move(array)};
+  Array& kept = held->array;
+  held->deleter = [](ManagedTensor* self) { delete static_cast<Held*>(self); };
+  held->tensor = {kept.data, {nb::device::cpu::value, 0}, int32_t(kept.shape.size()),
+                  dtype,     kept.shape.data(),           kept.strides.data(),
+                  0};
+  PyObject* tensor = nullptr;
+  if (exchange->import_managed(held, &tensor)) throw nb::python_error();
+  return nb::steal(tensor);
+}
+
+// Nothing for a subclass, and for a tensor that is not strided memory on the CPU.
+std::optional<nb::dlpack::dltensor> strided_view(nb::handle value) {
+  if (!value.type().is(tensor_type)) return std::nullopt;
+  nb::dlpack::dltensor view;
+  if (exchange->view(value.ptr(), &view)) return PyErr_Clear(), std::nullopt;
+  return view.device.device_type == nb::device::cpu::value ? std::optional(view) : std::nullopt;
+}
+
+std::optional<Array> array_over(const nb::dlpack::dltensor& view) {
+  for (auto [name, dtype] : kTypes) {
+    if (dtype != view.dtype) continue;
+    return Array{std::string(name), Shape(view.shape, view.shape + view.ndim),
+                 Shape(view.strides, view.strides + view.ndim), static_cast<char*>(view.data) + view.byte_offset};
+  }
+  return std::nullopt;
 }
 
 // By its attributes, since DLPack refuses some of the tensors that a message has to name.
@@ -57,6 +105,9 @@ Array array_of(nb::handle tensor) {
 }
 
 Value value_of(nb::handle value) {
+  if (auto view = strided_view(value)) {
+    if (auto array = array_over(*view)) return std::move(*array);
+  }
   if (value.is_none()) return {};
   if (nb::isinstance<nb::bool_>(value)) return nb::cast<bool>(value);
   if (nb::isinstance<nb::int_>(value)) return nb::cast<int64_t>(value);
@@ -66,6 +117,21 @@ Value value_of(nb::handle value) {
 }
 
 }  // namespace
+
+void import_torch() {
+  tensor_type = nb::object(nb::module_::import_("torch").attr("Tensor")).release();
+  exchange = static_cast<ExchangeApi*>(nb::cast<nb::capsule>(tensor_type.attr("__dlpack_c_exchange_api__")).data());
+  if (exchange->version[0] != 1 || !exchange->view) fail("torch has a version of DLPack that pomona does not know.");
+}
+
+bool are_plain_tensors(nb::list values) {
+  static const nb::handle is_neg = nb::object(tensor_type.attr("is_neg")).release();
+  for (nb::handle each : values) {
+    auto view = strided_view(each);
+    if (!view || view->dtype.code == uint8_t(Code::Complex) || is_neg(each).is(Py_True)) return false;
+  }
+  return true;
+}
 
 std::vector<Value> values_of(nb::list values) {
   std::vector<Value> all;
@@ -81,14 +147,13 @@ nb::object to_python(const Value& value) {
   if (auto* text = std::get_if<std::string>(&value)) return text_of(*text);
   auto* array = std::get_if<Array>(&value);
   if (!array) return nb::none();
-  const size_t nbytes = array->nbytes();
-  void* own = operator new(nbytes);
-  nb::capsule owner(own, [](void* memory) noexcept { operator delete(memory); });
-  if (nbytes) std::memcpy(own, array->data, nbytes);
-  return tensor_over(*array, own, owner);
+  Array own = Array::allocate(array->dtype, array->shape);
+  own.strides = array->strides;
+  if (own.count()) std::memcpy(own.data, array->data, own.nbytes());
+  return tensor_over(std::move(own));
 }
 
-nb::object view_of(const Array& array) { return array.count() ? tensor_over(array, array.data, {}) : to_python(array); }
+nb::object view_of(const Array& array) { return array.count() ? tensor_over(array) : to_python(array); }
 
 Array memory_of(nb::handle exporter) {
   using Imported = nb::ndarray<nb::ro, nb::device::cpu>;

@@ -10,6 +10,12 @@ namespace pomona::python {
 
 namespace nb = nanobind;
 
+// Before any other function here is called.
+void import_torch();
+
+// Whether all are real tensors whose memory, on the CPU, holds their values as they are.
+bool are_plain_tensors(nb::list values);
+
 // Tensors, numbers, strings and None. A tensor is borrowed.
 std::vector<Value> values_of(nb::list values);
 
