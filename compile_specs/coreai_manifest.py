@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from pomona.compile_specs.envelope import COREAI_KEY_PREFIX, COREAI_PAYLOAD
@@ -107,6 +107,15 @@ class Extent:
 
 
 @dataclass(frozen=True)
+class HostValue:
+    """A number that the host reads from an integer input or state before a call."""
+
+    symbol: str
+    source: int | str  # As in a RangeCheck.
+    kind: str  # Its "first" or "last" element, or "is_consecutive": 1 if its elements count up in ones, and else 0.
+
+
+@dataclass(frozen=True)
 class Variant:
     """One function. The first variant whose `dims`, `limits` and `runs` all hold serves a call."""
 
@@ -119,6 +128,8 @@ class Variant:
     extents: list[Extent]
     limits: list[Extent]  # No arguments: the function reads `most` slots, so the call must not need more.
     runs: list[int]  # The inputs whose elements have to count up in ones, from 0 or more.
+    host_values: list[HostValue]
+    preconditions: list[SizeCheck]  # The model's assertions that the host checks, as expressions of `host_values`.
 
 
 @dataclass(frozen=True)
@@ -166,11 +177,13 @@ class Manifest:
 
 def _variant(data: dict[str, Any]) -> Variant:
     kinds = {"ranges": RangeCheck, "sizes": SizeCheck, "extents": Extent, "limits": Extent}
-    return Variant(**data | {key: [kind(**each) for each in data[key]] for key, kind in kinds.items()})
+    kinds |= {"host_values": HostValue, "preconditions": SizeCheck}
+    parts: dict[str, Any] = {key: [kind(**each) for each in data[key]] for key, kind in kinds.items()}
+    return Variant(**data | parts)
 
 
 def _asset(data: dict[str, Any]) -> Asset:
-    return Asset(**data | {"files": {path: Blob(**blob) for path, blob in data["files"].items()}})
+    return replace(Asset(**data), files={path: Blob(**blob) for path, blob in data["files"].items()})
 
 
 def content_name(files: dict[str, Blob], architecture: str | None) -> str:

@@ -61,7 +61,7 @@ def emit_function(g: Graph, name: str, program: ExportedProgram, state: Mapping[
         lengths = [g.size(g.wrap(arguments[index], torch.int32), 0) for index in range(len(extents))]
         g.filled = {node: lengths[extents.index(extent)] for node, extent in use.extents.items()}
         g.filled |= {node: limit.most for node, limit in use.limits.items()}
-        g.slices = use.slices
+        g.slices, g.checks.hoisted = use.slices, use.preconditions.checks.keys()
         run(g, program.graph_module, env)
         outputs = {
             output_name(index): counts.trimmed(g, env[node], node.meta["val"])

@@ -16,11 +16,12 @@ from coreai.runtime import AIModel, NDArray, SpecializationOptions
 from pomona.compile_specs.files import folder_size, require_room, scratch_folder, writing
 from pomona.compile_specs.options import Compute
 from pomona.runtime_bridge import shutdown
-from pomona.runtime_bridge.coreai import logs, loop
+from pomona.runtime_bridge.coreai import logs, loop, reshapes
 from pomona.runtime_bridge.coreai.widening import widened
 
 Memory: TypeAlias = Any  # An object that has DLPack.
 
+_DEFAULT_OPTIONS = "default"  # In place of a compute unit.
 # A bound on the size of what coreai-core compiles, from that of the asset.
 _COMPILED_GROWTH, _COMPILED_OVERHEAD = 1.25, 2**20
 
@@ -29,10 +30,12 @@ def is_system() -> bool:
     return SpecializationOptions.is_supported()
 
 
-def _options(compute: Compute) -> SpecializationOptions | None:
+def _options(compute: str) -> SpecializationOptions | None:
     """The system's runtime fails on bundles, and crashes on some assets, if it gets none. The other takes none."""
     if not is_system():
         return None
+    if compute == _DEFAULT_OPTIONS:
+        return SpecializationOptions.default()
     if compute == Compute.CPU:
         return SpecializationOptions.cpu_only()
     kinds = coreai.runtime.ComputeUnitKind  # Only the Mac's wheel has it.
@@ -52,13 +55,27 @@ async def _load(path: Path, is_bundle: bool, options: SpecializationOptions | No
             return model
 
 
+def _load_bundle(path: Path, compute: str) -> AIModel:
+    """As the engine loads a file's own bundle."""
+    try:
+        return loop.run(_load(path, True, _options(compute)))
+    except Exception:
+        return loop.run(_load(path, True, _options(_DEFAULT_OPTIONS)))
+
+
 class Model:
-    def __init__(self, path: Path, compute: str, is_bundle: bool) -> None:
+    def __init__(self, path: Path, compute: str, is_bundle: bool, expects_reshapes: bool) -> None:
         self.turn = threading.Lock()  # Calls on one model that overlap are reported to give wrong outputs.
+        wants_compiling = expects_reshapes and is_system() and not is_bundle and compute != Compute.CPU
+        if wants_compiling and (
+            found := reshapes.load_compiled(path, compute, lambda each: _load_bundle(each, compute))
+        ):
+            self.loaded, self._entry = found
+            return
         with ExitStack() as scratch:
             if compute == Compute.CPU and not is_bundle:
-                path = widened(path, scratch.enter_context(scratch_folder()) / path.name)
-            self.loaded = loop.run(_load(path, is_bundle, _options(Compute(compute))))
+                path = widened(path, scratch.enter_context(scratch_folder()).resolve() / path.name)
+            self.loaded = loop.run(_load(path, is_bundle, _options(compute)))
             if is_system():  # It may read the asset again. The other runtime has compiled a copy by now.
                 weakref.finalize(self, scratch.pop_all().close)
 

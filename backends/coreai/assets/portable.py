@@ -16,13 +16,14 @@ from pomona.backends.coreai.ir.graph import Graph, Shared
 from pomona.backends.coreai.ir.products import reveal_products
 from pomona.backends.coreai.ir.twins import merge_twins
 from pomona.backends.coreai.ir.weights import should_fold
+from pomona.backends.coreai.neural_engine.prologue import hoist_prologue
 from pomona.backends.coreai.shapes.caches import CacheUse, cache_uses, distinct
 from pomona.backends.coreai.shapes.variants import Boundary, Shapes
 from pomona.backends.fx.programs import user_outputs
 from pomona.backends.table import Unsupported
 from pomona.compile_specs.coreai_manifest import Variant, output_name
 from pomona.compile_specs.files import require_room
-from pomona.compile_specs.options import AssetOptions
+from pomona.compile_specs.options import AssetOptions, Compute
 from pomona.errors import PomonaError
 
 # Ours, the compiler's, and those of eager PyTorch, which computes what reads only empty tensors.
@@ -66,6 +67,8 @@ def build_asset(partitions: Sequence[Partition], options: AssetOptions, path: Pa
             merge_twins(shared.module)
             shared.weights.lay_out(shared.module)
             shared.weights.rename_folded(shared.module)
+            if options.compute == Compute.NEURAL_ENGINE:
+                hoist_prologue(shared.module)
         if any(variant.function for each in variants for variant in each):
             _save(program, shared.module, options.min_deployment_version, path)
     except _CANNOT_CONVERT as error:
@@ -105,6 +108,8 @@ def _variant(shared: Shared, partition: Partition, shapes: Shapes, use: CacheUse
         distinct(use.extents),
         distinct(use.limits),
         list(use.runs),
+        list(use.preconditions.values.values()),
+        list(use.preconditions.checks.values()),
     )
 
 

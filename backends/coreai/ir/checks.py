@@ -1,11 +1,12 @@
 """What a function checks: on the host before it runs where that is possible, and else inside the graph."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 import sympy
 import torch
+from torch.fx import Node
 
 from pomona.backends.coreai.ir.bindings import INT32_MAX, INT32_MIN, Raw, ops
 from pomona.backends.coreai.ir.values import Value
@@ -25,6 +26,7 @@ class Checks:
         self._g, self.on_host = g, functools.cache(on_host)
         self.ranges: list[RangeCheck] = []
         self.sizes: list[SizeCheck] = []
+        self.hoisted: Collection[Node] = ()  # The assertions that the host checks as preconditions.
         self.failures: list[str] = []
         self.failed: Value | None = None  # 0, or the place in `failures`, from 1, of a check that did not hold.
         self.guarded: dict[Raw, tuple[Raw, Value]] = {}  # Scatters that give back their base once `failed` is set.

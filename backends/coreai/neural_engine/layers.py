@@ -92,7 +92,7 @@ def rope_at(g: Graph, x: Value, positions: Value, inv_freq: Value, scale: float)
 
 
 def _finite(g: Graph, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
-    """The mask to add to the scores, and the queries that see nothing. Both have the queries last."""
+    """The mask to add to the scores, and 0 for the queries that see nothing, else 1. Both have the queries last."""
     additive, dead = without_dead_rows(g, g.with_rank(mask, 4), dtype)
     if mask.dtype == torch.bool:
         additive = g.where(
@@ -100,7 +100,7 @@ def _finite(g: Graph, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
         )
     elif dtype == torch.float16:  # Softmax does not mind a shift, and after it all that is lower has no weight.
         additive = (additive - additive.map(ops.reduce_max, [3])).maximum(_HIDDEN_IN_HALF)
-    return g.transpose(additive.to(dtype)), g.transpose(dead)
+    return g.transpose(additive.to(dtype)), g.transpose((~dead).to(dtype))
 
 
 def _head_by_head(g: Graph, q: Value, k: Value, v: Value, mask: Value | None, scale: float | None) -> Value:
@@ -111,7 +111,7 @@ def _head_by_head(g: Graph, q: Value, k: Value, v: Value, mask: Value | None, sc
     key = "finite", mask and mask.ir, dtype
     if key not in g.memo:  # Every layer has the same one.
         g.memo[key] = (None, None) if mask is None else _finite(g, mask, dtype)
-    additive, dead = g.memo[key]
+    additive, alive = g.memo[key]
     queries, keys, values = swapped(q).to(dtype) * factor, k.to(dtype), swapped(v).to(dtype)
     heads = []
     for head in range(q.shape[1]):
@@ -120,7 +120,7 @@ def _head_by_head(g: Graph, q: Value, k: Value, v: Value, mask: Value | None, sc
         if additive is not None:
             scores = scores + g.slice(additive, 1, head % additive.shape[1], 1)
         heads.append(g.slice(values, 1, shared, 1).map(hidden_product, scores.map(ops.softmax, 2)))
-    result = g.concat(heads, 1) if dead is None else g.where(dead, 0, g.concat(heads, 1))
+    result = g.concat(heads, 1) if alive is None else g.concat(heads, 1) * alive
     return reshape(g, permute(g, result.to(q.dtype), [0, 1, 3, 2]), g.result_shape)
 
 

@@ -7,13 +7,14 @@ from torch.fx import Node
 
 from pomona.backends.coreai.int64.bounds import name_of
 from pomona.backends.coreai.neural_engine.layouts import HIGHEST_RANK
-from pomona.backends.fx.nodes import PERMUTES, RESHAPES, op_of, val
+from pomona.backends.fx.nodes import PERMUTES, RESHAPES, op_of, operand, val
 from pomona.backends.fx.operators import bodies, operator_name
 from pomona.backends.fx.shapes import tensors_in
 from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.reasons import Kind, Reason
 
 _NO_KERNEL = {"sort", "topk", "cumsum", "cumprod", "nonzero", "scatter", "scatter_add", "scatter_reduce", "index_add"}
+_GATHERS = {"gather", "index", "index_select"}
 # Our lowerings of these compute in float32, to be exact.
 _WIDENED = {"elu", "expm1", "log1p", "atan2", "fmod", "remainder", "prod"}
 _BLOCKWISE = {"torchao.dequantize_affine.default", "coreai.constexpr_blockwise_shift_scale.default"}
@@ -38,6 +39,8 @@ def obstacle(node: Node, listed: Collection[str]) -> Reason | None:
         return Reason(Kind.NOT_NEURAL, f"the Neural Engine takes a rank of at most {HIGHEST_RANK}")
     if operator_name(node.target) in _BLOCKWISE:
         return Reason(Kind.NOT_PALETTE, "the Neural Engine's compiler fails on block-wise weights")
+    if name_of(node) in _GATHERS and operand(node).op != "placeholder":
+        return Reason(Kind.NOT_NEURAL, "the Neural Engine gathers no activations")
     if name_of(node) in _NO_KERNEL:
         return Reason(Kind.NOT_NEURAL, "the Neural Engine neither sorts, scans nor scatters")
     return Reason(Kind.NOT_NEURAL, "it takes float32 to compute exactly") if name_of(node) in _WIDENED else None

@@ -6,6 +6,7 @@ from pomona.backends.coreai.ops import (
     control,
     creation,
     elementwise,
+    embeddings,
     indexing,
     linear,
     norms,

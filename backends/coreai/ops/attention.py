@@ -189,4 +189,7 @@ def rope_at(g: Graph, x: Value, positions: Value, inv_freq: Value, scale: float)
     # The composite's own scale and base serve only where it is given no cosines and sines.
     attributes = {"scale": 1.0, "base": 1e4, "dims": 2 * inv_freq.shape[0], "interleaved": False}
     cos, sin = rotation(g, positions, inv_freq, scale, x.dtype)
-    return g.composite("rope", {"input": x, "cos": cos, "sin": sin}, attributes, body)
+    # A composite that rotates only part of its input is reported to fall back to the CPU.
+    width, rest = 2 * inv_freq.shape[0], x.shape[-1] - 2 * inv_freq.shape[0]
+    result = g.composite("rope", {"input": g.slice(x, -1, 0, width), "cos": cos, "sin": sin}, attributes, body)
+    return g.concat([result, g.slice(x, -1, width, rest)], -1) if rest else result

@@ -16,6 +16,7 @@ from pomona.backends.coreai.int64.narrowing import LOOP_LIMIT
 from pomona.backends.coreai.ir.bindings import Raw, ops, tensor_type
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Operand, Size, Value
+from pomona.backends.coreai.shapes.preconditions import failure_message
 from pomona.backends.coreai.table import TABLE, aten, lowering
 from pomona.backends.fx.fused_ops import GATED_DELTA, SURVIVORS
 from pomona.backends.table import Unsupported
@@ -44,8 +45,8 @@ def item(g: Graph, x: Value) -> None:
 
 @lowering(aten._assert_scalar.default, aten._assert_async.msg)
 def require(g: Graph, holds: Operand, message: str) -> None:
-    if holds is not True:
-        g.checks.fail_if(~g.operand(holds, torch.bool), f"An assertion of the model failed: {message}")
+    if holds is not True and g.node not in g.checks.hoisted:
+        g.checks.fail_if(~g.operand(holds, torch.bool), failure_message(message))
 
 
 TABLE.scalar_effects.update([aten._local_scalar_dense.default, aten._assert_scalar.default])

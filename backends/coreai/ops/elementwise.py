@@ -77,13 +77,18 @@ def _may_trap(g: Graph, divisor: Operand) -> bool:
     return not g.dtype.is_floating_point and (isinstance(divisor, Value) or divisor % 256 in (0, 255))
 
 
+def _truncating_quotient(x: Value, y: Value) -> Value:
+    """Not Core AI's own division, whose optimizer turns `x / 16 * 16` into `x` for integers too."""
+    return (x - x.fmod(y)) // y
+
+
 @lowering(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
 def div(g: Graph, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
         return operator.truediv(*operands(g, a, b))
     if not g.dtype.is_floating_point:
         x, y = _division_operands(g, a, b)
-        divide = operator.floordiv if rounding_mode == "floor" else operator.truediv
+        divide = operator.floordiv if rounding_mode == "floor" else _truncating_quotient
         return semantics.wrapping_quotient(x, g.checks.divisor(y), divide) if _may_trap(g, b) else divide(x, y)
     a, b = g.operand(a, torch.float32), g.operand(b, torch.float32)
     return (a / b).to(g.dtype).trunc() if rounding_mode == "trunc" else semantics.floor_quotient(a, b, a.fmod(b))

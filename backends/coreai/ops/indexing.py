@@ -85,11 +85,6 @@ def _with_result_rank(g: Graph, result: Value) -> Value:
     return result if g.result.ndim else g.reshape(result, [])
 
 
-@lowering(aten.embedding.default)
-def embedding(g: Graph, weight: Value, indices: Value, *training_options: object) -> Value:
-    return take(g, weight, 0, g.checks.index(indices, weight, 0))
-
-
 @lowering(aten.index_select.default)
 def index_select(g: Graph, x: Value, dim: int, index: Value) -> Value:
     x, dim = _as_vector(g, x, dim)

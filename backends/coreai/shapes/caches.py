@@ -8,6 +8,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pomona.backends.coreai.int64.bounds import name_of
 from pomona.backends.coreai.shapes.extents import find_extents
+from pomona.backends.coreai.shapes.preconditions import Preconditions, find_preconditions
 from pomona.backends.coreai.shapes.variants import Boundary, Shapes
 from pomona.backends.fx.nodes import INDEX_DTYPES, arguments, base_of, is_tensor, keeps_order, operand, val
 from pomona.backends.fx.shapes import is_one, same_size
@@ -28,6 +29,7 @@ class CacheUse:
     limits: Mapping[Node, Extent] = field(default_factory=dict)  # By attention: it reads `most` slots.
     slices: frozenset[Node] = frozenset()  # The writes whose positions follow one another.
     runs: tuple[int, ...] = ()  # The inputs that have to hold such positions.
+    preconditions: Preconditions = field(default_factory=Preconditions)
 
 
 def distinct(extents: Mapping[Node, Extent]) -> list[Extent]:
@@ -44,7 +46,10 @@ def cache_uses(
     general = CacheUse(extents={} if is_static else reads, slices=frozenset(certain))
     if not shapes.is_required:
         return [general]
-    usual = general
+    asserted = find_preconditions(graph, sources)
+    copies = {node: sources.get(index) for node, index in writes.items() if name_of(node) == "index_copy"}
+    certain |= {node for node, source in copies.items() if asserted.asserts_consecutive(source)}
+    usual = general = replace(general, slices=frozenset(certain), preconditions=asserted)
     given = {node: run for node in writes.keys() - certain if isinstance(run := sources.get(writes[node]), int)}
     if given and compute != Compute.CPU:
         runs = tuple(sorted(set(given.values())))

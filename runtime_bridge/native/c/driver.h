@@ -42,8 +42,8 @@ typedef struct {
 } PomonaDevice;
 
 typedef struct {
-  const char* path;
-  const char* compute;  // "gpu", "neural-engine" or "cpu".
+  const char* path;     // No symbolic link leads to its files.
+  const char* compute;  // "gpu", "neural-engine" or "cpu". "default" asks for the system's options, unchanged.
   bool is_bundle;
   bool expects_reshapes;
   bool wants_bookmark;  // If so, load gives one as a vector of uint8, and the engine then removes the folder.
@@ -70,6 +70,9 @@ typedef struct {
 
   void (*release)(void* handle);
   void (*warn)(const char* message);
+
+  // Deletes a bookmark's model from the system's cache. It is declined while that is in use. May be null.
+  void (*forget)(const void* bookmark, size_t size, PomonaReply*);
 } PomonaDriver;
 
 // Copies between two arrays of one dtype and shape. A source with no data is all zeros. False if they do not match.

@@ -70,6 +70,22 @@ fs::path find_sidecar(const Asset& asset, const fs::path& folder) {
   }
 }
 
+bool has_linked_parts(const Asset& asset, const fs::path& sidecar) {
+  const fs::path real = fs::canonical(sidecar);
+  auto is_linked = [&](const auto& file) { return fs::canonical(real / file.first) != real / file.first; };
+  return real.filename() != asset.name || std::ranges::any_of(asset.files, is_linked);
+}
+
+cache::Entry copy_to_cache(const Asset& asset, const fs::path& sidecar) {
+  auto is_intact = [&](const fs::path& folder) { return difference(asset, folder).empty(); };
+  return cache::obtain(asset.name, is_intact, [&](const fs::path& folder) {
+    for (const auto& [name, blob] : asset.files) {
+      fs::create_directories((folder / name).parent_path());
+      fs::copy_file(sidecar / name, folder / name);
+    }
+  });
+}
+
 void check_inline(const Asset& asset, const Store* store) {
   for (const auto& [name, blob] : asset.files) fetch(store, blob, name + " of " + asset.name, [](Bytes, size_t) {});
 }

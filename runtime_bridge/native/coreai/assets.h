@@ -23,6 +23,13 @@ void fetch(const Store* store, const Blob& blob, const std::string& what,
 // With an empty `folder`, it is looked up where the environment says.
 fs::path find_sidecar(const Asset& asset, const fs::path& folder);
 
+// Whether a sidecar still has a link, or loses its name, once the links that lead to it are resolved. Hugging Face's
+// cache links each file.
+bool has_linked_parts(const Asset& asset, const fs::path& sidecar);
+
+// A copy of a checked sidecar, with no links.
+cache::Entry copy_to_cache(const Asset& asset, const fs::path& sidecar);
+
 // For an asset that is inside the .pte.
 void check_inline(const Asset& asset, const Store* store);
 

@@ -9,11 +9,15 @@
 namespace pomona::coreai {
 namespace {
 
-constexpr int64_t kShortestExtent = 32;
+constexpr int64_t kShortestExtent = 256;
+
+bool is_consecutive(std::span<const int64_t> values) {
+  auto breaks = [](int64_t a, int64_t b) { return a == INT64_MAX || b != a + 1; };
+  return std::ranges::adjacent_find(values, breaks) == values.end();
+}
 
 bool counts_up(std::span<const int64_t> positions) {
-  auto breaks = [](int64_t a, int64_t b) { return a == INT64_MAX || b != a + 1; };
-  return positions.empty() || (positions[0] >= 0 && std::ranges::adjacent_find(positions, breaks) == positions.end());
+  return positions.empty() || (positions[0] >= 0 && is_consecutive(positions));
 }
 
 }  // namespace
@@ -26,6 +30,7 @@ Call::Call(const Manifest& manifest, std::span<const Value> inputs, StateReader 
   choose();
   if (variant_->function.empty()) return;
   for (const RangeCheck& range : variant_->ranges) check(range);
+  check_preconditions();
 }
 
 const std::vector<FixedSize>& Call::matching_dims() const {
@@ -90,6 +95,22 @@ void Call::check(const RangeCheck& range) {
   if (range.is_index) fail(what, " has the index ", culprit, ", out of range for a dimension of size ", stop, ".");
   fail(what, " has the value ", culprit, ". Core AI has no int64, and takes an index, a position or a mask from ",
        start, " to ", std::max(stop, INT64_MIN + 1) - 1, ".");
+}
+
+void Call::check_preconditions() {
+  if (variant_->preconditions.empty()) return;
+  Sizes known;
+  for (const auto& [symbol, source, kind] : variant_->host_values) {
+    auto values = integers(source);
+    if (kind == HostValue::Kind::kIsConsecutive) {
+      known[symbol] = is_consecutive(values);
+    } else if (!values.empty()) {
+      known[symbol] = kind == HostValue::Kind::kFirst ? values.front() : values.back();
+    }
+  }
+  for (const Condition& each : variant_->preconditions) {
+    if (!each.holds(known)) fail(each.message);
+  }
 }
 
 std::span<const int64_t> Call::integers(Source source) {

@@ -10,7 +10,7 @@ class Call {
   // Gives the elements of a state as dense int64.
   using StateReader = std::function<Array(size_t state)>;
 
-  // Checks the inputs against the signature, chooses a variant, and checks its ranges.
+  // Checks the inputs against the signature, chooses a variant, and checks its ranges and preconditions.
   Call(const Manifest& manifest, std::span<const Value> inputs, StateReader read_state);
 
   const Variant& variant() const { return *variant_; }
@@ -24,6 +24,7 @@ class Call {
   bool takes_positions();
   void choose();
   void check(const RangeCheck& range);
+  void check_preconditions();
   std::span<const int64_t> integers(Source source);
   std::optional<int64_t> needed(const Extent& extent);
 

@@ -76,6 +76,12 @@ Handle resume(Bytes bookmark) {
   return reply.own(table.resume(bookmark.data(), bookmark.size(), &reply));
 }
 
+void forget(Bytes bookmark) {
+  Reply reply;
+  if (table.forget) table.forget(bookmark.data(), bookmark.size(), &reply);
+  reply.check();
+}
+
 Handle load_function(const Handle& model, const std::string& name, const Receiver& parameter) {
   Reply reply(parameter);
   return reply.own(table.load_function(model.get(), name.c_str(), &reply));

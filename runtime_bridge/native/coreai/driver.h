@@ -30,6 +30,7 @@ void install(const PomonaDriver& table);
 PomonaDevice device();
 Handle load(const PomonaAsset& asset, const Receiver& bookmark);
 Handle resume(Bytes bookmark);
+void forget(Bytes bookmark);
 Handle load_function(const Handle& model, const std::string& name, const Receiver& parameter);
 void run(const Handle& function, std::span<const PomonaArgument> arguments, const Receiver& output);
 Handle make_state(const Handle& function, const std::string& name, const Array& initial);

@@ -49,7 +49,7 @@ Engine::Engine(Bytes payload, const Store* store, Session& session)
     initial_.push_back(initial_value(each, store));
     state_keys_.push_back("coreai " + each.name);
   }
-  for (const Variant& each : manifest_.variants) functions_.push_back(each.function.empty() ? Function() : load(each));
+  functions_.resize(manifest_.variants.size());
   for (size_t i = 0; i < manifest_.signature.outputs.size(); ++i) output_names_.push_back(message("output_", i));
 }
 
@@ -97,6 +97,12 @@ Engine::Function Engine::load(const Variant& variant) const {
     fail("The Core AI payload is damaged: it does not describe the function ", written(variant.function), ".");
   }
   function.writes_state = states > 0;
+  return function;
+}
+
+const Engine::Function& Engine::function_of(const Variant& variant) const {
+  Function& function = functions_[&variant - &manifest_.variants[0]];
+  if (!function.handle) function = load(variant);
   return function;
 }
 

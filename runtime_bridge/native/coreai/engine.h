@@ -32,14 +32,15 @@ class Engine {
 
   Function load(const Variant& variant) const;
   std::optional<Parameter> describe(const PomonaArgument& found, const Variant& variant) const;
-  const Function& function_of(const Variant& variant) const { return functions_[&variant - &manifest_.variants[0]]; }
+  const Function& function_of(const Variant& variant) const;
   const Handle& held(size_t state, const Variant& variant, Session& session) const;
   void run(Call& call, std::span<const Value> inputs, Session& session, const Receiver& output) const;
 
   Manifest manifest_;
   std::shared_ptr<const LoadedAsset> asset_;
-  std::vector<Function> functions_;  // One for each variant.
-  std::vector<Array> initial_;       // For each state, with no data if it starts as zeros.
+  // One for each variant, loaded on first use, since each may hold its own copy of the weights.
+  mutable std::vector<Function> functions_;
+  std::vector<Array> initial_;  // For each state, with no data if it starts as zeros.
   std::vector<std::string> state_keys_, output_names_;
 };
 

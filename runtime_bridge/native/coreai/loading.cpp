@@ -4,7 +4,7 @@
 #include <mutex>
 #include <sstream>
 
-#include "coreai/sha256.h"
+#include "coreai/bookmarks.h"
 
 namespace pomona::coreai {
 namespace {
@@ -12,7 +12,6 @@ namespace {
 using Loaded = std::shared_ptr<const LoadedAsset>;
 
 constexpr size_t kLongestProblem = 200;
-constexpr const char* kBookmarkFile = "bookmark";
 
 // What this process has loaded. It is never destroyed, because a model may outlive main().
 class Known {
@@ -54,25 +53,6 @@ std::string in_one_line(const std::string& text) {
   return line;
 }
 
-// Of the model that an earlier run has specialized. Empty if there is none.
-std::vector<uint8_t> kept_bookmark(const std::string& name) {
-  std::vector<uint8_t> bookmark;
-  auto read = [&](const fs::path& folder) {
-    if (!fs::is_regular_file(folder / kBookmarkFile)) return false;
-    read_file(folder / kBookmarkFile, [&](Bytes data) { bookmark.insert(bookmark.end(), data.begin(), data.end()); });
-    return !bookmark.empty();
-  };
-  cache::find(name, read);
-  return bookmark;
-}
-
-void keep_bookmark(const std::string& name, const Array& bookmark) {
-  auto write = [&](const fs::path& folder) {
-    append_to_file(folder / kBookmarkFile, {static_cast<const uint8_t*>(bookmark.data), bookmark.nbytes()});
-  };
-  cache::obtain(name, [](const fs::path&) { return false; }, write);
-}
-
 struct Loader {
   const std::vector<Asset>& assets;
   const Store* store;
@@ -85,27 +65,31 @@ struct Loader {
   std::string key(const Asset& asset) const { return asset.name + " " + compute; }
 
   Handle load(const Asset& asset, const fs::path& path, Array* bookmark = nullptr) const {
-    return driver::load({path.c_str(), compute.c_str(), asset.is_bundle(), expects_reshapes, bookmark != nullptr},
-                        [&](const PomonaArgument& given) {
-                          if (bookmark) *bookmark = converted(array_of(given.array), "uint8");
-                        });
+    const fs::path real = fs::canonical(path);  // Core AI fails on a path through a symbolic link.
+    auto load_with = [&](const char* unit, bool reshapes) {
+      return driver::load({real.c_str(), unit, asset.is_bundle(), reshapes, bookmark != nullptr},
+                          [&](const PomonaArgument& given) {
+                            if (bookmark) *bookmark = converted(array_of(given.array), "uint8");
+                          });
+    };
+    try {
+      return load_with(compute.c_str(), expects_reshapes);
+    } catch (const Declined&) {  // Some bundles are reported to load only with default options.
+      if (!asset.is_bundle() || !device.is_system) throw;
+      return load_with("default", false);
+    }
   }
 
   // With a bookmark, the system's specialized model is the only copy beside the .pte.
   void load_inline(const Asset& asset, LoadedAsset& loaded) const {
-    std::string name = device.program ? short_digest(key(asset) + " " + device.program) + ".bookmark" : "";
-    if (auto kept = device.program ? kept_bookmark(name) : std::vector<uint8_t>(); !kept.empty()) {
-      try {
-        loaded.model = driver::resume(kept);
-        return;
-      } catch (const Declined&) {  // The system has purged it.
-      }
-    }
+    std::optional<Bookmark> bookmark;
+    if (device.program) loaded.model = bookmark.emplace(device.program, key(asset)).resume();
+    if (loaded.model) return;
     loaded.entry.emplace(extract(asset, store));
-    Array bookmark;
-    loaded.model = load(asset, loaded.entry->path(), device.program ? &bookmark : nullptr);
-    if (!bookmark.data) return;
-    keep_bookmark(name, bookmark);
+    Array data;
+    loaded.model = load(asset, loaded.entry->path(), bookmark ? &data : nullptr);
+    if (!data.data) return;
+    bookmark->keep({static_cast<const uint8_t*>(data.data), data.nbytes()}, asset.size());
     loaded.entry.reset();
     cache::remove(asset.name);
   }
@@ -117,6 +101,7 @@ struct Loader {
     if (Loaded known = Known::get().find(key(asset))) return known;
     auto loaded = std::make_shared<LoadedAsset>(LoadedAsset{asset.name, asset.kind()});
     if (asset.in_sidecar) {
+      if (has_linked_parts(asset, sidecar)) sidecar = loaded->entry.emplace(copy_to_cache(asset, sidecar)).path();
       loaded->model = load(asset, sidecar);
     } else {
       load_inline(asset, *loaded);

@@ -9,7 +9,7 @@
 namespace pomona::coreai {
 namespace {
 
-constexpr uint32_t kNewestVersion = 3;
+constexpr uint32_t kNewestVersion = 4;
 constexpr int64_t kMostElements = int64_t{1} << 40;
 constexpr std::string_view kDigits = "0123456789abcdef";
 
@@ -136,6 +136,14 @@ struct VariantReader {
     return place;
   }
 
+  HostValue host_value(const Node& node) const {
+    constexpr std::string_view kKinds[] = {"first", "last", "is_consecutive"};  // In the order of the enum.
+    auto [place, dtype] = source(node["source"]);
+    auto kind = std::ranges::find(kKinds, node["kind"].text());
+    if (held_as(dtype) != "int32" || kind == std::end(kKinds)) fail("a precondition reads no integer input or state");
+    return {node["symbol"].text(), place, HostValue::Kind(kind - kKinds)};
+  }
+
   Variant operator()(const Node& node) const {
     auto read_extent = [&](const Node& each) { return extent(each); };
     Variant variant;
@@ -149,6 +157,10 @@ struct VariantReader {
     if (version >= 3) {
       variant.limits = node["limits"].each(read_extent);
       variant.runs = node["runs"].each([&](const Node& each) { return run(each); });
+    }
+    if (version >= 4) {
+      variant.host_values = node["host_values"].each([&](const Node& each) { return host_value(each); });
+      variant.preconditions = node["preconditions"].each(Condition::read);
     }
     return variant;
   }
@@ -165,6 +177,12 @@ std::string read_compute(const Node& body, uint32_t version) {
 }
 
 }  // namespace
+
+uint64_t Asset::size() const {
+  uint64_t total = 0;
+  for (const auto& [path, blob] : files) total += blob.size;
+  return total;
+}
 
 Manifest Manifest::from_bytes(Bytes payload) {
   Manifest manifest;

@@ -18,6 +18,7 @@ struct Asset {
 
   bool is_bundle() const { return !architecture.empty(); }
   std::string kind() const { return is_bundle() ? architecture : "portable"; }
+  uint64_t size() const;
 };
 
 struct State {
@@ -45,6 +46,15 @@ struct Extent {
   int64_t most;
 };
 
+// A number that the host reads from an integer input or state, for the variant's preconditions.
+struct HostValue {
+  enum class Kind { kFirst, kLast, kIsConsecutive };
+
+  std::string symbol;
+  Source source;
+  Kind kind;
+};
+
 struct FixedSize {
   size_t input, axis;
   int64_t size;
@@ -61,6 +71,8 @@ struct Variant {
   std::map<std::string, std::vector<Expression>> empty_outputs;
   std::vector<Extent> extents, limits;
   std::vector<Source> runs;
+  std::vector<HostValue> host_values;
+  std::vector<Condition> preconditions;
 };
 
 struct Manifest {

@@ -50,7 +50,8 @@ void device(PomonaDevice* found, PomonaReply* reply) {
 
 void* load(const PomonaAsset* asset, PomonaReply* reply) {
   return answer(reply, [&] {
-    return handle_of(from_driver("Model")(std::filesystem::path(asset->path), asset->compute, asset->is_bundle));
+    return handle_of(from_driver("Model")(std::filesystem::path(asset->path), asset->compute, asset->is_bundle,
+                                          asset->expects_reshapes));
   });
 }
 
@@ -106,7 +107,7 @@ void warn(const char* text) {
 
 }  // namespace
 
-const PomonaDriver kDriver{device,     load,       nullptr,    load_function, run,
-                           make_state, copy_state, read_state, release,       warn};
+const PomonaDriver kDriver{device,     load,       nullptr, load_function, run,    make_state,
+                           copy_state, read_state, release, warn,          nullptr};
 
 }  // namespace pomona::python

@@ -16,6 +16,8 @@ mood = os.environ.get("STAND_IN_XCRUN", "")
 
 if sys.argv[1:] == ["coreai-build", "--version"]:
     sys.exit(print("coreai-build", 2 if mood == "upgraded" else 1))
+if sys.argv[1:3] == ["swift", "-e"] and mood != "no swift":
+    sys.exit(print("h13g"))
 if sys.argv[1:3] != ["coreai-build", "compile"]:
     sys.exit(f"xcrun: error: cannot run {sys.argv[1:]}")
 

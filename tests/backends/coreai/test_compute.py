@@ -49,15 +49,14 @@ def products(text):
 
 def test_the_gpu_gets_joined_half_products_composites_and_a_slice_for_the_cache():
     lowered, loaded = llama("gpu")
-    found = functions(lowered)
-    usual = operators(found["main_consecutive"])
+    (text,) = functions(lowered).values()
+    usual = operators(text)
     assert (usual["batch_matmul"], usual["conv2d"]) == (4 * LAYERS + 1, 0)
-    assert not any("f32" in line for line in products(found["main_consecutive"]))
+    assert not any("f32" in line for line in products(text))
     assert (usual["slice_update"], usual["scatter_along_axis"]) == (2 * LAYERS, 0)
-    called = Counter(re.findall(r"invoke @([a-z_]+)_\d", found["main_consecutive"]))
+    called = Counter(re.findall(r"invoke @([a-z_]+)_\d", text))
     assert called == {"rms_norm": 2 * LAYERS + 1, "rope": 2 * LAYERS, "scaled_dot_product_attention": LAYERS}
-    # Other positions go to the general function.
-    assert operators(found["main"])["scatter_along_axis"] == 2 * LAYERS
+    assert (usual["gather_along_axis"], manifests(lowered)[0].variants[0].failures) == (0, [])
     with pytest.raises(PomonaError, match="count up in ones"):
         loaded(*tokens(2, 0, 1))
 
@@ -71,15 +70,17 @@ def test_the_cpu_gets_one_function_with_wide_products():
 def test_the_neural_engine_gets_static_channels_first_convolutions_and_finite_masks():
     lowered, loaded = llama("neural-engine", input_enumerations=[{1: [1, 4]}, None])
     found = functions(lowered)
-    assert set(found) == {"main_1_1_upto256", "main_1_1", "main_4_4_consecutive_upto256", "main_4_4_consecutive"}
+    assert set(found) == {"main_1_1_upto256", "main_1_1", "main_4_4_upto256", "main_4_4"}
     for text in found.values():
         assert "?" not in text and not re.search(r"tensor<(\d+x){6}", text)
         assert "-4.000000e+04" in text and "0xFC00" not in text
         counted = operators(text)
         assert (counted["conv2d"], counted["softmax"]) == (7 * LAYERS + 1, HEADS * LAYERS)
         assert (counted["slice_update"], counted["scatter_along_axis"], counted["invoke"]) == (2 * LAYERS, 0, 0)
-        assert "f32" not in text[text.index("conv2d") :].partition("softmax")[2]
+        # The lookup, the mask, RoPE's angles and the place in the cache are computed before the first layer.
+        layers = text[text.index("conv2d") :]
+        assert not re.search(r"f32|xi1>|gather|where|(->|to) tensor<[\dx]*si32>", layers)
     # A layer turns only its new keys and values, to store them, and the stored values. Some more serve all layers.
-    assert operators(found["main_4_4_consecutive"])["transpose"] <= 3 * LAYERS + 5
+    assert operators(found["main_4_4"])["transpose"] <= 3 * LAYERS + 5
     with pytest.raises(PomonaError, match="count up in ones"):
         loaded(*tokens(7, 5, 6, 8))

@@ -8,6 +8,8 @@ from coreai_samples import program_text
 from harness import Function, check
 from torch import randn
 
+from pomona.backends.fx.fused_ops import ROPE_AT
+
 
 def test_attention_gives_the_composite_values_as_wide_as_its_queries():
     def model(q, narrow, wide):
@@ -26,6 +28,14 @@ def test_int8_weights_with_one_scale_a_channel_become_blocks_of_32():
     module = Function(model, zero=torch.randint(-9, 9, (5, 1), dtype=torch.int8), **weights)
     (line,) = re.findall(r".*blockwise_shift_scale.*", program_text(check("coreai", module, [randn(2, 96)])))
     assert "tensor<5x3xf32>" in line
+
+
+def test_a_partial_rotary_factor_gives_the_composite_only_what_it_rotates():
+    def model(x, positions):
+        return ROPE_AT(x, positions, torch.tensor([1.0, 0.1]), 1.0)
+
+    text = program_text(check("coreai", model, [randn(1, 2, 3, 12), torch.arange(3)[None]]))
+    assert re.findall(r'x(\d+)xf32> {coreai.name = "input"}', text) == ["4"]
 
 
 def test_rounding_does_not_depend_on_where_the_device_sends_a_tie():

@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 
+import coreai_samples
 import pytest
 import torch
 from coreai.runtime import SpecializationOptions
@@ -50,8 +51,23 @@ def test_the_lengths_of_a_cache_double(monkeypatch):
         lengths.append(len(inputs["extent_0"]))
         return run(function, inputs, states)
 
-    lengths, model = [], pomona.load(FORMATS / "coreai_v3_cache.pte")
+    monkeypatch.setattr(coreai_samples, "CACHE_LENGTH", 700)
+    lengths, model = [], coreai_samples.lower_cache_model(coreai_samples.cache_model()).load()
     monkeypatch.setattr(driver.Function, "__call__", watched)
-    for inputs in cache_calls([0], [31], [32], [63], [64], [99], [2, 40]):
+    for inputs in cache_calls([0], [255], [256], [511], [512], [699], [2, 300]):
         model(*inputs)
-    assert lengths == [32, 32, 64, 64, 100, 100, 64]
+    assert lengths == [256, 256, 512, 512, 700, 700, 512]
+
+
+def test_a_function_is_loaded_by_the_first_call_that_needs_it(monkeypatch):
+    def watched(function, model, name, load=driver.Function.__init__):
+        names.append(name)
+        load(function, model, name)
+
+    names = []
+    monkeypatch.setattr(driver.Function, "__init__", watched)
+    model = pomona.load(FORMATS / "coreai_v3_sidecar.pte")
+    assert names == []
+    for ids in ([1, 2, 3], [0, 1, 2]):
+        model(torch.tensor(ids))
+    assert names == ["main_3"]

@@ -48,7 +48,7 @@ def load_with(tmp_path_factory):
     return load
 
 
-@pytest.mark.parametrize("name", [f"coreai_v{n}{form}.pte" for n in (1, 2, 3) for form in ("", "_sidecar")])
+@pytest.mark.parametrize("name", [f"coreai_v{n}{form}.pte" for n in (1, 2, 3, 4) for form in ("", "_sidecar")])
 def test_a_stored_file_of_each_version_runs(name):
     loaded, model = pomona.load(FORMATS / name), sample_model()
     for ids in (IDS, torch.tensor([1, 6, -2])):
@@ -72,7 +72,7 @@ def test_the_current_version_has_a_stored_file():
     [
         (lambda data: data[:8] + struct.pack("<I", len(data)) + data[12:], "truncated"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
-        (lambda data: data[:4] + struct.pack("<I", 4) + data[8:], "version 4, newer than 3"),
+        (lambda data: data[:4] + struct.pack("<I", 5) + data[8:], "version 5, newer than 4"),
     ],
 )
 def test_a_damaged_frame_names_the_cause(load_with, damage, message):
@@ -94,12 +94,16 @@ def test_a_damaged_frame_names_the_cause(load_with, damage, message):
         (lambda body: body["state"][0].update(dtype="int32"), "does not describe the function"),
         (lambda body: body["variants"][0]["extents"].append({"source": 1, "offset": 1, "most": 2}), "an extent"),
         (lambda body: body["variants"][0]["extents"].append({"source": 0, "offset": 1, "most": 2**40}), "an extent"),
+        (
+            lambda body: body["variants"][0]["host_values"].append({"symbol": "", "source": 9, "kind": "last"}),
+            "reads no",
+        ),
         (lambda body: body.pop("state"), "wrong form"),
     ],
 )
 def test_an_altered_manifest_names_the_cause(load_with, edit, message):
     with pytest.raises(PomonaError, match=message):
-        load_with(edit)
+        load_with(edit)(IDS)
 
 
 def test_an_altered_asset_is_refused_though_an_intact_one_is_cached(lowered, tmp_path):

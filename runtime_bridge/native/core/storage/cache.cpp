@@ -30,22 +30,6 @@ constexpr const char* kUsualFolder = "Library/Caches";  // In an app, the home f
 constexpr const char* kUsualFolder = ".cache";
 #endif
 
-uint64_t size_limit() {
-  const std::string given = variable(kSizeVariable);
-  if (given.empty()) return kDefaultSize;
-  std::string text = given;
-  std::ranges::transform(text, text.begin(), [](unsigned char each) { return std::toupper(each); });
-  text.erase(0, text.find_first_not_of(" \t\r\n")).erase(text.find_last_not_of(" \t\r\n") + 1);
-  if (text.ends_with('B')) text.pop_back();
-  size_t unit = text.empty() ? 0 : std::string_view("KMG").find(text.back()) + 1;
-  if (unit) text.pop_back();
-  uint64_t count = UINT64_MAX;
-  if (text.empty() || std::from_chars(text.data(), text.data() + text.size(), count).ptr != text.data() + text.size()) {
-    fail(kSizeVariable, " must be a size such as 500M or 8G, not ", written(given), ".");
-  }
-  return std::min(count, UINT64_MAX >> 10 * unit) << 10 * unit;
-}
-
 Descriptor open_folder(const fs::path& path) { return {path, O_RDONLY | O_DIRECTORY}; }
 
 // All at once, so that the caller may move them.
@@ -166,6 +150,22 @@ fs::path root() {
     home = user->pw_dir;
   }
   return fs::absolute(caches.empty() ? home / kUsualFolder : caches) / "pomona" / "coreai";
+}
+
+uint64_t size_limit() {
+  const std::string given = variable(kSizeVariable);
+  if (given.empty()) return kDefaultSize;
+  std::string text = given;
+  std::ranges::transform(text, text.begin(), [](unsigned char each) { return std::toupper(each); });
+  text.erase(0, text.find_first_not_of(" \t\r\n")).erase(text.find_last_not_of(" \t\r\n") + 1);
+  if (text.ends_with('B')) text.pop_back();
+  size_t unit = text.empty() ? 0 : std::string_view("KMG").find(text.back()) + 1;
+  if (unit) text.pop_back();
+  uint64_t count = UINT64_MAX;
+  if (text.empty() || std::from_chars(text.data(), text.data() + text.size(), count).ptr != text.data() + text.size()) {
+    fail(kSizeVariable, " must be a size such as 500M or 8G, not ", written(given), ".");
+  }
+  return std::min(count, UINT64_MAX >> 10 * unit) << 10 * unit;
 }
 
 Entry::Entry(const fs::path& path) : path_(path), lock_(open_folder(path)) {

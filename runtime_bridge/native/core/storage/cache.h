@@ -1,5 +1,4 @@
-// The user's own cache of folders: exported models, compiled bundles, extracted assets and bookmarks. Any number of
-// processes may share it.
+// The user's own cache of folders: exported models, compiled bundles and extracted assets. Processes may share it.
 #pragma once
 
 #include <functional>
@@ -25,6 +24,7 @@ using Test = std::function<bool(const fs::path&)>;
 using Fill = std::function<void(const fs::path&)>;
 
 fs::path root();
+uint64_t size_limit();  // In bytes.
 
 std::optional<Entry> find(const std::string& name, const Test& is_intact);
 

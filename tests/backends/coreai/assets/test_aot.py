@@ -13,8 +13,9 @@ from harness import Function, assert_same, export, lower
 import pomona
 from pomona import AOTCompileConfig, PomonaError
 from pomona.backends.coreai import compile_pte
-from pomona.backends.coreai.assets import aot
 from pomona.compile_specs.coreai_pte import extract_assets, read_manifests
+from pomona.runtime_bridge import cache
+from pomona.runtime_bridge.coreai import compiler
 
 IDS = torch.tensor([4, 0])
 OTHER_MAC = AOTCompileConfig(architectures=["h16c"])
@@ -140,7 +141,7 @@ def test_bundles_are_cached_by_content_options_and_compiler(xcrun, saved, tmp_pa
         return len(xcrun()) - before
 
     assert [compiles(), compiles(), compiles(AOTCompileConfig(None, "gpu", ["h16c"]))] == [1, 0, 1]
-    for cached in aot.cache.root().rglob("weights"):
+    for cached in cache.root().rglob("weights"):
         cached.write_text("damaged")
     assert compiles() == 1
     monkeypatch.setenv("STAND_IN_XCRUN", "upgraded")
@@ -165,7 +166,7 @@ def test_a_failed_compile_says_why_and_leaves_nothing(xcrun, tmp_path, monkeypat
     with pytest.raises(PomonaError, match=message), pomona.coreai_sidecar_dir(tmp_path / "sidecars"):
         lower_sample(aot_compile_config=AOTCompileConfig(architectures=architectures), uses_sidecar=True)
     assert [path for path in tmp_path.iterdir() if not path.name.startswith("torchinductor")] == []
-    assert list(aot.cache.root().iterdir()) == []
+    assert list(cache.root().iterdir()) == []
 
 
 def test_a_failed_compile_leaves_the_saved_file_as_it_was(xcrun, saved, monkeypatch):
@@ -191,7 +192,7 @@ def test_a_bundle_with_no_neural_engine_region_is_reported(xcrun, saved, monkeyp
 
 
 def test_a_long_compile_shows_progress(xcrun, saved, monkeypatch, capsys):
-    monkeypatch.setattr(aot, "PROGRESS_SECONDS", 0.001)
+    monkeypatch.setattr(compiler, "PROGRESS_SECONDS", 0.001)
     compile_pte(saved, OTHER_MAC)
     assert "Compiling for Core AI" in capsys.readouterr().err
 

@@ -61,6 +61,26 @@ def test_torchao_weights_stay_packed(weights, mapping, dtype, bits):
     assert len(lowered.program.buffer) < 1.05 * 2 * 1024 * 128 * bits / 8
 
 
+@pytest.mark.parametrize(
+    ("form", "dtype", "compute"),
+    [
+        (torch.int4, torch.float16, "gpu"),
+        (torch.int8, torch.float32, "cpu"),
+        (8, torch.float32, "gpu"),
+        (4, torch.float16, "neural-engine"),
+    ],
+)
+def test_an_embedding_decompresses_only_the_rows_that_it_reads(form, dtype, compute):
+    model = nn.Sequential(nn.Embedding(208, 64)).to(dtype)
+    if isinstance(form, int):
+        palettize(model, form)
+    else:
+        quantize_(model, IntxWeightOnlyConfig(form, PerGroup(32), MappingType.ASYMMETRIC), lambda _, name: name == "0")
+    calls, length = [[tensor([[5, 207, 16], [0, 5, 99]])], [tensor([[31], [32]])]], torch.export.Dim("n", max=8)
+    text = program_text(check("coreai", model, *calls, dynamic=[{1: length}], compute=compute))
+    assert not re.search(r"tensor<208x64(x1x1)?xf", text)
+
+
 @pytest.mark.parametrize(("bits", "dtype"), [(4, torch.float16), (6, torch.float32)])
 def test_palettes_stay_packed_and_close_to_the_weights(bits, dtype):
     model = tied(dtype)

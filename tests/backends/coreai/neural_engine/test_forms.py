@@ -101,4 +101,5 @@ def test_explain_says_what_keeps_a_model_off_the_neural_engine():
     assert "static shapes" in reasons(torch.relu, x, batch)["relu"]
     assert "float32" in reasons(lambda x: x.float().tanh().half(), x)["tanh"]
     assert "rank" in reasons(lambda x: x.view(2, 1, 1, 1, 2, 2).tanh(), x)["tanh"]
+    assert "gathers" in reasons(lambda x: x.tanh()[:, torch.tensor([2, 0, 2])], x)["index"]
     assert "sorts" in reasons(lambda x: x.sort()[0], x)["sort"]

@@ -249,3 +249,11 @@ def test_a_static_split_is_one_operation_in_every_dtype():
 
     text = program_text(check("coreai", pieces, [torch.randint(4, (4, 3, 6)).to(kind) for kind in kinds]))
     assert (text.count("coreai.split "), text.count("coreai.slice ")) == (2 * len(kinds), 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int8])
+def test_an_integer_quotient_is_truncated_between_constant_factors(dtype):
+    def model(x):
+        return x.div(16, rounding_mode="trunc") * 16, (x * 3).div(2, rounding_mode="trunc"), x // 16 * 16
+
+    check("coreai", model, [torch.tensor([5, 40, -33, 0, -16], dtype=dtype)])
