@@ -76,6 +76,10 @@ class Options:
         return [f"--{'no-' if vars(self)[name] is False else ''}{name.replace('_', '-')}" for name in changed]
 
 
+def _name(given: object) -> str:
+    return os.fspath(given) if isinstance(given, os.PathLike) else _converted("adapter", str, given)
+
+
 def _dtype(given: object) -> str:
     name = str(given).lower().removeprefix("torch.")
     if name not in _DTYPES:
@@ -113,6 +117,9 @@ class ImportOptions(Options):
     """Model"""
 
     task: Annotated[str | None, Option("Another head than the model's own, such as feature-extraction.")] = None
+    adapter: Annotated[
+        str | None, Option("A LoRA adapter to merge, from peft or mlx-lm.", "ID_OR_FOLDER", parse=_name)
+    ] = None
     dtype: Annotated[str | None, Option("By default the checkpoint's.", choices=_DTYPES, parse=_dtype)] = None
     max_context: Annotated[int | None, Option("The most tokens. By default 1024, or more if that is cheap.")] = None
     max_batch: Annotated[int | None, Option("Of a model that is called once. 8 by default.", least=1)] = None

@@ -14,6 +14,7 @@ from pomona.errors import PomonaError
 from pomona.frontends import hlo
 from pomona.frontends.failures import refuse_gguf, reported_as, require_file
 from pomona.frontends.hub import Imported, import_with
+from pomona.frontends.locations import is_pretrained
 from pomona.frontends.options import ImportOptions
 from pomona.frontends.progress import Progress, silent
 from pomona.frontends.quantization import affine
@@ -22,14 +23,6 @@ from pomona.frontends.quantization.loss import Loss
 from pomona.frontends.quantization.recipe import Recipe
 from pomona.frontends.quantization.selection import select
 from pomona.frontends.quantization.tables import Tables
-
-_FILE_SUFFIXES = (".pt2", ".pte", ".pt", ".pth", ".onnx", ".safetensors", ".gguf", *hlo.SUFFIXES)
-
-
-def is_pretrained(name: str) -> bool:
-    """Whether it names a Hugging Face model, and not a file."""
-    path, has_slashes = Path(name), name.startswith(("/", ".", "~")) or name.count("/") > 1
-    return path.is_dir() or not (path.exists() or path.suffix.lower() in _FILE_SUFFIXES or has_slashes)
 
 
 def open_model(
@@ -50,7 +43,9 @@ def open_model(
         raise PomonaError(f"--rank is for an HLO or StableHLO file, and {name} is none.")
     if isinstance(model, str) and is_pretrained(model):
         return import_with(model, options, progress, compress=compress, tables=tables, shards=shards)
-    unused = options.flags_given("task", "max_context", "max_batch", "image_size", "max_seconds", "calibration")
+    unused = options.flags_given(
+        "task", "max_context", "max_batch", "image_size", "max_seconds", "calibration", "adapter"
+    )
     unused += [flag for flag, is_given in (("--palettize", compress), ("--shards", shards > 1)) if is_given]
     progress(f"Loading {name}")
     program = _read(Path(model), rank) if isinstance(model, str) else model

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
@@ -35,8 +35,9 @@ def read_audio(audio: Audio, rate: int, given_rate: int | None = None) -> np.nda
 
     A file that was cut short is read up to the cut. One with a damaged middle keeps its timeline, or is refused.
     """
-    if isinstance(audio, tuple) and len(audio) == 2 and isinstance(audio[0], Real) != isinstance(audio[1], Real):
-        audio, stated = audio if isinstance(audio[1], Real) else audio[::-1]  # Gradio puts the rate first.
+    pair: Any = audio if isinstance(audio, tuple) else ()
+    if len(pair) == 2 and isinstance(pair[0], Real) != isinstance(pair[1], Real):
+        audio, stated = pair if isinstance(pair[1], Real) else pair[::-1]  # Gradio puts the rate first.
         if given_rate not in (None, stated):
             raise PomonaError(f"The audio states a rate of {stated}, but sampling_rate is {given_rate}.")
         given_rate = stated
@@ -80,8 +81,9 @@ def _decoded(path: Path, media: "av.container.InputContainer", track: "av.stream
     import av
 
     failed, seconds, reached, read, largest, is_broken = 0, 0.0, 0.0, 0, 0, False
+    packets: Iterator[Any] = media.demux()
     try:
-        for packet in media.demux():
+        for packet in packets:
             read, largest = max(read, (packet.pos or 0) + packet.size), max(largest, packet.size)
             if packet.pts is not None:
                 reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
@@ -97,7 +99,6 @@ def _decoded(path: Path, media: "av.container.InputContainer", track: "av.stream
             if failed and frames and packet.size:
                 raise _damaged(path, seconds)
             for frame in frames:
-                assert isinstance(frame, av.AudioFrame)
                 seconds += frame.samples / frame.sample_rate
                 yield frame
     except av.FFmpegError:

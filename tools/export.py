@@ -19,6 +19,7 @@ from pomona.compile_specs.task import ANY_LENGTH, SCORE, UNROLLED, Task
 from pomona.errors import PomonaError
 from pomona.frontends.failures import offering_text_alone
 from pomona.frontends.hub import Imported
+from pomona.frontends.hub.account import Account
 from pomona.frontends.progress import Progress, silent
 from pomona.frontends.quantization.loss import Loss
 from pomona.frontends.quantization.selection import Summary
@@ -56,6 +57,7 @@ class Export(Report):
     task: Task | None
     quantized: Summary | None
     shards: list[list[str]]  # The files that each rank needs besides `file`.
+    checkpoint: Account
     not_speculative: str | None  # Why a causal language model has no method for speculative decoding.
 
     def __rich__(self) -> RenderableType:
@@ -70,11 +72,14 @@ class Export(Report):
         made = [each.call for each in self.check.checks if each.error is not None] if self.check else []
         left_out = ", ".join(self.task.left_out) if self.task else ""
         kept = "text and images are" if self.task and self.task.vision else "text half is"
+        halves = left_out and f"{left_out}. Only the checkpoint's {kept} exported."
         return facts(
             {
                 "Wrote": f"{self.file} ({in_bytes(self.size)}{', with its tokenizer' * self.has_tokenizer})",
                 "Task": self.task,
-                "Left out": left_out and f"{left_out}. Only the checkpoint's {kept} exported.",
+                "Checkpoint": self.checkpoint.format,
+                "Adapter": "\n".join(self.checkpoint.adapters),
+                "Left out": "\n".join(filter(None, (halves, self.checkpoint.describe_left_out()))),
                 "Beside it": "" if self.shards else ", ".join(self.sidecars),
                 **{f"For rank {rank}": ", ".join(names) for rank, names in enumerate(self.shards)},
                 "Delegated": f"{counted(self.partitions, 'partition')} on {self.backend}, {outside}",
@@ -150,6 +155,7 @@ def export(
         model.task,
         model.quantized,
         [[each.file.name, *(own.name for own in each.sidecars)] for each in found if model.shards],
+        model.account,
         not_speculative,
     )
 

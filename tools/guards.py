@@ -29,11 +29,13 @@ def _files(source: Path) -> Iterator[Path]:
 
 def model_sources(name: str, options: ModelOptions) -> list[Path]:
     """A model's file or folder, and for a Hugging Face id its folder in the cache."""
-    found = [Path(name), *options.files]
-    if not Path(name).exists():
-        from huggingface_hub.constants import HF_HUB_CACHE
+    found = [*options.files]
+    for each in filter(None, (name, options.adapter)):
+        found.append(Path(each))
+        if not Path(each).exists():
+            from huggingface_hub.constants import HF_HUB_CACHE
 
-        found.append(Path(HF_HUB_CACHE, "--".join(["models", *name.split("/")])))
+            found.append(Path(HF_HUB_CACHE, "--".join(["models", *each.split("/")])))
     return found
 
 

@@ -87,7 +87,7 @@ def as_coreai(partitioner: Partitioner) -> "CoreAIPartitioner | None":
     return cast("CoreAIPartitioner", partitioner) if backend_id(partitioner) == COREAI else None
 
 
-def listed_sizes(partitioner: Partitioner) -> Sequence[Mapping[int, Sequence[int]]]:
+def listed_sizes(partitioner: Partitioner) -> Sequence[Mapping[int, list[int]]]:
     """For each input of `forward`, the only sizes that its dimensions take. Empty if they are dynamic."""
     return (coreai.input_enumerations or ()) if (coreai := as_coreai(partitioner)) else ()
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pomona.errors import PomonaError
 from pomona.frontends.hlo.registry import CustomCall, register_custom_call
+from pomona.frontends.locations import HLO_SUFFIXES as SUFFIXES
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 __all__ = ["SUFFIXES", "CustomCall", "import_hlo", "import_jax", "register_custom_call"]
 
 # The usual endings of the four forms. `import_hlo` itself goes by a file's content.
-SUFFIXES = (".hlo", ".hlotxt", ".txt", ".pb", ".mlir", ".mlirbc", ".stablehlo")
 
 
 def import_hlo(path: str | os.PathLike[str], *, rank: int | None = None) -> ExportedProgram:

@@ -1,5 +1,6 @@
 """Export a Hugging Face model, by its id or from a folder, for the task that it was made for."""
 
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,12 +14,15 @@ from pomona.compile_specs.task import SCORE, UNROLLED, Constant, Task
 from pomona.compile_specs.tokenizer import METHOD, Tokenizer
 from pomona.errors import PomonaError
 from pomona.frontends.failures import offering_text_alone, require_extra
+from pomona.frontends.hub.account import Account
 from pomona.frontends.hub.scoring import scoring_program
 from pomona.frontends.hub.unrolling import unrolled_program
 from pomona.frontends.options import DEFAULT_BATCH, ImportOptions
 from pomona.frontends.progress import Progress, silent
+from pomona.frontends.quantization import affine
 from pomona.frontends.quantization.corpus import read_text
 from pomona.frontends.quantization.loss import Loss
+from pomona.frontends.quantization.packed_tensor import PackedTensor
 from pomona.frontends.quantization.recipe import Recipe
 from pomona.frontends.quantization.selection import Summary
 from pomona.frontends.quantization.tables import Tables
@@ -38,6 +42,7 @@ class Imported:
     # The methods that bring a source or an image to `program`, in order. They share their state with it.
     earlier: "dict[str, Imported]" = field(default_factory=dict)
     shards: "list[Imported]" = field(default_factory=list)  # What to lower for each rank, if the model is split.
+    account: Account = field(default_factory=Account)
 
     @property
     def stages(self) -> "dict[str, Imported]":
@@ -91,7 +96,10 @@ def import_pretrained(
     also serves the `tables` that it makes. `shards` splits a language model between so many ranks.
     """
     name, given = os.fspath(name_or_folder), ImportOptions.of(options)
-    return import_with(name, given, progress, compress=compress, tables=tables, shards=shards)
+    imported = import_with(name, given, progress, compress=compress, tables=tables, shards=shards)
+    if left_out := imported.account.describe_left_out():
+        logging.getLogger("pomona").warning("Left out of %s: %s.", name, left_out)
+    return imported
 
 
 def import_with(
@@ -116,7 +124,13 @@ def import_with(
     source = (options.calibration, read_text(options.calibration)) if options.calibration else None
     batch, dtype = options.max_batch or DEFAULT_BATCH, getattr(torch, options.dtype) if options.dtype else None
     limits = traceable.Limits(options.max_context, batch, options.image_size, options.max_seconds)
-    loaded, described = pretrained.load(name, options.task, dtype, limits)
+    is_lossy = bool(recipe or compress)
+    loaded, described, checkpoint = pretrained.load(name, options.task, dtype, limits, options.adapter, is_lossy)
+    is_packed = any(
+        isinstance(each, PackedTensor) for own in loaded.methods.values() for each in own.module.parameters()
+    )
+    if compress and is_packed:
+        raise PomonaError(f"{name} is quantized already. Make palettes from the original checkpoint.")
     loss, summary, state = None, None, dict[str, Tensor]()
     text = compression.UserText.of(*source, name, loaded) if source else options.calibrate
     if compress:
@@ -131,11 +145,15 @@ def import_with(
         for method, each in loaded.methods.items():
             progress(f"Tracing {method}")
             programs[method] = traceable.traced(name, each, None if compress else state)
+    account = checkpoint.close(programs.values())
     if recipe:
         summary, loss = compression.quantize([*programs.values()], loaded, described, recipe, text, progress, parts)
+    if is_packed:
+        for program in (*programs.values(), *(each.program for each in parts)):
+            affine.keep_packed(program)
     trials = {method: {each.label: [*each.inputs] for each in own.trials} for method, own in loaded.methods.items()}
     earlier = {method: Imported(programs[method], trials=trials[method]) for method in loaded.earlier}
     by_rank = [Imported(each, loaded.tokenizer, task=described) for each in sharding.signed(parts, described)]
     return Imported(
-        programs["forward"], loaded.tokenizer, loss, trials["forward"], described, summary, earlier, by_rank
+        programs["forward"], loaded.tokenizer, loss, trials["forward"], described, summary, earlier, by_rank, account
     )

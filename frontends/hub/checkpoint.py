@@ -1,16 +1,15 @@
-"""Read a Hugging Face model's configuration, weights and processors, without its remote code."""
+"""Read a Hugging Face model's configuration and processors, without its remote code."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 
 from pomona.compile_specs.tokenizer import Tokenizer
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
+from pomona.frontends.locations import CONFIG, read_json
 
 # Each has its own attributes, which transformers' base classes do not declare.
 Config = Any
@@ -19,33 +18,18 @@ Processor = Any
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-
-
-def read_json(name: str, file: str) -> Any:
-    """One of the model's files, or None if it has no such file."""
-    with reported_as(f"{file} of {name} cannot be read"):
-        path = transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-        return json.loads(Path(path).read_bytes()) if path else None
+_SETTINGS_FILES = (CONFIG, "tokenizer_config.json", "special_tokens_map.json", *_PROCESSOR_FILES)
 
 
 def read_config(name: str) -> Config:
-    if Path(name).is_dir() and not Path(name, "config.json").is_file():
-        raise PomonaError(f"{name} is a folder with no config.json, so it is not a Hugging Face model.")
-    where = "" if Path(name).is_dir() else " is no file or folder here, and as a Hugging Face id it"
-    with reported_as(f"{name}{where} cannot be read"):
-        stored, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    for file in _SETTINGS_FILES:  # The libraries would hide where one is wrong, or go on without it.
+        if not isinstance(read_json(name, file), dict | None):
+            raise PomonaError(f"{file} of {name} must hold a JSON object.")
+    stored = read_json(name, CONFIG) or {}
+    with reported_as(f"{CONFIG} of {name} cannot be read"):
         if "auto_map" in stored and stored.get("model_type") not in transformers.CONFIG_MAPPING:
             raise PomonaError(f"{name} needs its own remote code, which pomona never runs.")
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-
-
-def read_weights(kind: type[Pretrained], name: str, dtype: torch.dtype | None) -> tuple[Pretrained, list[str]]:
-    """The model, and the names of the weights that it lacks, which transformers fills with random numbers."""
-    with reported_as(f"The weights of {name} cannot be loaded"):
-        model, found = kind.from_pretrained(
-            name, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
-        )
-    return model.eval(), sorted(found["missing_keys"])
 
 
 def read_tokenizer(name: str) -> Processor | None:

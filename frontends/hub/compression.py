@@ -26,6 +26,7 @@ from pomona.frontends.progress import Progress, silent
 from pomona.frontends.quantization import affine, corpus
 from pomona.frontends.quantization.calibration import AsQuantized, WideProducts, calibrate, quantized
 from pomona.frontends.quantization.loss import SAMPLE, Loss, Outputs
+from pomona.frontends.quantization.packed_tensor import PackedTensor
 from pomona.frontends.quantization.recipe import Recipe
 from pomona.frontends.quantization.selection import Summary, place, select
 from pomona.frontends.quantization.tables import Tables
@@ -90,7 +91,7 @@ def _release_checkpoint(programs: list[ExportedProgram]) -> None:
     """Its file stays mapped, with all the float weights, for as long as any one tensor lies in it."""
     copies: dict[object, Tensor] = {}
     for program, name, tensor in [(each, key, x) for each in programs for key, x in each.state_dict.items()]:
-        if not tensor.untyped_storage().resizable():
+        if not isinstance(tensor, PackedTensor) and not tensor.untyped_storage().resizable():
             if place(tensor) not in copies:
                 copies[place(tensor)] = copy.deepcopy(tensor) if isinstance(tensor, nn.Parameter) else tensor.clone()
             program.state_dict[name] = copies[place(tensor)]

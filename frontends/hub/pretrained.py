@@ -15,9 +15,11 @@ from pomona.compile_specs.task import CAUSAL, EMBEDDING, IMAGE_TEXT_TO_TEXT, TEX
 from pomona.errors import PomonaError
 from pomona.frontends.failures import offering_text_alone, reported_as
 from pomona.frontends.hub import encoders, language, seq2seq, vision
-from pomona.frontends.hub.checkpoint import Config, Pretrained, has_image_processor, read_config, read_weights
+from pomona.frontends.hub.checkpoint import Config, Pretrained, has_image_processor, read_config
 from pomona.frontends.hub.encoders import sentences
 from pomona.frontends.hub.traceable import Limits, Traceable
+from pomona.frontends.hub.weights import Checkpoint
+from pomona.frontends.locations import Source
 
 Prepare = Callable[[str, Pretrained, Limits], Traceable]
 
@@ -68,25 +70,50 @@ _LABELLED = ("classification", "detection", "segmentation")
 _FOR_TRAINING = ("masked_spec_embed", "mask_token")  # Checkpoints often lack these.
 
 
-def load(name: str, task: str | None, dtype: torch.dtype | None, limits: Limits) -> tuple[Traceable, Task]:
+def load(
+    name: str,
+    task: str | None,
+    dtype: torch.dtype | None,
+    limits: Limits,
+    adapter: str | None = None,
+    is_lossy: bool = False,
+) -> tuple[Traceable, Task, Checkpoint]:
+    """`is_lossy` says that the weights are about to be compressed."""
     if task is not None and task not in TASKS:
         raise PomonaError(f"The task must be one of {', '.join(TASKS)}, not {task!r}.")
-    config = read_config(name)
+    source = Source.of(name, adapter)
+    with source.for_libraries() as folder:
+        checkpoint = Checkpoint(source, folder, read_config(folder))
+        return *_prepared(folder, checkpoint, task, dtype, limits, is_lossy), checkpoint
+
+
+def _prepared(
+    name: str, checkpoint: Checkpoint, task: str | None, dtype: torch.dtype | None, limits: Limits, is_lossy: bool
+) -> tuple[Traceable, Task]:
+    config = checkpoint.config
     if task in (None, EMBEDDING) and sentences.is_embedder(name):
-        whole, model = sentences.read(name, dtype)
-        prepare, task = functools.partial(sentences.prepare, name, whole), EMBEDDING
+        whole, theirs = sentences.read(name, dtype)
+        checkpoint.config = theirs.config
+        model, missing = checkpoint.load(type(theirs), dtype, is_lossy)
+        whole[0].model = model  # The library's own loading accounts for nothing.
+        prepare, task = functools.partial(sentences.prepare, name, whole.to(model.dtype)), EMBEDDING
     else:
+        for adapter in checkpoint.adapters:
+            task = task or adapter.task
+            if adapter.labels not in (None, config.num_labels):
+                config.num_labels = adapter.labels
         chosen, kind = _choose(name, config, task)
-        model, missing = read_weights(chosen, name, dtype)
+        model, missing = checkpoint.load(chosen, dtype, is_lossy)
         if task is None and _has_lost_its_head(model, missing):
-            return load(name, _FEATURES, dtype, limits)
-        if encoders.is_headless(model) and any(key.startswith("pooler.") for key in missing):
-            # It is a leftover of pretraining, and often not stored. A text encoder's is never returned anyway.
-            model.pooler = model.pooler if model.main_input_name == "input_ids" else None
-            missing = [key for key in missing if not key.startswith("pooler.")]
-        if missing := [key for key in missing if not key.endswith(_FOR_TRAINING)]:
-            raise PomonaError(f"{name} lacks {len(missing)} weight(s) of {chosen.__name__}, such as {missing[0]}.")
+            return _prepared(name, checkpoint, _FEATURES, dtype, limits, is_lossy)
         prepare, task = functools.partial(kind.prepare, name), kind.task
+    if encoders.is_headless(model) and any(key.startswith("pooler.") for key in missing):
+        # It is a leftover of pretraining, and often not stored. A text encoder's is never returned anyway.
+        model.pooler = model.pooler if model.main_input_name == "input_ids" else None
+        missing = [key for key in missing if not key.startswith("pooler.")]
+    if missing := [key for key in missing if not key.endswith(_FOR_TRAINING)]:
+        raise PomonaError(f"{name} lacks {len(missing)} weight(s) of {type(model).__name__}, such as {missing[0]}.")
+    checkpoint.adapt(model)
     advice = offering_text_alone(name, task == IMAGE_TEXT_TO_TEXT)
     with advice, reported_as(f"{name} fails on a sample input"), torch.no_grad():
         traceable = prepare(model, limits)

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from pomona.errors import PomonaError
+from pomona.frontends.quantization.packed_tensor import PackedTensor
 from pomona.frontends.quantization.recipe import Recipe, matches
 
 aten = torch.ops.aten
@@ -112,7 +113,9 @@ def select(programs: ExportedProgram | Sequence[ExportedProgram], recipe: Recipe
         tensor = tensors[key]
         found = _judge(names, nodes, tensor, recipe, experts)
         if isinstance(found, str):
-            left.append(Left(names[0], tensor.nbytes, found))
+            left.append(
+                Left(names[0], (tensor.matrix.data if isinstance(tensor, PackedTensor) else tensor).nbytes, found)
+            )
         else:
             weights.append(found)
     if not weights:
@@ -123,11 +126,15 @@ def select(programs: ExportedProgram | Sequence[ExportedProgram], recipe: Recipe
 
 def place(tensor: Tensor) -> object:
     """Equal for tensors that are the same memory."""
+    if isinstance(tensor, PackedTensor):
+        return id(tensor.matrix), tensor.is_transposed
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def _judge(names: list[str], nodes: list[Node], tensor: Tensor, recipe: Recipe, experts: set[int]) -> Weight | str:
     """The weight, or why it is left."""
+    if isinstance(tensor, PackedTensor):
+        return "quantized in the checkpoint"
     linears, lookups = _readers(nodes, aten.linear.default, 1), _readers(nodes, aten.embedding.default, 0)
     sides = {side for node in nodes for side in _expert_sides(node)}
     if not (linears or lookups or len(sides) == 1):

@@ -16,6 +16,7 @@ HOMES = {
     "compile_specs/coreai_pte.py",
     "frontends/hlo/builder.py",
     "frontends/hlo/ops/custom_calls.py",
+    "frontends/quantization/packed_tensor.py",
     "frontends/sources.py",
     "runtime_bridge/coreai/widening.py",
 }

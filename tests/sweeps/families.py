@@ -97,7 +97,7 @@ def judge(family, backend="mlx"):
             return NOT_BUILT, summary(error)
         try:
             # Only a second layer shows what the first one gives for the tokens before the last.
-            deep, _ = pretrained.load(folder, None, None, traceable.Limits(CONTEXT, 1))
+            deep, *_ = pretrained.load(folder, None, None, traceable.Limits(CONTEXT, 1))
             if fault_of(deep.module, expected):
                 import_pretrained(folder, max_context=CONTEXT)  # It has to refuse this one.
                 return fault_of(deep.module, expected)

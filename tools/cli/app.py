@@ -12,13 +12,15 @@ import typer
 import pomona
 from pomona.errors import PomonaError
 from pomona.frontends.failures import require_file
+from pomona.frontends.locations import is_pretrained
 from pomona.tools.cli.commands import command
 from pomona.tools.cli.streams import read_standard_input, standard_input_lines
-from pomona.tools.flags import ModelName, PteFile, SamplingFlags, SidecarDir, System, Tolerance, option
+from pomona.tools.flags import FileOrModel, ModelName, PteFile, SamplingFlags, SidecarDir, System, Tolerance, option
 from pomona.tools.flags.options import Backend, CompileOptions, ExportOptions, LoweringOptions, ModelOptions
 from pomona.tools.guards import model_sources, require_writable, sidecars_near
 
 if TYPE_CHECKING:
+    from pomona.runtime_bridge.model import Model
     from pomona.tools.cli.terminal import Terminal
     from pomona.tools.reports import Report
 
@@ -190,23 +192,40 @@ def _profile(
     return report
 
 
+def _load(terminal: "Terminal", name: str, options: LoweringOptions, sidecar_dir: Path | None = None) -> "Model":
+    """A .pte, or the cached export of a model. The report of a new export goes to standard error."""
+    from pomona.tools.models.cached import open_model
+
+    return open_model(name, options, sidecar_dir, terminal.step, terminal.show_aside)
+
+
+def _sampling(terminal: "Terminal", flags: SamplingFlags, options: LoweringOptions) -> Any:
+    """A draft model that is named by its id is exported for the same backend."""
+    name = flags.draft and str(flags.draft)
+    own = LoweringOptions(backend=options.backend, compute=options.compute) if name and is_pretrained(name) else None
+    draft = _load(terminal, name, own or LoweringOptions()) if name else None
+    return {**replace(flags, draft=None).options(), "draft": draft}
+
+
 @command(app, "generate")
 def _generate(
     terminal: "Terminal",
-    file: PteFile,
+    name: FileOrModel,
     prompt: Annotated[str, option("The user's message, or - to read it from standard input.", "--prompt", "-p")],
     sampling: SamplingFlags,
+    options: LoweringOptions,
     system: System = None,
     chat: Annotated[bool, option("Use the model's chat template, if it has one.")] = True,
     sidecar_dir: SidecarDir = None,
 ) -> "Report | None":
-    """Stream text from an exported language model."""
-    from pomona.tools.calling import open_file
+    """Stream text from a language model."""
     from pomona.tools.generate import answer
 
-    model, prompt = open_file(file, sidecar_dir), read_standard_input() if prompt == "-" else prompt
+    model, prompt = _load(terminal, name, options, sidecar_dir), read_standard_input() if prompt == "-" else prompt
     is_silent = terminal.as_json or model.rank
-    report = answer(model, prompt, system, chat, sampling.options(), len if is_silent else terminal.stream)
+    report = answer(
+        model, prompt, system, chat, _sampling(terminal, sampling, options), len if is_silent else terminal.stream
+    )
     if model.rank:
         return None
     if terminal.as_json:
@@ -217,25 +236,30 @@ def _generate(
 
 @command(app, "chat")
 def _chat(
-    terminal: "Terminal", file: PteFile, sampling: SamplingFlags, system: System = None, sidecar_dir: SidecarDir = None
+    terminal: "Terminal",
+    name: FileOrModel,
+    sampling: SamplingFlags,
+    options: LoweringOptions,
+    system: System = None,
+    sidecar_dir: SidecarDir = None,
 ) -> "Report | None":
-    """Talk with an exported language model. Each line is a message, and Ctrl-D ends."""
-    from pomona.tools.calling import open_file
+    """Talk with a language model. Each line is a message, and Ctrl-D ends."""
     from pomona.tools.generate import converse
 
-    model = open_file(file, sidecar_dir)
+    model = _load(terminal, name, options, sidecar_dir)
     lines = standard_input_lines(bool if model.rank else terminal.prompt)
     if terminal.as_json or model.rank:
-        conversation = converse(model, lines, system, sampling.options(), len, bool)
+        conversation = converse(model, lines, system, _sampling(terminal, sampling, options), len, bool)
         return None if model.rank else conversation
-    converse(model, lines, system, sampling.options(), terminal.stream, terminal.end_text)
+    converse(model, lines, system, _sampling(terminal, sampling, options), terminal.stream, terminal.end_text)
     return None
 
 
 @command(app, "embed")
 def _embed(
     terminal: "Terminal",
-    file: PteFile,
+    name: FileOrModel,
+    options: LoweringOptions,
     texts: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", help="The texts to embed.")] = None,
     lines: Annotated[Path | None, option("A file with a text on each line.", "--file", metavar="FILE")] = None,
     output: Annotated[Path | None, option("Write a .npy, and print no numbers.", "--output", "-o")] = None,
@@ -243,15 +267,16 @@ def _embed(
     prompt: Annotated[str | None, option("Another text to put before each one.")] = None,
     sidecar_dir: SidecarDir = None,
 ) -> "Report | None":
-    """Embed texts with an exported sentence-transformers model. With none, each line of standard input is one."""
-    from pomona.tools.calling import open_file
+    """Embed texts with a sentence-transformers model. With none, each line of standard input is one."""
     from pomona.tools.embed import embed_texts, lines_of
 
-    require_writable(output, file, *([lines] if lines else []))
+    require_writable(output, *model_sources(name, options), *([lines] if lines else []))
     texts = [*(texts or []), *(lines_of(lines) if lines else [])]
     if not texts and not lines:
         texts = [*filter(str.strip, standard_input_lines(terminal.prompt))]
-    report = embed_texts(open_file(file, sidecar_dir), texts, output, prompt_name=prompt_name, prompt=prompt)
+    report = embed_texts(
+        _load(terminal, name, options, sidecar_dir), texts, output, prompt_name=prompt_name, prompt=prompt
+    )
     if terminal.as_json or output:
         return report
     for row in report.embeddings or []:
@@ -262,17 +287,18 @@ def _embed(
 @command(app, "transcribe")
 def _transcribe(
     terminal: "Terminal",
-    file: PteFile,
+    name: FileOrModel,
     audio: Annotated[Path, typer.Argument(metavar="AUDIO", help="WAV, MP3, M4A, FLAC, Ogg or a video.")],
+    options: LoweringOptions,
     language: Annotated[str | None, option("The spoken one, as in en or german. By default it is detected.")] = None,
     sidecar_dir: SidecarDir = None,
 ) -> "Report | None":
-    """Write down speech with an exported Whisper model."""
-    from pomona.tools.calling import open_file
+    """Write down speech with a Whisper model."""
     from pomona.tools.transcribe import transcribe_file
 
+    require_file(audio)  # Before a model is exported for it.
     report = transcribe_file(
-        open_file(file, sidecar_dir), audio, language, len if terminal.as_json else terminal.stream
+        _load(terminal, name, options, sidecar_dir), audio, language, len if terminal.as_json else terminal.stream
     )
     if terminal.as_json:
         return report

@@ -116,6 +116,11 @@ class Terminal(logging.Handler):
         else:
             self.stream(report.to_text(self._results.width) + "\n")
 
+    def show_aside(self, report: Report) -> None:
+        """The report of a step that only prepares the command's result."""
+        self.end_step()
+        self.note(report.to_text(self._notes.width), "dim")
+
     def emit(self, record: logging.LogRecord) -> None:
         self.note(f"{record.levelname.lower()}: {in_command_terms(record.getMessage())}", "yellow")
 

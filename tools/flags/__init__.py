@@ -22,6 +22,9 @@ ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A .pt2, an HLO or StableHLO file, or a Hugging Face id or folder.")
 ]
 PteFile = Annotated[Path, typer.Argument(metavar="FILE", help="A .pte.")]
+FileOrModel = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A .pte, or a Hugging Face id or folder, which is exported once.")
+]
 SidecarDir = Annotated[Path | None, option("Where the sidecars are, if not beside the file.", metavar="DIR")]
 System = Annotated[str | None, option("The system message.")]
 Tolerance = Annotated[float | None, option("The error to allow. By default it follows eager's own rounding.", min=0)]
@@ -42,7 +45,7 @@ class SamplingFlags:
     num_beams: Annotated[int | None, _sampling("The width of a beam search. 1 turns it off.", min=1)] = None
     speculate: Annotated[bool, option("Use speculative decoding where it saves time. The text stays the same.")] = True
     num_draft_tokens: Annotated[int | None, option("A fixed draft length. By default it adapts.", min=0)] = None
-    draft: Annotated[Path | None, option("A smaller model that drafts the tokens.", metavar="FILE")] = None
+    draft: Annotated[Path | None, option("A smaller model that drafts the tokens.", metavar="MODEL")] = None
 
     def options(self) -> "Options":
         from pomona.tools.calling import open_file

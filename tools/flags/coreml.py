@@ -11,6 +11,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from pomona.compile_specs.packed import DEQUANTIZE
 from pomona.errors import PomonaError
 from pomona.tools.flags.options import LoweringOptions
 
@@ -47,6 +48,8 @@ class _Partitioner(CoreMLPartitioner):
 
 
 def coreml_partitioner(options: LoweringOptions, program: ExportedProgram, shared: dict[str, Any]) -> Partitioner:
+    if program.graph.find_nodes(op="call_function", target=DEQUANTIZE):
+        raise PomonaError("Core ML takes no checkpoint that is quantized already. Use Core AI, MLX or the original.")
     targets = {
         name[3:]: each for name, each in coremltools.target.__members__.items() if re.match(r"iOS(1[5-9]|2)", name)
     }

@@ -19,9 +19,10 @@ from pomona.compile_specs.task import Decoding
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as, require_file
 from pomona.frontends.hub import Imported
+from pomona.frontends.locations import is_pretrained
 from pomona.frontends.progress import Progress
 from pomona.frontends.quantization.tables import Tables
-from pomona.frontends.sources import is_pretrained, open_model
+from pomona.frontends.sources import open_model
 from pomona.runtime_bridge.method import bind
 from pomona.tools.flags.options import Backend, LoweringOptions, ModelOptions
 

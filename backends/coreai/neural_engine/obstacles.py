@@ -17,7 +17,11 @@ _NO_KERNEL = {"sort", "topk", "cumsum", "cumprod", "nonzero", "scatter", "scatte
 _GATHERS = {"gather", "index", "index_select"}
 # Our lowerings of these compute in float32, to be exact.
 _WIDENED = {"elu", "expm1", "log1p", "atan2", "fmod", "remainder", "prod"}
-_BLOCKWISE = {"torchao.dequantize_affine.default", "coreai.constexpr_blockwise_shift_scale.default"}
+_BLOCKWISE = {
+    "pomona.dequantize.default",
+    "torchao.dequantize_affine.default",
+    "coreai.constexpr_blockwise_shift_scale.default",
+}
 
 
 def obstacle(node: Node, listed: Collection[str]) -> Reason | None:

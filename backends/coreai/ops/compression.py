@@ -14,6 +14,8 @@ from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.resolvers import resolve
 from pomona.backends.coreai.table import decomposition, is_static, lowering
 from pomona.compile_specs.options import Compute
+from pomona.compile_specs.packed import DEQUANTIZE, PackedMatrix
+from pomona.errors import PomonaError
 
 apple = torch.ops.coreai
 _BYTES = (torch.int8, torch.uint8)
@@ -95,6 +97,23 @@ def dequantize_plainly(
     values = codes.reshape(split).to(dtype)
     values = values if zero is None else values - zero.reshape(per_block).to(dtype)
     return (values * scale.reshape(per_block)).reshape(codes.shape).to(dtype)
+
+
+@lowering(DEQUANTIZE)
+def dequantize(g: Graph, data: Value, scales: Value, offsets: Value | None, bits: int, dtype: torch.dtype) -> Value:
+    """Up to 4 bits take 4, and more take 8. So does MXFP4, whose floats are small integers in another scale."""
+    if data.stored is None or scales.stored is None or (offsets is not None and offsets.stored is None):
+        raise PomonaError(
+            "Core AI has to hold the weights of a quantized checkpoint. Leave take_over_constant_data on."
+        )
+    stored = None if offsets is None else offsets.stored
+    codes, factors = PackedMatrix(data.stored, scales.stored, stored, bits).as_integers()
+    scale = g.constant(factors.to(g.dtype))
+    if offsets is None or not offsets.dtype.is_floating_point:
+        return _shift_and_scale(g, _packed(g, codes, codes.dtype, 8), scale, offsets)
+    kind, width = (UNSIGNED[4], 4) if bits <= 4 else (torch.uint8, 8)
+    op = apple.constexpr_blockwise_shift_scale.default
+    return resolve(g, op, _packed(g, codes, kind, width), scale, None, offsets, dtype=g.dtype)
 
 
 def _bytes_only(codes: Tensor, *rest: object, **options: object) -> str | None:

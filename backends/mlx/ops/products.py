@@ -10,7 +10,7 @@ from pomona.backends.mlx.ir.dtypes import widened
 from pomona.backends.mlx.ir.graph import Graph, floor_div
 from pomona.backends.mlx.ir.values import Number, Value
 from pomona.backends.mlx.ops.indexing import checked, limits
-from pomona.backends.mlx.ops.quantized import quantized_product
+from pomona.backends.mlx.ops.quantized import packed_parts, quantized_product
 from pomona.backends.mlx.table import aten, lowering
 from pomona.backends.table import Unsupported
 
@@ -51,7 +51,7 @@ def gather_mm(g: Graph, x: Value, weights: Value, chosen: Value) -> Value:
     if limits(chosen)[0] < 0:
         chosen = g.where(chosen < 0, chosen + count, chosen)
     chosen = g.cast(chosen, torch.uint32)  # Or each product would do it.
-    if packed := g.move_axis(weights, -1, -2).made_by("dequantize"):
+    if packed := packed_parts(g.move_axis(weights, -1, -2)):
         return g.emit("gather_qmm", x, *packed, chosen, dtype=x.dtype, shape=shape)
     return g.emit("gather_mm", x, weights, chosen, dtype=x.dtype, shape=shape)
 

@@ -1,7 +1,7 @@
-"""torchao's affine weights, kept packed for MLX's quantized product and embedding."""
+"""Quantized weights, kept packed for MLX's quantized matmul and embedding."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torchao.quantization.quant_primitives  # noqa: F401  Defines torch.ops.torchao.
@@ -9,6 +9,7 @@ import torchao.quantization.quant_primitives  # noqa: F401  Defines torch.ops.to
 from pomona.backends.mlx.ir.graph import Graph, floor_div
 from pomona.backends.mlx.ir.values import Number, Value
 from pomona.backends.mlx.table import lowering
+from pomona.compile_specs.packed import DEQUANTIZE, MXFP4_GROUP, pack
 
 _GROUPS = (128, 64, 32)  # What MLX's kernels take. A larger block is several groups with one scale.
 _WIDTHS = (2, 3, 4, 5, 6, 8)
@@ -40,6 +41,37 @@ def dequantize_affine(
     return g.reshape(values, x.shape)
 
 
+@lowering(DEQUANTIZE)
+def dequantize(g: Graph, data: Value, scales: Value, offsets: Value | None, bits: int, dtype: torch.dtype) -> Value:
+    """A checkpoint's bits are in MLX's order already. Without biases, the kernels read them as MXFP4."""
+    shape = (*data.shape[:-1], data.shape[-1] * 8 // bits)
+    words = _folded(g, lambda x: x.contiguous().view(torch.uint32), data)
+    if words is None:
+        words = g.emit("view", data, torch.uint32, dtype=torch.uint32, shape=(*shape[:-1], data.shape[-1] // 4))
+    if offsets is None:
+        return g.emit("dequantize", words, scales, None, MXFP4_GROUP, bits, dtype=torch.bfloat16, shape=shape).to(dtype)
+    if not offsets.dtype.is_floating_point:
+        biases = _folded(g, lambda zero, scale: (zero * -scale.float()).to(dtype), offsets, scales)
+        offsets = (offsets.to(torch.float32) * scales.to(torch.float32) * -1).to(dtype) if biases is None else biases
+    block = shape[-1] // scales.shape[-1]
+    group = next(size for size in _GROUPS if block % size == 0)
+
+    def per_group(x: Value) -> Value:
+        if block == group:
+            return x
+        places = torch.arange(shape[-1] // group, dtype=torch.int32) // (block // group)
+        repeated = _folded(g, lambda each: each[..., places], x)
+        return g.take(x, g.constant(places), x.ndim - 1) if repeated is None else repeated
+
+    return g.emit("dequantize", words, per_group(scales), per_group(offsets), group, bits, dtype=dtype, shape=shape)
+
+
+def _folded(g: Graph, function: Callable[..., torch.Tensor], *values: Value) -> Value | None:
+    """Computed now, unless ExecuTorch holds the weights."""
+    constants = [value.constant for value in values]
+    return None if any(each is None for each in constants) else g.constant(function(*constants))
+
+
 def _packed(
     g: Graph, x: Value, block_size: Sequence[int], scale: Value, zero_point: Value | None, dtype: torch.dtype
 ) -> tuple[Value, Value, Value, int, int] | None:
@@ -69,34 +101,42 @@ def _packed(
 
 def _words(codes: torch.Tensor, lowest: int, bits: int) -> torch.Tensor:
     """Each row as one stream of bits, with the first code in the lowest."""
-    count = 8 // math.gcd(bits, 8)  # So many codes fill a whole number of bytes.
-    runs = codes.reshape(-1, count)
-    data = torch.empty(len(runs), count * bits // 8, dtype=torch.uint8)
-    for part, into in zip(runs.split(_PACKED_AT_ONCE // count), data.split(_PACKED_AT_ONCE // count), strict=True):
-        joined = torch.zeros(len(part), dtype=torch.int64)
-        for place in range(count):
-            joined.add_(part[:, place].long() - lowest, alpha=1 << place * bits)
-        into.copy_(joined.view(torch.uint8).view(-1, 8)[:, : into.shape[1]])
+    rows = codes.reshape(-1, codes.shape[-1])
+    data, height = (
+        torch.empty(len(rows), rows.shape[1] * bits // 8, dtype=torch.uint8),
+        max(_PACKED_AT_ONCE // rows.shape[1], 1),
+    )
+    for part, into in zip(rows.split(height), data.split(height), strict=True):
+        into.copy_(pack(part.view(torch.uint8) - lowest % 256, bits))
     return data.view(*codes.shape[:-1], -1).view(torch.uint32)
+
+
+def packed_parts(weight: Value) -> Sequence[Any] | None:
+    """(words, scales, biases, group, bits), if the weight is packed. MXFP4's values are the same in any dtype."""
+    if (cast := weight.made_by("astype")) and (packed := cast[0].made_by("dequantize")) and packed[2] is None:
+        return packed
+    return weight.made_by("dequantize")
 
 
 def quantized_product(g: Graph, x: Value, weight: Value) -> Value | None:
     """x @ weight.T, if the weight is packed."""
-    if (packed := weight.made_by("dequantize")) is None:
+    if (packed := packed_parts(weight)) is None:
         return None
     return g.emit("quantized_matmul", x, *packed, dtype=x.dtype, shape=(*x.shape[:-1], weight.shape[0]))
 
 
 def quantized_rows(g: Graph, weight: Value, indices: Value) -> Value | None:
     """weight[indices], if the weight is packed. Only those rows are unpacked."""
-    if (packed := weight.made_by("dequantize")) is None:
+    if (packed := packed_parts(weight)) is None:
         return None
-    words, scales, biases = (g.take(part, g.with_rank(indices, 1), 0) for part in packed[:3])
-    if _has_rounded_biases(packed[1], packed[2], packed[4]):
+    words, scales, biases = (None if part is None else g.take(part, g.with_rank(indices, 1), 0) for part in packed[:3])
+    assert words is not None and scales is not None
+    if biases is not None and _has_rounded_biases(packed[1], packed[2], packed[4]):
         scales, biases = scales.to(torch.float32), biases.to(torch.float32)
         biases = (biases / scales).round() * scales
     shape = (*words.shape[:-1], weight.shape[-1])
-    rows = g.emit("dequantize", words, scales, biases, *packed[3:], dtype=scales.dtype, shape=shape)
+    dtype = torch.bfloat16 if biases is None else scales.dtype
+    rows = g.emit("dequantize", words, scales, biases, *packed[3:], dtype=dtype, shape=shape)
     return g.reshape(rows.to(weight.dtype), (*indices.shape, *weight.shape[1:]))
 
 

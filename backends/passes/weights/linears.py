@@ -12,31 +12,34 @@ from pomona.backends.fx.nodes import arguments, aten, op_of, operand, readers, v
 from pomona.backends.fx.programs import identity
 from pomona.backends.passes.engine import ProgramPass, Rule
 from pomona.backends.passes.rewriter import Rewriter, provenance
+from pomona.compile_specs.packed import DEQUANTIZE
 
 _LINEAR = aten.linear.default
-_DEQUANTIZE = torch.ops.torchao.dequantize_affine.default
-# The arguments of a group-wise dequantize that have one row for each output.
-_PACKED_PARTS = ("input", "scale", "zero_point")
+# The group-wise dequantizing operators, each with those of its arguments that have one row for each output.
+_PACKED_PARTS = {
+    torch.ops.torchao.dequantize_affine.default: ("input", "scale", "zero_point"),
+    DEQUANTIZE: ("data", "scales", "offsets"),
+}
 
 
 def _packed_kind(rewriter: Rewriter, weight: Node) -> Hashable:
-    given, (rows, columns) = arguments(weight), val(weight).shape
-    height, group = given["block_size"]
+    given, (rows, columns), names = arguments(weight), val(weight).shape, _PACKED_PARTS[op_of(weight)]
+    height, group = given.get("block_size") or (1, columns // val(given["scales"]).shape[1])
     if height != 1 or not isinstance(group, int):
         return None
-    parts = [given[name] for name in _PACKED_PARTS if given[name] is not None]
+    parts = [given[name] for name in names if given[name] is not None]
     if not all(map(rewriter.constants.is_stored, parts)):
         return None
     if any(val(part).shape[:1] != (rows,) or val(part).numel() != rows * columns // group for part in parts[1:]):
         return None
-    settings = [repr(value) for name, value in given.items() if name not in _PACKED_PARTS]
+    settings = [repr(value) for name, value in given.items() if name not in names]
     return *settings, *((val(part).dtype, val(part).shape[1:]) for part in parts)
 
 
 def _data(linear: Node) -> Node:
     """Its weight, or the codes of that. Scales and zero points are small, and equal ones may be one tensor."""
     weight = arguments(linear)["weight"]
-    return operand(weight) if op_of(weight) is _DEQUANTIZE else weight
+    return operand(weight) if op_of(weight) in _PACKED_PARTS else weight
 
 
 def _company(linear: Node) -> list[Node]:
@@ -51,7 +54,7 @@ def _is_always_joined(rewriter: Rewriter, linear: Node) -> bool:
     if not rewriter.constants.is_private(data, readers(data)) or company.count(data) > 1:
         return False
     users = [
-        each for reader in readers(data) for each in (readers(reader) if op_of(reader) is _DEQUANTIZE else [reader])
+        each for reader in readers(data) for each in (readers(reader) if op_of(reader) in _PACKED_PARTS else [reader])
     ]
     return all(
         rewriter.producer(each, {_LINEAR}) and _company(each) == company and _data(each) is data for each in users
@@ -67,7 +70,7 @@ def _kind(rewriter: Rewriter, linear: Node) -> Hashable:
         return None
     if bias is not None and not (rewriter.constants.is_known(bias) and val(bias).shape == val(weight).shape[:1]):
         return None
-    if rewriter.producer(weight, {_DEQUANTIZE}):
+    if rewriter.producer(weight, {*_PACKED_PARTS}):
         return _packed_kind(rewriter, weight)
     return val(weight).dtype
 
@@ -101,9 +104,11 @@ def join_siblings(rewriter: Rewriter, node: Node, is_transposed: bool = False) -
         return None
     weights, biases = ([arguments(each)[role] for each in siblings] for role in ("weight", "bias"))
     rows = [val(weight).shape[0] for weight in weights]
-    if op_of(weights[0]) is _DEQUANTIZE:
-        stacked = {name: _stack(rewriter, [arguments(each)[name] for each in weights], rows) for name in _PACKED_PARTS}
-        weight: Node | None = rewriter.emit(_DEQUANTIZE, *{**arguments(weights[0]), **stacked}.values())
+    if (op := op_of(weights[0])) in _PACKED_PARTS:
+        stacked = {
+            name: _stack(rewriter, [arguments(each)[name] for each in weights], rows) for name in _PACKED_PARTS[op]
+        }
+        weight: Node | None = rewriter.emit(op, *{**arguments(weights[0]), **stacked}.values())
     elif is_transposed:
         weight = rewriter.emit(aten.permute.default, _stack(rewriter, weights, rows, axis=1), [1, 0])
     else:

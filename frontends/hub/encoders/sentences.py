@@ -9,10 +9,11 @@ from pomona.compile_specs.task import Setting
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as, require_extra
 from pomona.frontends.hub import encoders
-from pomona.frontends.hub.checkpoint import Pretrained, read_json
+from pomona.frontends.hub.checkpoint import Pretrained
 from pomona.frontends.hub.encoders import text
 from pomona.frontends.hub.encoders.feed import Inputs
 from pomona.frontends.hub.traceable import Limits, Traceable
+from pomona.frontends.locations import read_json
 
 _WITHOUT = "Pass --task feature-extraction for its hidden states."
 

@@ -44,15 +44,18 @@ A gather_mm(S s, A x, A weights, A chosen) {
   });
 }
 
-A gather_qmm(S s, A x, A packed, A scales, A biases, int group, int bits, A chosen) {
+A gather_qmm(S s, A x, A packed, A scales, std::optional<A> biases, int group, int bits, A chosen) {
   return in_best_order(s, x, chosen, [&](const A& rows, const std::optional<A>& own, const A& at, bool is_sorted) {
     auto product = [&](const A& left) {
-      return mx::gather_qmm(left, packed, scales, biases, own, at, true, group, bits, "affine", {}, is_sorted, s);
+      return mx::gather_qmm(left, packed, scales, biases, own, at, true, group, bits, biases ? "affine" : "mxfp4", {},
+                            is_sorted, s);
     };
     if (s.device != mx::Device::cpu) return product(rows);
     // Metal's kernel sums in float32, and the CPU's in the dtype of the result.
     A result = mx::astype(product(wide(rows, s)), x.dtype(), s);
-    return recording::as_one_kernel("GatherQMM", result, {rows, packed, scales, biases, at});
+    std::vector<A> inputs{rows, packed, scales, at};
+    if (biases) inputs.insert(inputs.end() - 1, *biases);
+    return recording::as_one_kernel("GatherQMM", result, inputs);
   });
 }
 

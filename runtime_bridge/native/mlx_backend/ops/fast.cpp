@@ -120,16 +120,17 @@ A attention_with_sinks(S s, A q, A k, A v, float scale, bool causal, MaybeArray 
   return is_cpu(s) ? as_one_kernel(kKernel, result, present({q, k, v, mask, sinks})) : result;
 }
 
-A quantized_matmul(S s, A x, A packed, A scales, A biases, int group, int bits) {
+A quantized_matmul(S s, A x, A packed, A scales, MaybeArray biases, int group, int bits) {
   auto product = [&](const A& rows) {
-    return mx::quantized_matmul(rows, packed, scales, biases, true, group, bits, "affine", s);
+    return mx::quantized_matmul(rows, packed, scales, biases, true, group, bits, biases ? "affine" : "mxfp4", s);
   };
   A result = product(x);
   if (!is_cpu(s)) return result;
-  if (MaybeArray own = cpu::quantized_matmul(s, x, packed, scales, biases, group, bits, result)) return *own;
+  MaybeArray own = biases ? cpu::quantized_matmul(s, x, packed, scales, *biases, group, bits, result) : std::nullopt;
+  if (own) return *own;
   // Metal's kernel sums in float32, and MLX's CPU kernel in the dtype of the result.
   result = mx::astype(product(widened(x, s)), result.dtype(), s);
-  return as_one_kernel("QuantizedMatmul", result, {x, packed, scales, biases});
+  return as_one_kernel("QuantizedMatmul", result, present({x, packed, scales, biases}));
 }
 
 }  // namespace pomona::mlx

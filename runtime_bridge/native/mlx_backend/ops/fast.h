@@ -23,7 +23,8 @@ mx::array attention(mx::Stream stream, mx::array q, mx::array k, mx::array v, fl
 // `sinks` has one more score for each head, whose weight goes to no value.
 mx::array attention_with_sinks(mx::Stream stream, mx::array q, mx::array k, mx::array v, float scale, bool causal,
                                MaybeArray mask, MaybeArray sinks);
-mx::array quantized_matmul(mx::Stream stream, mx::array x, mx::array packed, mx::array scales, mx::array biases,
-                           int group, int bits);
+// Without biases, the weights are MXFP4.
+mx::array quantized_matmul(mx::Stream stream, mx::array x, mx::array packed, mx::array scales,
+                           MaybeArray biases, int group, int bits);
 
 }  // namespace pomona::mlx

@@ -103,8 +103,8 @@ Builders primitives() {
       PRIMITIVE(argmax, mx::argmax(x, axis, true, s), A x, int axis),
       PRIMITIVE(argmin, mx::argmin(x, axis, true, s), A x, int axis),
       PRIMITIVE(argsort, mx::argsort(x, axis, s), A x, int axis),
-      PRIMITIVE(dequantize, mx::dequantize(packed, scales, biases, group, bits, "affine", {}, {}, s),
-                A packed, A scales, A biases, int group, int bits),
+      PRIMITIVE(dequantize, mx::dequantize(packed, scales, biases, group, bits, biases ? "affine" : "mxfp4", {}, {}, s),
+                A packed, A scales, MaybeArray biases, int group, int bits),
   };
   // clang-format on
 }
