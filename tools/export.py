@@ -119,11 +119,11 @@ def export(
                 methods, not_speculative = _lower(part, partitioner, file, speculate, tokens_per_call, progress)
         if model.shards:
             write_list(model, [file.name for file in files], staged)
-        gc.collect()
         not_checked = _why_unchecked(model, partitioner, folder) if check else "as asked"
         result = None
         if not not_checked:
             progress("Comparing with eager")
+            gc.collect()
             if model.shards and SCORE in methods:
                 methods = model.methods()  # The ranks together have to equal the whole model.
             with on_local_ranks(staged, len(files)) if model.shards else nullcontext(load(staged)) as loaded:

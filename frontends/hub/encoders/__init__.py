@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 
 from pomona.errors import PomonaError
-from pomona.frontends.hub import rotary
+from pomona.frontends.hub import patches, rotary
 from pomona.frontends.hub.checkpoint import Pretrained
 from pomona.frontends.hub.encoders import audio, images, sizes, text
 from pomona.frontends.hub.encoders.feed import Dims, Feed, Inputs
@@ -72,7 +72,7 @@ def traceable(
         rotary.fix_frequencies(model, dynamic[text.INPUT][1].max)
     steady = None
     if images.INPUT in example:
-        sizes.always_interpolate(model)
+        patches.always_interpolate(model)
         dynamic, steady = _with_usable_sides(functools.partial(call, module), example, dynamic, trials)
     return Traceable(
         ByName.of(module, list(example), call),
@@ -104,7 +104,7 @@ def _call(model: Pretrained, inputs: Inputs) -> Results:
     if text.MASK in inputs and text.INPUT not in inputs:  # Its sum is a length, which now provably fits 32 bits.
         inputs = {**inputs, text.MASK: (inputs[text.MASK] != 0).to(inputs[text.MASK].dtype)}
     is_open = images.INPUT in inputs and not isinstance(inputs[images.INPUT].shape[-1], int)
-    with sizes.symbolic_ints(model) if is_open else contextlib.nullcontext():
+    with patches.symbolic_ints(model) if is_open else contextlib.nullcontext():
         output = model(**inputs, return_dict=True)
     # A text encoder with no head stands for its last hidden state. Its pooler is a leftover of pretraining.
     if is_headless(model) and text.INPUT in inputs and "last_hidden_state" in output:

@@ -43,11 +43,11 @@ def test_a_model_still_fixes_a_size_with_int():
 
     def height():
         program = torch.export.export(Depth(), (torch.ones(1, 4, 5, 6),), dynamic_shapes=({2: Dim.AUTO},))
-        return program.graph.find_nodes(op="placeholder")[-1].meta["val"].shape[2]
+        return str(program.graph.find_nodes(op="placeholder")[-1].meta["val"].shape[2])
 
     with patches.symbolic_ints(head):
-        assert isinstance(height(), torch.SymInt)
-    assert isinstance(height(), int) and "int" not in vars(modeling_depth_anything)
+        assert height() != "5"
+    assert height() == "5" and "int" not in vars(modeling_depth_anything)
 
 
 def test_a_vision_transformer_still_skips_interpolation_unless_it_is_traced():
