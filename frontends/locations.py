@@ -22,7 +22,7 @@ HLO_SUFFIXES = (".hlo", ".hlotxt", ".txt", ".pb", ".mlir", ".mlirbc", ".stablehl
 _FILE_SUFFIXES = (".pt2", ".pte", ".pt", ".pth", ".onnx", ".safetensors", ".gguf", *HLO_SUFFIXES)
 _TEXTS = ("*.json", "*.jinja", "*.txt")
 # What tokenizers, processors and sentence-transformers read.
-_BESIDE_THE_WEIGHTS = [*_TEXTS, "*.model", "*.spm", "*.tiktoken", "*.codes", "[0-9]_*/*"]
+_READ_BY_LIBRARIES = [*_TEXTS, "*.model", "*.spm", "*.tiktoken", "*.codes", "[0-9]_*/*", "model*.safetensors"]
 _TOKENIZER = ("tokenizer*", "chat_template.*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt")
 
 
@@ -181,7 +181,7 @@ def _link_into(folder: Path, name: str, is_base: bool) -> None:
         import huggingface_hub
 
         with reported_as(f"{name} cannot be downloaded"):
-            source = Path(huggingface_hub.snapshot_download(name, allow_patterns=_BESIDE_THE_WEIGHTS))
+            source = Path(huggingface_hub.snapshot_download(name, allow_patterns=_READ_BY_LIBRARIES))
     if (source / "tokenizer.json").is_file():  # It replaces the base's tokenizer whole.
         for path in [path for pattern in _TOKENIZER for path in folder.glob(pattern)]:
             path.unlink()

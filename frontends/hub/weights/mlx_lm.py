@@ -36,6 +36,8 @@ _EXPERTS = re.compile(
 def config_for(name: str, config: Config) -> Config:
     """mlx-lm keeps only the language model of a multimodal checkpoint, but all of its configuration."""
     text = config.get_text_config(decoder=True)
+    if getattr(config, "model_file", None):
+        raise PomonaError(f"{name} needs its own remote code, which pomona never runs.")
     if text.model_type not in FAMILIES:
         raise PomonaError(
             f"{name} was converted by mlx-lm, which rearranges weights in a way that pomona cannot undo for the family "

@@ -15,6 +15,7 @@ from pomona.frontends.quantization.packed_tensor import PackedTensor
 
 from ....tools import tiny_models
 from ....tools.conftest import cli  # noqa: F401
+from ..encoders.test_sentences import embedder
 from .checkpoints import (
     IDS,
     assert_gives,
@@ -94,6 +95,18 @@ def test_an_encoder_gets_the_head_that_its_adapter_was_trained_with(tmp_path, us
     model = tuned(model, tmp_path, tmp_path / "a", ["query", "value"], task_type="SEQ_CLS", use_dora=use_dora)
     program, ones = import_pretrained(tmp_path / "a", max_context=8).program, torch.ones_like(IDS)
     assert_same(program.module()(IDS, ones, 0 * ones), model(IDS).logits)
+
+
+@pytest.mark.slow
+def test_an_embedder_takes_the_adapter_that_sentence_transformers_saved(tmp_path):
+    model = embedder(tmp_path)
+    model.add_adapter(peft.LoraConfig(r=4, target_modules=["query", "value"], init_lora_weights=False))
+    model.save(str(tmp_path / "a"))
+    edit_config(tmp_path / "a", "adapter_config.json", base_model_name_or_path=str(tmp_path))
+    imported, inputs = import_pretrained(tmp_path / "a"), (IDS, torch.ones_like(IDS), torch.zeros_like(IDS))
+    named = dict(zip(("input_ids", "attention_mask", "token_type_ids"), inputs, strict=True))
+    assert imported.account.adapters
+    assert_same(imported.program.module()(*inputs), model.eval()(named)["sentence_embedding"])
 
 
 @with_and_without_dora

@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from harness import BACKENDS, assert_same
+from harness import BACKENDS, assert_same, lower
 from safetensors.torch import load_file
 from small_families import small_model
 
 from pomona import PomonaError
-from pomona.frontends.hub import import_pretrained
+from pomona.compile_specs.packed import DEQUANTIZE
+from pomona.frontends.hub import export_pretrained, import_pretrained
 from pomona.frontends.quantization.packed_tensor import PackedTensor
 
 from .checkpoints import (
@@ -101,6 +102,7 @@ FORMATS = {
     "compressed 8, by row": compressed(8, None),
     "compressed int8": compressed(8, None, is_packed=False),
     "fp8 in blocks": fp8("fp8", "weight_scale_inv", (48, 48)),
+    "fp8 in even blocks": fp8("fp8", "weight_scale_inv", (32, 32)),
     "fp8 by tensor": fp8("modelopt", "weight_scale", None),
     "fp8 by row": fp8("compressed-tensors", "weight_scale", (1, 128)),
 }
@@ -134,6 +136,28 @@ def test_a_format_is_read_exactly(tmp_path, form):
 )
 def test_a_format_lowers_to_both_backends(tmp_path, form):
     assert_gives(tmp_path, BACKENDS, repacked(tmp_path, form)(IDS).logits)
+
+
+@pytest.mark.slow
+def test_executorch_may_hold_packed_weights_for_mlx(tmp_path):
+    expected, program = repacked(tmp_path, "gptq 8, by row")(IDS).logits, export_pretrained(tmp_path, max_context=8)
+    assert_same(lower("mlx", program, take_over_constant_data=False).load()(IDS, torch.arange(8)), expected[:, -1:])
+
+
+@pytest.mark.slow
+def test_shards_stay_packed(tmp_path):
+    repacked(tmp_path, "awq")
+    for shard in import_pretrained(tmp_path, max_context=8, shards=2).shards:  # It compares them with the whole.
+        assert len(shard.program.graph.find_nodes(op="call_function", target=DEQUANTIZE)) == 7
+
+
+def test_fp8_in_blocks_is_read_as_transformers_reads_it(tmp_path):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    repacked(tmp_path, "fp8 in even blocks")
+    stored, key = load_file(tmp_path / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    theirs = Fp8Dequantize(None)._dequantize_one(stored[key], stored[f"{key}_scale_inv"], torch.float32)
+    assert torch.equal(loaded(tmp_path, KIND)[0].get_parameter(key), theirs)
 
 
 def test_awq_is_read_as_mlx_lm_reads_it(tmp_path):
