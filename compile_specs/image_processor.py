@@ -51,10 +51,11 @@ class ImageProcessor:
 
     def __call__(self, image: Any, **kwargs: Any) -> Processed:
         """`image` is PIL's, in RGB."""
-        text = {"add_special_tokens": False, "return_text_replacement_offsets": True, "return_tensors": "pt"}
-        outputs = self.processor(text=[self.processor.image_token], images=[[image]], **text, **kwargs)
-        ((replaced,),) = outputs["text_replacement_offsets"]
-        return Processed(replaced["replacement"], {k: v for k, v in outputs.items() if isinstance(v, Tensor)})
+        kwargs |= {"add_special_tokens": False, "return_tensors": "pt"}
+        outputs = self.processor(text=[self.processor.image_token], images=[[image]], **kwargs)
+        ids = outputs["input_ids"][0].tolist()
+        text = self.processor.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+        return Processed(text, {k: v for k, v in outputs.items() if isinstance(v, Tensor)})
 
     def encoder_inputs(self, processed: Processed, has_tiles: bool) -> dict[str, Tensor]:
         """A stack of tiles, or the patches with all that transformers derives from their grid in Python."""

@@ -7,7 +7,7 @@ from typing import Any
 from pomona.compile_specs import task, tokenizer
 from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import Model
-from pomona.tasks.chat import Chat
+from pomona.tasks.chat import Chat, Content
 from pomona.tasks.engine import engine_of
 from pomona.tasks.generation import Generation, Options, Prompt, stream
 from pomona.tools.calling import signature_of
@@ -41,8 +41,18 @@ def _engine(model: Model) -> Any:
     return engine_of(model)
 
 
+def _content(text: str, images: list[str]) -> Content:
+    return [*({"type": "image", "image": each} for each in images), {"type": "text", "text": text}] if images else text
+
+
 def answer(
-    model: Model, text: str, system: str | None, chat: bool, options: Options, write: Callable[[str], object]
+    model: Model,
+    text: str,
+    images: list[str],
+    system: str | None,
+    chat: bool,
+    options: Options,
+    write: Callable[[str], object],
 ) -> Answer:
     """Through the chat template if there is one and `chat` allows, and else as a plain continuation."""
     prompt: Prompt = text
@@ -51,24 +61,27 @@ def answer(
         raise PomonaError(f"{model.path} takes audio, and no text. Use `pomona transcribe`.")
     if engine.has_chat_template and chat:
         opening = [] if system is None else [{"role": "system", "content": system}]
-        prompt = [*opening, {"role": "user", "content": text}]
+        prompt = [*opening, {"role": "user", "content": _content(text, images)}]
     elif system is not None:
         raise PomonaError("A system message needs the chat template, and this model has none or it is turned off.")
+    elif images:
+        options = {**options, "images": images}
     return Answer(**vars(stream(model, prompt, **options).finish(write)))
 
 
 def converse(
     model: Model,
     lines: Iterable[str],
+    images: list[str],
     system: str | None,
     options: Options,
     write: Callable[[str], object],
     answered: Callable[[Answer], object],
 ) -> Conversation:
-    """Each line that is not blank is a message."""
+    """Each line that is not blank is a message. The images go with the first."""
     _engine(model)
     chat, answers = Chat(model, system), []
     for line in filter(str.strip, lines):
-        answers.append(Answer(**vars(chat.stream(line, **options).finish(write))))
+        answers.append(Answer(**vars(chat.stream(_content(line, [] if answers else images), **options).finish(write))))
         answered(answers[-1])
     return Conversation(chat.messages, answers)

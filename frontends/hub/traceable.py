@@ -83,6 +83,7 @@ class Traceable:
     labels: list[str] = field(default_factory=list)  # In place of the configuration's.
     preprocessing: dict[str, Setting] = field(default_factory=dict)
     vision: Vision | None = None
+    advice: str = ""  # What a user can do if it cannot be traced.
 
     @property
     def methods(self) -> "dict[str, Traceable]":
@@ -155,6 +156,11 @@ def require_faithful(
 
 def traced(name: str, loaded: Traceable, state: dict[str, Tensor] | None) -> ExportedProgram:
     """With a `state`, as for `require_faithful`, the program has to pass the trials."""
+    if loaded.advice:
+        try:
+            return traced(name, replace(loaded, advice=""), state)
+        except PomonaError as error:
+            raise PomonaError(f"{str(error).rstrip('.')}. {loaded.advice}") from error
     if loaded.steady:
         with suppress(PomonaError):
             return traced(name, replace(loaded, steady=None), state)

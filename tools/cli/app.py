@@ -17,7 +17,17 @@ from pomona.frontends.failures import require_file
 from pomona.frontends.locations import is_pretrained
 from pomona.tools.cli.commands import command
 from pomona.tools.cli.streams import read_standard_input, standard_input_lines
-from pomona.tools.flags import FileOrModel, ModelName, PteFile, SamplingFlags, SidecarDir, System, Tolerance, option
+from pomona.tools.flags import (
+    FileOrModel,
+    Images,
+    ModelName,
+    PteFile,
+    SamplingFlags,
+    SidecarDir,
+    System,
+    Tolerance,
+    option,
+)
 from pomona.tools.flags.options import Backend, CompileOptions, ExportOptions, LoweringOptions, ModelOptions
 from pomona.tools.guards import model_sources, require_writable, sidecars_near
 
@@ -217,6 +227,7 @@ def _generate(
     sampling: SamplingFlags,
     options: LoweringOptions,
     system: System = None,
+    image: Images = None,
     chat: Annotated[bool, option("Use the model's chat template, if it has one.")] = True,
     sidecar_dir: SidecarDir = None,
 ) -> "Report | None":
@@ -226,7 +237,13 @@ def _generate(
     model, prompt = _load(terminal, name, options, sidecar_dir), read_standard_input() if prompt == "-" else prompt
     is_silent = terminal.as_json or model.rank
     report = answer(
-        model, prompt, system, chat, _sampling(terminal, sampling, options), len if is_silent else terminal.stream
+        model,
+        prompt,
+        image or [],
+        system,
+        chat,
+        _sampling(terminal, sampling, options),
+        len if is_silent else terminal.stream,
     )
     if model.rank:
         return None
@@ -243,6 +260,7 @@ def _chat(
     sampling: SamplingFlags,
     options: LoweringOptions,
     system: System = None,
+    image: Images = None,
     sidecar_dir: SidecarDir = None,
 ) -> "Report | None":
     """Talk with a language model. Each line is a message, and Ctrl-D ends."""
@@ -251,9 +269,11 @@ def _chat(
     model = _load(terminal, name, options, sidecar_dir)
     lines = standard_input_lines(bool if model.rank else terminal.prompt)
     if terminal.as_json or model.rank:
-        conversation = converse(model, lines, system, _sampling(terminal, sampling, options), len, bool)
+        conversation = converse(model, lines, image or [], system, _sampling(terminal, sampling, options), len, bool)
         return None if model.rank else conversation
-    converse(model, lines, system, _sampling(terminal, sampling, options), terminal.stream, terminal.end_text)
+    converse(
+        model, lines, image or [], system, _sampling(terminal, sampling, options), terminal.stream, terminal.end_text
+    )
     return None
 
 

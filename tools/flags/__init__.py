@@ -26,6 +26,7 @@ FileOrModel = Annotated[
     str, typer.Argument(metavar="MODEL", help="A .pte, or a Hugging Face id or folder, which is exported once.")
 ]
 SidecarDir = Annotated[Path | None, option("Where the sidecars are, if not beside the file.", metavar="DIR")]
+Images = Annotated[list[str] | None, option("An image that goes before the first message. Repeatable.", metavar="FILE")]
 System = Annotated[str | None, option("The system message.")]
 Tolerance = Annotated[float | None, option("The error to allow. By default it follows eager's own rounding.", min=0)]
 

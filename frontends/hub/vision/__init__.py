@@ -18,16 +18,12 @@ from pomona.frontends.hub.checkpoint import Pretrained, Processor
 from pomona.frontends.hub.language.window import ImageWindow
 from pomona.frontends.hub.traceable import Limits, Traceable, Trial, agree, require_faithful
 from pomona.frontends.hub.vision import pixels
-from pomona.frontends.hub.vision.encoder import Encoder, dynamic_shapes
+from pomona.frontends.hub.vision.encoder import ONE_SIZE, Encoder, dynamic_shapes
 from pomona.frontends.hub.vision.reference import Reference, observe
 
 # The sizes of the images that a model is checked on. A narrow one makes few tiles.
-_FOR_TILES, _FOR_GRIDS = [(384, 1536), (900, 280)], [(84, 140), (230, 120)]
+_FOR_TILES, _FOR_GRIDS = [(384, 1536), (900, 280)], [(84, 140), (230, 120), (40, 70), (50, 400), (900, 700)]
 _QUESTION = "What is in it?"
-_NEEDS_A_SIZE = (
-    "its encoder depends on the size of each image in a way that cannot be traced. With --image-size, as in 448x448, "
-    "every image is resized to one size"
-)
 
 
 def prepare(name: str, model: Pretrained, limits: Limits) -> Traceable:
@@ -107,9 +103,13 @@ class _Samples:
         has_grid = GRID in host(pixels.sample_image(*_FOR_GRIDS[0])).outputs
         self._images = [pixels.sample_image(*size) for size in (_FOR_GRIDS if has_grid else _FOR_TILES)]
         self._processed = [host(each) for each in self._images]
+        self._all_sizes = self._processed
+        if has_grid:  # The model is run on the two that differ most, apart from the large one.
+            ranked = sorted(zip(self._images[:-1], self._processed, strict=False), key=lambda x: self._tokens(x[1]))
+            self._images, self._processed = map(list, zip(ranked[0], ranked[-1], strict=True))
         tile = None if has_grid else self._tile_size()
         if not (has_grid or tile or self.is_fixed):
-            raise PomonaError(_NEEDS_A_SIZE)
+            raise PomonaError(f"its encoder takes neither tiles of one size nor a grid of patches. {ONE_SIZE}")
         self.has_tiles = bool(tile) and not self.is_fixed
         self.setting = pixels.Setting.of(host, limits.image_size, tile)
         self._kwargs = self.setting.kwargs if self.is_fixed else {}
@@ -202,7 +202,7 @@ class _Samples:
     def dynamic(self, names: list[str], most_tokens: int) -> tuple[dict[int, Any], ...]:
         if self.has_tiles or self.is_fixed:
             return tuple({} for _ in names)
-        return dynamic_shapes([(self.inputs(each, names), self._tokens(each)) for each in self._processed], most_tokens)
+        return dynamic_shapes([(self.inputs(each, names), self._tokens(each)) for each in self._all_sizes], most_tokens)
 
 
 def _decoder_trials(seen: Reference, window: int, call_length: int) -> tuple[Trial, list[Trial]]:

@@ -19,6 +19,8 @@ from pomona.frontends.hub.vision.replay import Replay
 # With "flash" in its name, an attention function is told where the windows are, and gets all of them in one call.
 _PACKED_ATTENTION = "pomona_flash"
 _WINDOWS = "cu_window_seqlens"
+_UNUSED_LENGTHS = {"max_seqlen": 0, "max_window_seqlen": 0}  # Or the model computes them for that function.
+ONE_SIZE = "With --image-size, as in 448x448, every image is resized to one size."
 
 
 class Encoder:
@@ -38,15 +40,17 @@ class Encoder:
         """[tokens, width], with any features for the decoder's first layers beside the embeddings."""
         if self._tile_rank:
             inputs = {PIXELS: inputs[PIXELS][(None,) * (self._tile_rank - 4)]}
+        given = {**self._constants, **inputs, **(_UNUSED_LENGTHS if _WINDOWS in inputs else {})}
         with self._own_attention(_PACKED_ATTENTION if _WINDOWS in inputs else None):
-            output = self._replay(lambda: self._owner.get_image_features(**self._constants, **inputs, return_dict=True))
+            output = self._replay(lambda: self._owner.get_image_features(**given, return_dict=True))
         groups = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         rows = [torch.cat([each.reshape(-1, each.shape[-1]) for each in tree_leaves(group)]) for group in groups]
         return torch.cat(rows, -1).to(model.get_input_embeddings().weight.dtype)
 
     def traceable(self, trials: list[Trial], names: list[str], dynamic: tuple[dict[int, Any], ...]) -> Traceable:
         """It is traced on the inputs of the last trial."""
-        return Traceable(ByName.of(self._model, names, self), trials[-1].inputs, dynamic, trials)
+        module = ByName.of(self._model, names, self)
+        return Traceable(module, trials[-1].inputs, dynamic, trials, advice=ONE_SIZE if any(dynamic) else "")
 
     @contextmanager
     def _own_attention(self, instead: str | None) -> Iterator[None]:
@@ -92,8 +96,8 @@ def _attend_in_windows(
         windows = (torch.arange(query.shape[2], dtype=torch.int32)[:, None] >= cu_seq_lens_q).sum(1, dtype=torch.int32)
         mask = windows[:, None] == windows
     grouped = query.shape[1] != key.shape[1]
-    result = nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scaling, enable_gqa=grouped)
-    return result.transpose(1, 2), None
+    attend = nn.functional.scaled_dot_product_attention
+    return attend(query, key, value, attn_mask=mask, scale=scaling, enable_gqa=grouped).transpose(1, 2), None
 
 
 transformers.AttentionInterface.register(_PACKED_ATTENTION, _attend_in_windows)

@@ -6,6 +6,7 @@ from typing import Any
 import PIL.Image
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from pomona.compile_specs.image_processor import GRID, ImageProcessor, Processed
 from pomona.compile_specs.task import Resizing
@@ -65,6 +66,15 @@ class Setting:
         return host(self.sample(seed), **self.kwargs)
 
 
+class _NoResizing(TorchFunctionMode):
+    """No backend has the fixed-point arithmetic with which PyTorch resizes bytes."""
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.interpolate and args[0].dtype == torch.uint8:
+            raise PomonaError("its processor resizes an image more than once, which the file could not do for an app")
+        return func(*args, **kwargs or {})
+
+
 def varying_names(inputs: list[dict[str, Tensor]]) -> list[str]:
     """Of the inputs that depend on the pixels, among those for images of one size."""
     return [name for name, first in inputs[0].items() if not all(torch.equal(first, each[name]) for each in inputs)]
@@ -86,5 +96,6 @@ def traceable(host: ImageProcessor, setting: Setting, inputs: list[dict[str, Ten
         image = torch.frombuffer(bytearray(setting.sample(seed).tobytes()), dtype=torch.uint8)
         shaped = image.view(setting.resizing.height, setting.resizing.width, 3)
         trials.append(Trial(f"the pixels of image {seed + 1}", (shaped,), tuple(expected.values())))  # type: ignore[arg-type]
-    module(*trials[0].inputs)
+    with _NoResizing():
+        module(*trials[0].inputs)
     return Traceable(module, trials[0].inputs, ({},), trials)

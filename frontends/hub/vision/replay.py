@@ -58,6 +58,8 @@ class _Mode(TorchFunctionMode):
                 return slice(*map(as_number, (value.start, value.stop, value.step)))
             return known(value.item) if isinstance(value, Tensor) and value.ndim == 0 else value
 
+        if name == "tolist" and self.is_recording:  # A traced tensor makes its list item by item.
+            self.read[caller.f_code, caller.f_lineno, "item"] += args[0].flatten().tolist()
         if name in _READS or name in _SIZED_BY_VALUES:
             return known(lambda: func(*args, **kwargs))
         if name in _TAKES_SIZES:
@@ -71,7 +73,11 @@ class _Mode(TorchFunctionMode):
             args = (args[0], tuple(each for part in parts for each in part), *args[2:])
         elif name == "split" and len(args) > 1 and isinstance(args[1], list) and len(args[1]) == 1:
             return (args[0],)  # The one image's size may then differ from call to call.
-        elif name == "scaled_dot_product_attention" and known(lambda: kwargs.get("attn_mask") is None):
+        elif (
+            name == "scaled_dot_product_attention"
+            and "attn_mask" in kwargs
+            and known(lambda: kwargs["attn_mask"] is None)
+        ):
             kwargs["attn_mask"] = None  # transformers leaves out a mask that hides nothing, but not while tracing.
         return func(*args, **kwargs)
 
