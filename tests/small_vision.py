@@ -71,9 +71,9 @@ _IMAGES |= {
     "mistral3": {"patch_size": {"height": PATCH, "width": PATCH}},
     "paligemma": {"image_seq_length": 16},
 }
-_PROCESSORS = dict.fromkeys(["idefics3", "smolvlm", "granite_docling"], {"image_seq_len": 4})
+_PROCESSORS = {family: {"image_seq_len": 4} for family in ("idefics3", "smolvlm", "granite_docling")}
 _PROCESSORS |= dict.fromkeys(["llava", "vipllava", "llava_next", "llava_next_video"], _CLIP)
-_PROCESSORS |= dict.fromkeys(["deepseek_vl", "janus"], {"num_image_tokens": 16})
+_PROCESSORS |= {family: {"num_image_tokens": 16} for family in ("deepseek_vl", "janus")}
 _PROCESSORS |= {
     "aya_vision": {"img_size": TILE, "patch_size": 2 * PATCH},
     "gemma3": {"image_seq_length": 16},
