@@ -81,7 +81,10 @@ bool Image::operator==(const Image& other) const {
 }
 
 std::string TokenizerWithImages::render(const std::string& variables) const {
-  return with_image_texts(engine_, engine_.tokenizer().render(variables), images_);
+  const std::string text = engine_.tokenizer().render(variables);
+  // The template is also tried out on other messages than the conversation's.
+  const bool has_marker = text.find(require_vision(engine_).marker) != std::string::npos;
+  return has_marker ? with_image_texts(engine_, text, images_) : text;
 }
 
 std::string with_image_texts(const Engine& engine, const std::string& prompt, const Images& images) {
