@@ -49,10 +49,34 @@ def test_the_operator_page_is_current_and_a_custom_operator_reaches_both_delegat
     assert printed.count("equals eager, with 0 operators outside") == 2
 
 
-def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http|#)([^)#\s]+\.\w+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """Of the headings, as GitHub spells them."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_headings_that_exist():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert broken == []
+
+
+def test_the_messages_under_troubleshooting_are_in_the_source():
+    folders = ("backends", "compile_specs", "frontends", "runtime_bridge", "tasks", "tools")
+    files = [file for folder in folders for kind in ("py", "cpp", "h") for file in (ROOT / folder).rglob(f"*.{kind}")]
+    # A string literal may go on in the next line.
+    sources = [re.sub(r"""["']\s*\n\s*f?["']""", "", file.read_text()) for file in files]
+    messages = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    patterns = [".{1,80}".join(map(re.escape, message.split("…"))) for message in messages]
+    assert patterns and [each for each in patterns if not any(re.search(each, text) for text in sources)] == []
 
 
 def test_the_linked_versions_are_pinned_and_checked(monkeypatch):
