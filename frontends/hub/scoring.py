@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node, map_arg
 
@@ -61,7 +62,8 @@ def _infer_again(module: GraphModule, changed: set[Node]) -> None:
     def value(node: Node) -> Any:
         return module.get_submodule(str(node.target)) if node.op == "get_attr" else node.meta["val"]
 
-    with mode, mode.shape_env.error_on_new_guards(), torch.no_grad():
+    # As in tracing. Without the Python dispatcher, an operator such as pad takes only sizes that are static.
+    with mode, enable_python_dispatcher(), mode.shape_env.error_on_new_guards(), torch.no_grad():
         for node in module.graph.nodes:
             if node in changed and node.op == "call_function":
                 args, kwargs = map_arg((node.args, node.kwargs), value)

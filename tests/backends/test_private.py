@@ -17,6 +17,7 @@ HOMES = {
     "frontends/hlo/builder.py",
     "frontends/hlo/ops/custom_calls.py",
     "frontends/quantization/packed_tensor.py",
+    "frontends/hub/scoring.py",
     "frontends/sources.py",
     "runtime_bridge/coreai/widening.py",
 }
