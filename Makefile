@@ -6,7 +6,7 @@ CPP := $(shell find runtime_bridge examples tests -name '*.cpp' -o -name '*.h')
 # A worker for each core, so each computes on one thread. A file's tests stay together, since they share fixtures.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 VECLIB_MAXIMUM_THREADS=1 $(BIN)/pytest -n auto --dist loadfile
 
-.PHONY: demo test test-all swift swift-package test-swift check-mac lint format docs bench bench-device clean
+.PHONY: demo test test-all swift swift-package test-swift check-mac lint format docs bench bench-device bench-device-quick clean
 
 demo: $(INSTALLED)
 	@mkdir -p build
@@ -54,6 +54,9 @@ bench: $(INSTALLED)
 
 bench-device: $(INSTALLED)
 	$(BIN)/python benchmarks/report.py build/device-report.md --device
+
+bench-device-quick: $(INSTALLED)
+	$(BIN)/python benchmarks/report.py build/device-report.md --quick
 
 clean:
 	rm -rf .venv build .build third_party

@@ -13,6 +13,8 @@ import torch
 import pomona
 
 pomona.register_backends()  # Before anything imports mlx, so that it gets the tuned BLAS.
+# On macOS 27 each dynamic model would be compiled, in some tests by the stand-in for xcrun.
+os.environ["POMONA_COMPILE_ON_LOAD"] = "0"
 
 
 def pytest_addoption(parser):
