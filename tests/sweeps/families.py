@@ -43,8 +43,8 @@ CALLS = [(0, 5), (5, 6), (6, 30), (30, 31), (31, 34), (31, 33), (0, 22), (22, 23
 BACK = [(20, 24), (2, 4)]
 WHOLE, SPLIT, REFUSED, WRONG, NOT_BUILT = "right and whole", "right, in parts", "refused", "wrong", "not built"
 WAITING = "waiting"
-TITLES = {WHOLE: "Right and whole", SPLIT: "Right, with operators outside", REFUSED: "Refused", WRONG: "Wrong"}
-TITLES |= {NOT_BUILT: "Not built at that size", WAITING: "Not judged yet"}
+TITLES = {WHOLE: "Correct and fully delegated", SPLIT: "Correct, with CPU fallback", REFUSED: "Refused"}
+TITLES |= {WRONG: "Incorrect", NOT_BUILT: "Not testable at a small size", WAITING: "Not tested yet"}
 
 
 def state_of(program):
@@ -115,22 +115,26 @@ def page(verdicts):
     counts = Counter(verdict for verdict, _ in verdicts.values())
     built = counts.total() - counts[NOT_BUILT] - counts[WAITING]
     paragraphs = [
-        f"`python tests/sweeps/families.py` writes this page. It shrinks the default configuration of each of the "
-        f"{counts.total()} causal language model classes in transformers {transformers.__version__} to a few random "
-        "layers. It compares prompts, single tokens, fresh starts and rollbacks with transformers' own uncached "
-        "`forward`, in float32: in PyTorch with two layers or more, and on MLX with one layer of each kind.",
-        f"Of the {built} that have been judged, {counts[WHOLE]} ({counts[WHOLE] / built:.0%}) are right and one "
-        f"delegate, {counts[SPLIT]} right with operators outside it, {counts[REFUSED]} refused with an error, and "
-        f"{counts[WRONG]} wrong.",
+        f"This page lists which of the {counts.total()} causal language model classes in transformers "
+        f"{transformers.__version__} export. Look for the `model_type` in your model's `config.json`.",
+        f"Of the {built} classes that were tested, {counts[WHOLE]} ({counts[WHOLE] / built:.0%}) are correct and fully "
+        f"delegated, {counts[SPLIT]} correct with some operators on ExecuTorch's CPU kernels, {counts[REFUSED]} "
+        f"refused with an error, and {counts[WRONG]} incorrect. The first column of the first tables names the "
+        "[state](language.md#state) that a model keeps: a full or a sliding-window KV cache, or that of convolution "
+        "or recurrent layers.",
+        "`python tests/sweeps/families.py` generates this page. It shrinks each class's default configuration to a few "
+        "layers with random weights. It then compares prefill, decoding, restarts and rollbacks with transformers' "
+        "own uncached `forward`, in float32: in PyTorch with at least two layers, and on MLX with one layer of each "
+        "kind.",
     ]
-    parts = ["# Families of language models", *(textwrap.fill(each, 120) for each in paragraphs)]
+    parts = ["# Language model families", *(textwrap.fill(each, 120) for each in paragraphs)]
     for verdict, title in TITLES.items():
         found = sorted((_brief(verdict, detail), name) for name, (each, detail) in verdicts.items() if each == verdict)
         rows = [
             f"| {detail} | {', '.join(f'`{name}`' for _, name in group)} |"
             for detail, group in itertools.groupby(found, lambda row: row[0])
         ]
-        head = f"| {'State' if verdict in (WHOLE, SPLIT) else 'Why'} | Model types |\n| --- | --- |"
+        head = f"| {'State' if verdict in (WHOLE, SPLIT) else 'Reason'} | Model types |\n| --- | --- |"
         parts += [f"## {title}", "\n".join([head, *rows])] if rows else []
     return "\n\n".join(parts) + "\n"
 
@@ -138,8 +142,8 @@ def page(verdicts):
 def _brief(verdict, detail):
     """A library's own message goes on for long, and can hold a path."""
     if verdict == NOT_BUILT:
-        return "Its shrunk configuration does not run on text alone, or stays large."
-    brief = detail.split(": ")[0].rstrip(".")
+        return "The shrunken model does not run on text alone, or is still too large."
+    brief = re.sub(r"^\w+(?= keeps no state)", "the model", detail.split(": ")[0].rstrip("."))
     return f"{brief[0].upper()}{brief[1:]}." if verdict in (REFUSED, WRONG) else brief
 
 
