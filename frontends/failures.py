@@ -14,6 +14,8 @@ def summary(error: BaseException) -> str:
     """An exception's first paragraph, on one line."""
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}."
+    if isinstance(error, KeyError) and " " not in str(error):  # Its text is only the key.
+        return f"{error} is unknown or missing."
     text = " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
     return text if len(text) <= _LONGEST else text[:_LONGEST] + "..."
 

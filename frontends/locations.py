@@ -133,11 +133,15 @@ class Source:
                 raise PomonaError(str(error).replace(str(folder), self.base)) from error
 
 
+def adapter_settings(adapter: str) -> dict[str, Any]:
+    if not isinstance(settings := read_json(adapter, ADAPTER_CONFIG), dict):
+        raise PomonaError(f"{ADAPTER_CONFIG} of {adapter} must hold a JSON object.")
+    return settings
+
+
 def stated_base(adapter: str) -> str | None:
     """The model that an adapter says it was trained on, in peft's words or mlx-lm's."""
-    settings = read_json(adapter, ADAPTER_CONFIG)
-    if not isinstance(settings, dict):
-        raise PomonaError(f"{ADAPTER_CONFIG} of {adapter} must hold a JSON object.")
+    settings = adapter_settings(adapter)
     return settings.get("base_model_name_or_path") or settings.get("model")
 
 

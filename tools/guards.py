@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pomona.compile_specs.files import destination
 from pomona.errors import PomonaError
+from pomona.frontends.locations import ADAPTER_CONFIG, Source
 from pomona.tools.flags.options import ModelOptions
 
 _SIDECARS = (".ptd", ".aimodel", ".aimodelc")
@@ -30,7 +31,8 @@ def _files(source: Path) -> Iterator[Path]:
 def model_sources(name: str, options: ModelOptions) -> list[Path]:
     """A model's file or folder, and for a Hugging Face id its folder in the cache."""
     found = [*options.files]
-    for each in filter(None, (name, options.adapter)):
+    base = Source.of(name).base if Path(name, ADAPTER_CONFIG).is_file() else None
+    for each in filter(None, (name, base, options.adapter)):
         found.append(Path(each))
         if not Path(each).exists():
             from huggingface_hub.constants import HF_HUB_CACHE

@@ -1,6 +1,7 @@
 """Load a checkpoint into its model in transformers, and account for every tensor and adapter that it stores."""
 
 import copy
+import re
 from collections import Counter
 from collections.abc import Iterable
 
@@ -8,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.utils._pytree import tree_leaves
 
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
@@ -19,6 +21,8 @@ from pomona.frontends.hub.weights.files import Stored, read_stored
 from pomona.frontends.locations import CONFIG, Source, read_json
 from pomona.frontends.quantization.packed_tensor import PackedTensor
 from pomona.frontends.quantization.selection import place
+
+_TOKEN_IDS = re.compile(r".*(_token_id|suppress_tokens|words_ids)")
 
 
 class _Entry:
@@ -36,7 +40,7 @@ class Checkpoint:
     """`folder` is where the files other than weights are read, and `config` is the model's, which may be changed."""
 
     def __init__(self, source: Source, folder: str, config: Config) -> None:
-        self.source, self.name, self._folder = source, source.base, folder
+        self.name, self._folder = source.base, folder
         self.adapters: list[Adapter] = [read_adapter(each) for each in source.adapters]
         self._settings = read_json(self.name, CONFIG)
         self._stored: Stored | None = read_stored(self.name, config)
@@ -69,15 +73,17 @@ class Checkpoint:
                 ignore_mismatched_sizes=True,  # To name them below.
                 output_loading_info=True,
             )
-        self._require_all_applied(model, found["unexpected_keys"], integers)
+        unread = [key for key, entry in entries.items() if entry.tensor is not None]
+        self._require_all_applied(model, found["unexpected_keys"], integers.difference(unread))
         replaced = {key for adapter in self.adapters for key in adapter.replaced}
         for key, given, wanted in sorted(found["mismatched_keys"]):
             if key not in replaced:
                 raise PomonaError(
                     f"{self.name} stores {key} as {list(given)}, but its {CONFIG} implies {list(wanted)}."
                 )
-        unread = [key for key, entry in entries.items() if entry.tensor is not None]
-        self.account = Account(decoded.description, left_out=[*stored.other_files, *decoded.left_out, *unread])
+        applied = {each.file for each in self.adapters if each.name == self.name}
+        files = [each for each in stored.other_files if each not in applied]
+        self.account = Account(decoded.description, left_out=[*files, *decoded.left_out, *unread])
         self._missing = found["missing_keys"] - replaced
         return model.eval(), sorted(self._missing)
 
@@ -111,6 +117,11 @@ class Checkpoint:
         with reported_as(f"The generation settings of {self.name} cannot be read"):
             if own is None:
                 return transformers.GenerationConfig.from_model_config(read_json(self._folder, CONFIG))
+            for key in filter(_TOKEN_IDS.fullmatch, own):  # An id that is no integer would never match a token.
+                if not all(isinstance(each, int | None) for each in tree_leaves(own[key])):
+                    raise PomonaError(
+                        f"generation_config.json of {self.name} has {key}={own[key]!r}, but ids are integers."
+                    )
             return transformers.GenerationConfig.from_dict(own)
 
     def _require_all_applied(self, model: Pretrained, unexpected: Iterable[str], integers: set[str]) -> None:
@@ -124,7 +135,9 @@ class Checkpoint:
                     f"{self.name} stores {key}, which changes the weight that it belongs to in a way that its "
                     f"{CONFIG} does not describe. Without it the results would be wrong."
                 )
-        if cast := sorted(integers.intersection(weights)):
+        # By the ends of their names, since transformers renames the starts.
+        tables = {key.rpartition(".")[2] for key, each in model.state_dict().items() if not each.is_floating_point()}
+        if cast := sorted(key for key in integers if key.rpartition(".")[2] not in tables):
             raise PomonaError(f"{self.name} stores {cast[0]} as integers, but its {CONFIG} names no quantization.")
 
 

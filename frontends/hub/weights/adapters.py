@@ -3,26 +3,26 @@
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as, require_extra
 from pomona.frontends.hub.checkpoint import Pretrained
 from pomona.frontends.hub.weights import mlx_lm
 from pomona.frontends.hub.weights.files import read_tensors
+from pomona.frontends.hub.weights.low_rank import AdaptedExperts, AdaptedLinear, LowRank
 from pomona.frontends.locations import (
     ADAPTER_CONFIG,
     MLX_ADAPTER_WEIGHTS,
     PEFT_WEIGHTS,
+    adapter_settings,
     find_file,
-    read_json,
     stated_base,
 )
 from pomona.frontends.quantization.packed_tensor import PackedTensor
@@ -41,43 +41,10 @@ _LEAVES_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # Other ways 
 _MERGED, _SEPARATE = "merged", "kept beside the quantized weights"
 
 
-@dataclass(frozen=True)
-class LowRank:
-    """A weight W becomes W + up @ down. With DoRA, each of its rows is then scaled to its `magnitude`."""
-
-    down: Tensor
-    up: Tensor
-    magnitude: Tensor | None = None
-
-    def added_to(self, weight: Tensor) -> Tensor:
-        return weight.float() + self.up.float() @ self.down.float()
-
-    def gain(self, weight: Tensor) -> Tensor | None:
-        return None if self.magnitude is None else self.magnitude.float() / self.added_to(weight).norm(dim=-1)
-
-    def merged(self, weight: Tensor) -> Tensor:
-        gain = self.gain(weight)
-        return self.added_to(weight) if gain is None else self.added_to(weight) * gain[..., None]
-
-
-class AdaptedLinear(nn.Linear):
-    """Adds the low-rank term to the result, because merging it would round a quantized weight a second time."""
-
-    def __init__(self, base: nn.Linear, update: LowRank) -> None:
-        super().__init__(base.in_features, base.out_features, device="meta")
-        self.weight, self.bias, gain, dtype = base.weight, base.bias, update.gain(base.weight), base.weight.dtype
-        self.lora_down, self.lora_up = (nn.Parameter(x.to(dtype).contiguous()) for x in (update.down, update.up))
-        self.lora_gain = None if gain is None else nn.Parameter(gain.to(dtype))
-
-    def forward(self, input: Tensor) -> Tensor:
-        result = linear(input, self.weight) + linear(linear(input, self.lora_down), self.lora_up)
-        result = result if self.lora_gain is None else result * self.lora_gain
-        return result if self.bias is None else result + self.bias
-
-
 @dataclass
 class Adapter(ABC):
     name: str
+    file: str
     settings: dict[str, Any]
     tensors: dict[str, Tensor]
 
@@ -101,7 +68,7 @@ class Adapter(ABC):
         kind = self._apply(model, base)
         if (stated := stated_base(self.name)) and self.name != base and Path(stated).name != Path(base).resolve().name:
             logger.warning("The adapter %s was trained on %s, and is applied to %s.", self.name, stated, base)
-        is_separate = any(isinstance(each, AdaptedLinear) for each in model.modules())
+        is_separate = any(isinstance(each, AdaptedLinear | AdaptedExperts) for each in model.modules())
         return f"{kind}, {_SEPARATE if is_separate else _MERGED}"
 
     @abstractmethod
@@ -119,11 +86,15 @@ class Adapter(ABC):
 
 
 def read_adapter(name: str) -> Adapter:
-    settings = read_json(name, ADAPTER_CONFIG)
-    kind, files = (_Peft, PEFT_WEIGHTS) if "peft_type" in settings else (_MlxLm, (MLX_ADAPTER_WEIGHTS,))
+    settings = adapter_settings(name)
+    is_peft = "peft_type" in settings or "target_modules" in settings
+    kind, files = (_Peft, PEFT_WEIGHTS) if is_peft else (_MlxLm, (MLX_ADAPTER_WEIGHTS,))
+    for key, number in (("r", int), ("lora_alpha", int | float)):  # peft does not check these.
+        if not isinstance(settings.get(key, 1), number):
+            raise PomonaError(f"{ADAPTER_CONFIG} of {name} has {key}={settings[key]!r}, where a whole number belongs.")
     if not (path := next(filter(None, (find_file(name, each) for each in files)), None)):
         raise PomonaError(f"The adapter {name} has an {ADAPTER_CONFIG}, but no {files[0]}.")
-    return kind(name, settings, read_tensors(path, f"{path.name} of {name}")[0])
+    return kind(name, path.name, settings, read_tensors(path, f"{path.name} of {name}")[0])
 
 
 class _Peft(Adapter):
@@ -144,11 +115,16 @@ class _Peft(Adapter):
         import peft
         from peft.tuners.tuners_utils import BaseTunerLayer
 
-        method = self.settings["peft_type"]
+        method = self.settings.get("peft_type")
         if method not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
-            raise PomonaError(f"The adapter {self.name} is of the method {method}, which peft does not know.")
+            raise PomonaError(
+                f"The adapter {self.name} has the peft_type {method!r}, a method that peft does not know."
+            )
         with reported_as(f"{ADAPTER_CONFIG} of {self.name} cannot be read"):
-            config = peft.get_peft_config({**self.settings, "inference_mode": True})
+            config = peft.PeftConfig.from_peft_type(**{**self.settings, "inference_mode": True})
+        if unknown := [key for key, value in self.settings.items() if value and not hasattr(config, key)]:
+            logger.warning("The adapter %s has settings that peft does not know: %s.", self.name, ", ".join(unknown))
+        config.base_model_name_or_path = None  # Or peft warns that it differs from the loaded model's.
         if config.is_prompt_learning or config.is_adaption_prompt:
             raise PomonaError(
                 f"The adapter {self.name} is of the method {method}, which cannot be merged into weights."
@@ -165,7 +141,7 @@ class _Peft(Adapter):
             elif uses[id(getattr(own, "weight", None))] > 1:  # Merging must not reach the head through a tied table.
                 own.weight = nn.Parameter(own.weight.clone())
         tuned.merge_and_unload(safe_merge=True)
-        return "DoRA" if self.settings.get("use_dora") else method.replace("LORA", "LoRA")
+        return "DoRA" if self.settings.get("use_dora") else str(method).replace("LORA", "LoRA")
 
     def _loaded(self, model: Pretrained, config: Any, base: str) -> Any:
         """peft itself passes over the tensors that fit no layer, and leaves a layer that has none as it started."""
@@ -249,21 +225,36 @@ class _MlxLm(Adapter):
             weight.copy_(update.merged(weight))  # In mlx-lm, a term for a tied table reaches the head too.
         elif type(module) is nn.Linear:
             model.set_submodule(path, AdaptedLinear(module, update))
-        else:
+        elif isinstance(module, nn.Embedding | nn.Linear):
             raise self._not_beside(f"a term for {path}")
+        else:  # A router, which is small enough to keep in floats.
+            module.weight = nn.Parameter(update.merged(weight).to(weight.dtype))
 
     def _update_experts(self, model: Pretrained, updates: dict[str, LowRank], family: str, base: str) -> None:
-        """One block at a time, since each term is made as large as its weight."""
-        for block in dict.fromkeys(key.rsplit(".", 2)[0] for key in updates):
-            terms = {key: x.up @ x.down.float() for key, x in updates.items() if key.rsplit(".", 2)[0] == block}
-            gate, up = (f"{block}.{each}_proj.weight" for each in ("gate", "up"))
-            if known := [terms[each] for each in (gate, up) if each in terms]:
-                terms = {gate: torch.zeros_like(known[0]), up: torch.zeros_like(known[0])} | terms
-            mlx_lm.join_experts(terms, family)
-            for key, term in terms.items():
-                weight = model.get_parameter(self._find(model, key, base))
-                if isinstance(weight, PackedTensor):
-                    raise self._not_beside("terms for experts")
-                if weight.shape != term.shape:
-                    raise self._for_another_base(base, f"its term does not fit {key}, of {list(weight.shape)}")
-                weight.copy_(weight + term)
+        by_block: dict[str, dict[str, LowRank]] = defaultdict(dict)
+        for key, update in updates.items():
+            # A term for the gate or the up projection is one for the joined weight, with zeros in the other half.
+            ups = {key: update.up}
+            if re.search(r"\.(gate|up)_proj\.", key):
+                halves = (re.sub(r"\.(gate|up)_proj\.", f".{each}_proj.", key) for each in ("gate", "up"))
+                ups = dict.fromkeys(halves, torch.zeros_like(update.up)) | ups
+            mlx_lm.join_experts(ups, family)
+            ((joined, up),) = ups.items()
+            block, _, name = self._find(model, joined, base).rpartition(".")
+            up, down = up.mT if model.get_submodule(block).is_transposed else up, update.down
+            if earlier := by_block[block].get(name):
+                up, down = torch.cat([earlier.up, up], 2), torch.cat([earlier.down, down], 1)
+            by_block[block][name] = LowRank(down, up)
+        for block, terms in by_block.items():
+            experts = model.get_submodule(block)
+            weights = {
+                name: getattr(experts, name).mT if experts.is_transposed else getattr(experts, name) for name in terms
+            }
+            for name, weight in weights.items():
+                if weight.shape != (*terms[name].up.shape[:2], terms[name].down.shape[2]):
+                    raise self._for_another_base(base, f"its term does not fit {block}.{name}, of {list(weight.shape)}")
+            if any(isinstance(each, PackedTensor) for each in weights.values()):
+                model.set_submodule(block, AdaptedExperts(experts, terms))
+            else:
+                for name, weight in weights.items():
+                    weight.copy_(terms[name].merged(weight))

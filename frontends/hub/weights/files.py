@@ -1,5 +1,6 @@
 """The tensors in a checkpoint's files, by their stored names. They are mapped into memory, and not yet read."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,14 +11,16 @@ from torch import Tensor
 from pomona.errors import PomonaError
 from pomona.frontends.failures import refuse_gguf, reported_as
 from pomona.frontends.hub.checkpoint import Config
-from pomona.frontends.locations import MLX_ADAPTER_WEIGHTS, PEFT_WEIGHTS, WEIGHTS, find_file, list_files, read_json
+from pomona.frontends.locations import ADAPTER_CONFIG, WEIGHTS, find_file, list_files, read_json
+
+_OF_TENSORS = re.compile(r".*\.safetensors|adapter.*\.bin")
 
 
 @dataclass
 class Stored:
     tensors: dict[str, Tensor]
     is_from_mlx: bool
-    other_files: list[str]  # Files of tensors beside them, which are no part of this model.
+    other_files: list[str]  # Further files of tensors, and folders of adapters.
 
 
 def read_stored(name: str, config: Config) -> Stored:
@@ -39,10 +42,9 @@ def read_stored(name: str, config: Config) -> Stored:
         part, metadata = read_tensors(path, f"{file} of {name}")
         tensors |= part
         is_from_mlx |= metadata.get("format") == "mlx"
-    known = (*files, *PEFT_WEIGHTS, MLX_ADAPTER_WEIGHTS)
-    return Stored(
-        tensors, is_from_mlx, [each for each in present if each.endswith(".safetensors") and each not in known]
-    )
+    others = [each for each in present if each not in files and _OF_TENSORS.fullmatch(each)]
+    others += [f"{each.parent.name}/" for each in sorted(Path(name).glob(f"*/{ADAPTER_CONFIG}"))]
+    return Stored(tensors, is_from_mlx, others)
 
 
 def read_tensors(path: Path, label: str) -> tuple[dict[str, Tensor], dict[str, str]]:

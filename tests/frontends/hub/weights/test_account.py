@@ -55,6 +55,8 @@ def test_a_tensor_that_would_change_a_weight_is_refused(tmp_path, changes, messa
         ("model-00001-*", lambda data: b"version https://git-lfs", "Git LFS pointer"),
         ("config.json", lambda data: data.replace(b"{", b"{,", 1), "config.json of .* line 1"),
         ("generation_config.json", lambda data: data[:-9], "generation_config.json of .* cannot be read"),
+        ("generation_config.json", lambda data: b'{"eos_token_id": [1.0]}', r"eos_token_id=\[1.0\], but ids are"),
+        ("config.json", lambda data: data.replace(b"silu", b"SILU"), "'SILU' is unknown"),
     ],
 )
 def test_a_damaged_file_is_named(tmp_path, file, change, message):

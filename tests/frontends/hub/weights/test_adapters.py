@@ -29,6 +29,7 @@ from .checkpoints import (
     mlx_lm,
 )
 from .test_formats import repacked
+from .test_mlx_lm import saved
 
 KIND = transformers.LlamaForCausalLM
 with_and_without_dora = pytest.mark.parametrize("use_dora", [False, True], ids=["LoRA", "DoRA"])
@@ -67,7 +68,18 @@ def test_an_adapter_is_merged_wherever_it_lies(tmp_path, use_dora):
     expected = tuned(llama(base), base, adapter, use_dora=use_dora, use_rslora=True)(IDS).logits
     shutil.copytree(adapter, shutil.copytree(base, tmp_path / "both"), dirs_exist_ok=True)
     for given in ((base, KIND, adapter), (adapter, KIND), (tmp_path / "both", KIND), (adapter, KIND, adapter)):
-        assert_same(loaded(*given)[0](IDS).logits, expected)
+        model, checkpoint = loaded(*given)
+        assert_same(model(IDS).logits, expected)
+        assert len(checkpoint.account.adapters) == 1 and not checkpoint.account.left_out
+    shutil.move(adapter, base)
+    assert loaded(base, KIND)[1].account.left_out == ["adapter/"]
+
+
+def test_a_setting_from_a_newer_peft_is_named(tmp_path, caplog):
+    expected = tuned(llama(tmp_path), tmp_path, tmp_path / "a")(IDS).logits
+    edit_config(tmp_path / "a", "adapter_config.json", use_magic=True, magic_config=None)
+    assert_same(loaded(tmp_path / "a", KIND)[0](IDS).logits, expected)
+    assert "settings that peft does not know: use_magic." in caplog.text
 
 
 def test_a_term_for_a_tied_table_does_not_reach_the_head(tmp_path):
@@ -82,6 +94,7 @@ def test_the_command_names_the_adapter_and_takes_its_chat_template(cli, tmp_path
     line = "export", "base", "--adapter", "my adapter", "-b", "mlx", "-o", "m.pte", "--max-context", 8, "--no-speculate"
     assert "Adapter my adapter (LoRA, merged)" in " ".join(cli(*line, status=0).out.split())
     assert_same(pomona.load("m.pte")(IDS, torch.arange(8)), expected[:, -1:])
+    cli("export", "my adapter", "-b", "mlx", "-o", "base/config.json").assert_refused("it is an input")
     cli("inspect", "m.pte", "--extract", "out", status=0)
     assert "tuned" in (tmp_path / "out/tokenizer_config.json").read_text()
 
@@ -143,6 +156,15 @@ def test_an_adapter_from_mlx_lm_may_have_terms_for_experts(tmp_path, family):
     assert_same(loaded(tmp_path / "a", type(model))[0](IDS).logits, expected, 1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_terms_for_quantized_experts_stay_separate(tmp_path, family):
+    saved(tmp_path, family)
+    expected = tuned_in_mlx(converted(tmp_path, quantize=True, q_group_size=32), tmp_path / "a", "lora")
+    program = assert_gives(tmp_path / "a", BACKENDS, expected, 1e-3).program
+    assert sum(name.endswith("down_proj_data") for name in program.state_dict) == 2
+
+
 @pytest.mark.parametrize("other", [{"hidden_size": 32}, {"num_hidden_layers": 1}, {"num_hidden_layers": 3}])
 @pytest.mark.parametrize("library", ["peft", "mlx-lm"])
 def test_an_adapter_for_another_base_is_refused(tmp_path, other, library):
@@ -157,7 +179,8 @@ def test_an_adapter_for_another_base_is_refused(tmp_path, other, library):
 @pytest.mark.parametrize(
     ("settings", "tensors", "message"),
     [
-        ({"peft_type": "MAGIC"}, {}, "the method MAGIC"),
+        ({"peft_type": "MAGIC"}, {}, "the peft_type 'MAGIC'"),
+        ({"r": "4"}, {}, "has r='4'"),
         ({"base_model_name_or_path": None}, {}, "does not name its base"),
         ({"base_model_name_or_path": "/gone/base"}, {}, "an adapter for /gone/base, which cannot be found"),
         ({}, {"base_model.model.model.norm.extra": torch.ones(1)}, "no layer for .*model.norm.extra"),
