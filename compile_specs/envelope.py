@@ -75,7 +75,7 @@ def _add_preconditions(body: Any) -> None:
         variant.update(host_values=[], preconditions=[])
 
 
-MLX_PAYLOAD = Format("MLX payload", b"PMLX", 2)  # Version 2 only adds primitives, a dtype and pieces.
+MLX_PAYLOAD = Format("MLX payload", b"PMLX", 3)  # Each version only adds to the one before.
 COREAI_PAYLOAD = Format("Core AI payload", b"PCAI", 4, (_add_extents, _add_compute, _add_preconditions))
 SIGNATURE = Format("method signature", b"PSIG", 2, (_add_guards,))
 CHECKSUM_TABLE = Format("checksum table", b"PSUM", 1)

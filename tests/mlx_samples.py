@@ -79,3 +79,13 @@ def steps_of_version_2(x, chosen):
 
 
 CALL_OF_VERSION_2 = torch.arange(8.0).cos().view(2, 4), torch.tensor([2, 0])
+
+
+def growing_state():
+    def write_and_read(m, x, at):
+        return m.rows.index_copy_(0, at, x)[290:310] * 2
+
+    return Function(write_and_read, rows=torch.zeros(1000, 2))
+
+
+CALLS_OF_VERSION_3 = [[torch.full((2, 2), 1.0 + at), torch.tensor([at, at + 1])] for at in (0, 300, 998, 305)]

@@ -16,6 +16,7 @@ from pomona.backends.fx import programs
 from pomona.backends.fx.operators import to_functional
 from pomona.backends.fx.sizes import to_sympy
 from pomona.backends.mlx.ir.graph import Graph
+from pomona.backends.mlx.ir.growth import let_grow
 from pomona.backends.mlx.ir.pacing import paced
 from pomona.backends.mlx.ir.schedule import schedule
 from pomona.backends.mlx.ir.values import Body, Value, reads
@@ -100,7 +101,10 @@ def _lower(g: Graph, part: Part, store: WeightStore) -> dict[str, object]:
             value = yields[place] = g.emit("contiguous", value, dtype=value.dtype, shape=value.shape)
         g.for_host(value)  # So that the next call can check its positions while the device still works.
     written = [value for value, (name, _) in initial.items() if name in updates]
-    return Encoder(store, initial).program(inputs, paced(schedule(Body(g.steps, yields)), written), updates)
+    body = schedule(Body(g.steps, yields))
+    starts = let_grow(g, body, {value: tensor for value, (_, tensor) in initial.items()}, len(updates))
+    initial = {value: (name, starts[value]) for value, (name, _) in initial.items()}
+    return Encoder(store, initial).program(inputs, paced(body, written), updates)
 
 
 def _inputs(g: Graph, program: ExportedProgram, values: dict[Node, Operand]) -> dict[str, Operand]:

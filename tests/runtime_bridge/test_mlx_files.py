@@ -108,7 +108,7 @@ def changed(payload, **fields):
         (lambda p: p[:7], "truncated"),
         (lambda p: p[:99] + bytes([p[99] ^ 4]) + p[100:], "checksum"),
         (lambda p: b"ABCD" + p[4:], "does not start with PMLX"),
-        (lambda p: p[:4] + struct.pack("<I", 3) + p[8:], "version 3, newer than 2. Upgrade"),
+        (lambda p: p[:4] + struct.pack("<I", 4) + p[8:], "version 4, newer than 3. Upgrade"),
         (lambda p: sealed(p, b"\x91" * 100_000), "nests too deeply"),
         (lambda p: sealed(p, b"\xdd\xff\xff\xff\xf0"), "longer than the payload"),
         (lambda p: changed(p, sidecar="../weights.ptd"), "leaves the folder"),
@@ -146,6 +146,12 @@ def test_a_file_with_a_flipped_bit_in_its_payload_or_weights_or_cut_short_never_
 def test_a_file_of_version_2_still_runs():
     loaded, call = pomona.load(Path(__file__).parents[1] / "formats/mlx_v2.pte"), mlx_samples.CALL_OF_VERSION_2
     assert_same(loaded(*call), mlx_samples.steps_of_version_2(*call))
+
+
+def test_a_file_of_version_3_still_runs():
+    loaded, model = pomona.load(Path(__file__).parents[1] / "formats/mlx_v3.pte"), mlx_samples.growing_state()
+    for call in mlx_samples.CALLS_OF_VERSION_3:
+        assert_same(loaded(*call), model(*call))
 
 
 @pytest.mark.parametrize("name", ["mlx_v1.pte", "mlx_v1_sidecar.pte"])

@@ -178,6 +178,10 @@ Frame Delegate::begin(et::Span<et::EValue*> arguments, Arrays& inputs) {
   }
   for (size_t i = 0; i < weights_.size(); ++i) {
     auto* state = reads_[i].empty() ? nullptr : static_cast<State*>(session.buffer(reads_[i]).get());
+    // Another delegate may have let the state grow only as far as it needed.
+    for (size_t axis = 0; state && axis < weights_[i]->ndim(); ++axis) {
+      state->value = grow(stream_for(state->value), state->value, axis, weights_[i]->shape(axis));
+    }
     frame.arrays[program_.weights[i].index] = state ? state->value : *weights_[i];
   }
   return frame;

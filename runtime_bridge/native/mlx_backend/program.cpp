@@ -8,7 +8,7 @@
 namespace pomona::mlx {
 namespace {
 
-constexpr uint32_t kNewestVersion = 2;
+constexpr uint32_t kNewestVersion = 3;
 constexpr size_t kHighestRank = 32;
 
 Input decode_input(Decoder& decoder, const Json& data) {

@@ -62,6 +62,12 @@ mx::array allocated(mx::Shape shape, mx::Dtype dtype) {
   return result;
 }
 
+mx::array grow(mx::Stream stream, mx::array state, int axis, int size) {
+  const int lacking = size - state.shape(axis);
+  if (lacking <= 0) return state;
+  return mx::pad(state, {axis}, mx::Shape{0}, mx::Shape{lacking}, mx::array(0, state.dtype()), "constant", stream);
+}
+
 mx::array copied(const void* data, mx::Shape shape, mx::Dtype dtype) {
   mx::array result = allocated(std::move(shape), dtype);
   if (result.nbytes()) std::memcpy(result.data<uint8_t>(), data, result.nbytes());

@@ -16,6 +16,9 @@ std::vector<std::shared_ptr<mx::array>> load_weights(const Program& program, con
 // An array whose memory is still to be written.
 mx::array allocated(mx::Shape shape, mx::Dtype dtype);
 
+// `state`, with zeros added to reach `size` on that axis. A KV cache starts short, and grows as it is written.
+mx::array grow(mx::Stream stream, mx::array state, int axis, int size);
+
 // An array with its own copy of `data`.
 mx::array copied(const void* data, mx::Shape shape, mx::Dtype dtype);
 

@@ -187,6 +187,8 @@ def formats(folder, backends):
             continue
         if path.stem == "mlx_v2":
             yield recorded(path, mlx_samples.steps_of_version_2, mlx_samples.CALL_OF_VERSION_2)
+        elif path.stem == "mlx_v3":
+            yield recorded(path, mlx_samples.growing_state(), *mlx_samples.CALLS_OF_VERSION_3)
         elif path.name.startswith("mlx"):
             yield recorded(path, mlx_samples.every_kind_of_step(), *mlx_samples.CALLS)
         elif path.stem.endswith("cache"):

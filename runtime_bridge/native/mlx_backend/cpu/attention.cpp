@@ -18,21 +18,21 @@ bool fit_together(const mx::array& q, const mx::array& k, const mx::array& v) {
          q.shape(0) == k.shape(0) && q.shape(1) % k.shape(1) == 0 && q.shape(3) == k.shape(3);
 }
 
-// The inputs are q, k, v and perhaps a mask with the shape of the scores. If `causal`, the scores are square.
+// The inputs are q, k, v and perhaps a mask with the shape of the scores. If `causal`, the last query sees all keys.
 void attend(const Arrays& inputs, float* result, int width, float scale, bool causal) {
   constexpr int kMostQueries = 64;
   constexpr float kHidden = std::numeric_limits<float>::lowest();  // As in MLX.
   const mx::array &q = inputs[0], &k = inputs[1];
   bool has_mask = inputs.size() > 3, is_bool = inputs.back().dtype() == mx::bool_;
   Rows queries(q), all_keys(k), all_values(inputs[2]), mask(inputs.back());
-  int length = k.shape(2);
+  int length = k.shape(2), rows = q.shape(2);
   size_t group = q.size() / q.shape(3) / k.shape(0) / k.shape(1);  // The queries that share one head of keys.
   Scratch scratch;
   for (size_t head = 0; head < size_t(k.shape(0)) * k.shape(1); ++head) {
     Matrix keys = all_keys.block(head * length, length), values = all_values.block(head * length, length);
     for (size_t first = head * group, end = first + group, count; first < end; first += count) {
-      count = std::min<size_t>(kMostQueries, causal ? length - first % length : end - first);
-      int seen = keys.rows = values.rows = causal ? first % length + count : length;
+      count = std::min<size_t>(kMostQueries, causal ? rows - first % rows : end - first);
+      int seen = keys.rows = values.rows = causal ? length - rows + first % rows + count : length;
       float* scores = scratch(count * length);
       multiply(queries.block(first, count), keys.transposed(), scores, seen, scale);
       for (size_t row = 0; row < count; ++row) {
@@ -52,7 +52,7 @@ void attend(const Arrays& inputs, float* result, int width, float scale, bool ca
 
 MaybeArray attention(mx::Stream stream, mx::array q, mx::array k, mx::array v, float scale, bool causal,
                      MaybeArray mask) {
-  if (!has_kernel(stream, q) || !can_multiply() || !fit_together(q, k, v) || (causal && q.shape(2) != k.shape(2)) ||
+  if (!has_kernel(stream, q) || !can_multiply() || !fit_together(q, k, v) || (causal && q.shape(2) > k.shape(2)) ||
       (mask && mask->dtype() != mx::bool_ && mask->dtype() != q.dtype())) {
     return std::nullopt;
   }

@@ -2,12 +2,11 @@
 
 #include <mlx/fast.h>
 #include <mlx/ops.h>
-#include <mlx/primitives.h>
 
 #include <numbers>
-#include <string_view>
 
 #include "mlx_backend/cpu/kernels.h"
+#include "mlx_backend/ops/attention.h"
 #include "mlx_backend/ops/sums.h"
 #include "mlx_backend/recording.h"
 
@@ -104,20 +103,10 @@ A attention(S s, A q, A k, A v, float scale, bool causal, MaybeArray mask) {
 }
 
 A attention_with_sinks(S s, A q, A k, A v, float scale, bool causal, MaybeArray mask, MaybeArray sinks) {
-  static const std::string kCausal = "causal", kNone;
-  static constexpr const char* kKernel = "ScaledDotProductAttention";
-  causal = causal && q.shape(2) > 1;  // The last query sees all keys.
-  auto attend = [&](const A& queries) {
-    return mx::fast::scaled_dot_product_attention(queries, k, v, scale, -1, causal ? kCausal : kNone, mask, sinks,
-                                                  false, s);
-  };
-  // The kernel sums in float32. Where MLX has none for these shapes, it would keep the scores in half precision, and
-  // they overflow. Its rule changes with the chip and the release, so look at what it has built.
-  A result = attend(q);
-  if (q.dtype() != mx::float32 && result.primitive().name() != std::string_view(kKernel)) {
-    result = mx::astype(attend(widened(q, s)), q.dtype(), s);
-  }
-  return is_cpu(s) ? as_one_kernel(kKernel, result, present({q, k, v, mask, sinks})) : result;
+  const Attention whole{s, q, k, v, scale, causal && q.shape(2) > 1, mask, sinks};  // The last query sees all keys.
+  if (MaybeArray result = whole.fused()) return *result;
+  if (MaybeArray result = whole.fused_in_parts()) return *result;
+  return whole.written_out();
 }
 
 A quantized_matmul(S s, A x, A packed, A scales, MaybeArray biases, int group, int bits) {

@@ -10,6 +10,7 @@
 #include "mlx_backend/ops/immediate.h"
 #include "mlx_backend/ops/sums.h"
 #include "mlx_backend/ops/views.h"
+#include "mlx_backend/weights.h"
 
 namespace pomona::mlx {
 namespace {
@@ -79,6 +80,7 @@ Builders primitives() {
       {"matmul", builder(cpu::matmul)},
       {"addmm", builder(cpu::addmm)},
       {"convolution", builder(cpu::convolution)},
+      OWN(grow),
       OWN(reshape), OWN(transpose), OWN(sum), OWN(mean), OWN(logsumexp), OWN(cumsum), OWN(logcumsumexp),
       OWN(exp), OWN(erf), OWN(sigmoid), OWN(softmax), OWN(rms_norm), OWN(layer_norm), OWN(rope), OWN(attention),
       OWN(attention_with_sinks), OWN(one_plus_erf),

@@ -5,6 +5,7 @@
 #include <mlx/random.h>
 
 #include <memory>
+#include <span>
 #include <utility>
 
 #include "core/kernels.h"
@@ -75,6 +76,19 @@ Step size(Decoder& d, const Instruction& step) {
 Step item(Decoder& d, const Instruction& step) {
   return [symbol = d.symbol(step.arguments.at(0)), x = d.array(step.arguments.at(1))](Frame& frame) {
     frame.scalars[symbol] = read_number(frame.at(x));
+  };
+}
+
+// How many slots of an axis some indices reach. One that counts from the end needs them all.
+Step reach(Decoder& d, const Instruction& step) {
+  const Json& a = step.arguments;
+  return [symbol = d.symbol(a.at(0)), x = d.array(a.at(1)), slots = a.at(2).get<int64_t>()](Frame& frame) {
+    const mx::array indices = readable(frame.at(x), mx::int64);
+    int64_t reached = 0;
+    for (int64_t index : std::span(indices.data<int64_t>(), indices.size())) {
+      reached = std::max(reached, index < 0 || index >= slots ? slots : index + 1);
+    }
+    frame.scalars[symbol] = reached;
   };
 }
 
@@ -225,6 +239,7 @@ Builders statements() {
   return {{"let", let},
           {"size", size},
           {"item", item},
+          {"reach", reach},
           {"require", require},
           {"check", check},
           {"check_indices", check_indices},
