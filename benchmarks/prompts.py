@@ -22,3 +22,15 @@ PROMPTS = {
     ],
     "of free text": ["Why is the sky blue?", "Tell a story about a fox.", "How is bread made?", "Describe Lisbon."],
 }
+# None is in the text that a draft head is distilled on, which the model writes itself.
+FREE_TEXT = [
+    *PROMPTS["of free text"],
+    "What causes the seasons?",
+    "Write a short letter to a friend who has moved abroad.",
+    "Give me advice for my first week in a new job.",
+    "Explain how vaccines work.",
+    "What are the pros and cons of living in a small town?",
+    "Summarize the plot of Hamlet.",
+    "My houseplant's leaves are turning yellow. What should I do?",
+    "In what ways did the printing press change Europe?",
+]

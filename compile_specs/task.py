@@ -16,6 +16,10 @@ CAUSAL = TEXT_GENERATION, IMAGE_TEXT_TO_TEXT  # The tasks whose `forward` is a c
 SCORE, MOST_SCORED = "score", 16
 # And this one, which goes on from the likeliest token a few times. It gives the logits of each turn, and those tokens.
 UNROLLED, MOST_UNROLLED = "unrolled", 8
+# A draft head: `(input_ids [1, 1], cache_position [1]) -> (the next tokens, their probabilities)`, each [1, length].
+DRAFT = "draft"
+# A recurrent model's `(cache_position [n])`, which keeps only those first tokens of the call of `score` just before.
+REWIND = "rewind"
 ANY_LENGTH = "enable_dynamic_shape"  # If false, ExecuTorch's runner reads a prompt one token at a time.
 # An encoder-decoder's file has the first of these methods, and Whisper's has both.
 ENCODE, LOG_MEL = "encode", "log_mel"
@@ -77,7 +81,7 @@ class Decoding:
     # most `rollback` tokens before the furthest one that was read.
     ring: int | None = None
     rollback: int = 0
-    is_recurrent: bool = False  # If so, the one earlier place to start at is where the last call did.
+    is_recurrent: bool = False  # If so, the one earlier place to start at is where the last call did. See REWIND.
     stop_ids: list[int] = field(default_factory=list)
     sampling: dict[str, float] = field(default_factory=dict)  # The model's own settings, by the names of `generate`.
     stop_strings: list[str] = field(default_factory=list)

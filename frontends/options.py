@@ -1,6 +1,7 @@
 """The options of importing a model, declared once for Python and the command line. Nothing here imports torch."""
 
 import difflib
+import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,8 @@ from typing import Annotated, Any, Self, get_args, get_origin
 
 from pomona.errors import PomonaError
 
-DEFAULT_BATCH, DEFAULT_GROUP_SIZE = 8, 32
+DEFAULT_BATCH, DEFAULT_GROUP_SIZE, DEFAULT_MINUTES = 8, 32, 20
+AUTO, NONE, DISTILL = "auto", "none", "distill"  # What --draft-head takes, besides a drafter.
 _TYPE_NAMES = {bool: "True or False", int: "a whole number", float: "a number", str: "a string", Path: "a path"}
 
 
@@ -80,6 +82,11 @@ def _name(given: object) -> str:
     return os.fspath(given) if isinstance(given, os.PathLike) else _converted("adapter", str, given)
 
 
+def _draft_head(given: object) -> str:
+    name = os.fspath(given) if isinstance(given, os.PathLike) else _converted("draft_head", str, given)
+    return name.lower() if name.lower() in (AUTO, NONE, DISTILL) else name
+
+
 def _dtype(given: object) -> str:
     name = str(given).lower().removeprefix("torch.")
     if name not in _DTYPES:
@@ -140,11 +147,16 @@ class ImportOptions(Options):
         ),
     ] = None
     calibration: Annotated[
-        Path | None, Option("Your own text, to calibrate compressed weights and measure their loss on.", "FILE")
+        Path | None, Option("Your own text, to calibrate compressed weights or distill a draft head on.", "FILE")
     ] = None
     calibrate: Annotated[
         bool, Option("For --quantize and --palettize. Rounding to nearest is quicker, and loses more.")
     ] = True
+    draft_head: Annotated[
+        str,
+        Option("auto (the checkpoint's own, if any), none, distill, or a drafter's id.", "SOURCE", parse=_draft_head),
+    ] = AUTO
+    distill_minutes: Annotated[float | None, Option("The most time for --draft-head distill. 20 by default.")] = None
 
     def __post_init__(self) -> None:
         if isinstance(self.calibration, bool):  # In Python, `calibration=False` says it in one word.
@@ -157,3 +169,13 @@ class ImportOptions(Options):
             raise PomonaError("--bits needs --quantize.")
         if not self.quantize and self.group_size is not None:
             raise PomonaError("--group-size needs --quantize.")
+        if self.distill_minutes is not None and self.draft_head != DISTILL:
+            raise PomonaError("--distill-minutes needs --draft-head distill.")
+        if self.distill_minutes is not None and not 0 < self.distill_minutes < math.inf:
+            raise PomonaError(f"distill_minutes must be more than 0, not {self.distill_minutes}.")
+
+    def rule_out_draft_head(self, cause: str) -> None:
+        """So that no time goes into a head that the file could not use."""
+        if self.draft_head not in (AUTO, NONE):
+            raise PomonaError(f"{cause} rules out --draft-head {self.draft_head}.")
+        object.__setattr__(self, "draft_head", NONE)

@@ -15,7 +15,7 @@ from pomona.frontends import hlo
 from pomona.frontends.failures import refuse_gguf, reported_as, require_file
 from pomona.frontends.hub import Imported, import_with
 from pomona.frontends.locations import is_pretrained
-from pomona.frontends.options import ImportOptions
+from pomona.frontends.options import AUTO, NONE, ImportOptions
 from pomona.frontends.progress import Progress, silent
 from pomona.frontends.quantization import affine
 from pomona.frontends.quantization.calibration import quantized
@@ -47,6 +47,7 @@ def open_model(
         "task", "max_context", "max_batch", "image_size", "max_seconds", "calibration", "adapter"
     )
     unused += [flag for flag, is_given in (("--palettize", compress), ("--shards", shards > 1)) if is_given]
+    unused += ["--draft-head"] if options.draft_head not in (AUTO, NONE) else []
     progress(f"Loading {name}")
     program = _read(Path(model), rank) if isinstance(model, str) else model
     if unused:

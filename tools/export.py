@@ -19,7 +19,7 @@ from pomona.compile_specs.task import ANY_LENGTH, SCORE, UNROLLED, Task
 from pomona.errors import PomonaError
 from pomona.frontends.failures import offering_text_alone
 from pomona.frontends.hub import Imported
-from pomona.frontends.hub.account import Account
+from pomona.frontends.hub.account import Account, HeadSummary
 from pomona.frontends.progress import Progress, silent
 from pomona.frontends.quantization.loss import Loss
 from pomona.frontends.quantization.selection import Summary
@@ -59,6 +59,7 @@ class Export(Report):
     shards: list[list[str]]  # The files that each rank needs besides `file`.
     checkpoint: Account
     not_speculative: str | None  # Why a causal language model has no method for speculative decoding.
+    draft_head: HeadSummary | None
 
     def __rich__(self) -> RenderableType:
         if self.check is not None and not self.ok:
@@ -88,6 +89,7 @@ class Export(Report):
                 "Not quantized": self.quantized and self.quantized.describe_left(),
                 "Loss": self.loss,
                 "Speculative decoding": self.not_speculative and f"left out: {self.not_speculative}",
+                "Draft head": self.draft_head,
                 "Checked": "; ".join(made),
                 "Result": self.check.verdict if self.check else None,
                 "Not checked": self.not_checked,
@@ -157,6 +159,7 @@ def export(
         [[each.file.name, *(own.name for own in each.sidecars)] for each in found if model.shards],
         model.account,
         not_speculative,
+        None if not_speculative else model.draft_head,
     )
 
 

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from pomona.compile_specs.task import SCORE, UNROLLED, Constant, Task
+from pomona.compile_specs.task import DRAFT, REWIND, SCORE, UNROLLED, Constant, Task
 from pomona.compile_specs.tokenizer import METHOD, Tokenizer
 from pomona.errors import PomonaError
 from pomona.frontends.failures import offering_text_alone, require_extra
-from pomona.frontends.hub.account import Account
+from pomona.frontends.hub.account import Account, HeadSummary
 from pomona.frontends.hub.scoring import scoring_program
 from pomona.frontends.hub.unrolling import unrolled_program
-from pomona.frontends.options import DEFAULT_BATCH, ImportOptions
+from pomona.frontends.options import DEFAULT_BATCH, DISTILL, ImportOptions
 from pomona.frontends.progress import Progress, silent
 from pomona.frontends.quantization import affine
 from pomona.frontends.quantization.corpus import read_text
@@ -43,6 +43,8 @@ class Imported:
     earlier: "dict[str, Imported]" = field(default_factory=dict)
     shards: "list[Imported]" = field(default_factory=list)  # What to lower for each rank, if the model is split.
     account: Account = field(default_factory=Account)
+    speculative: dict[str, ExportedProgram] = field(default_factory=dict)  # Methods that `program` does not imply.
+    draft_head: HeadSummary | None = None
 
     @property
     def stages(self) -> "dict[str, Imported]":
@@ -52,14 +54,14 @@ class Imported:
     def methods(self, tokens_per_call: int = 1) -> dict[str, ExportedProgram]:
         """For `to_edge_transform_and_lower`.
 
-        A causal language model gets one more, which checks drafts, and on request one that makes several tokens.
+        A causal language model also gets those of speculative decoding, and on request one that makes several tokens.
         """
         decoding = self.task.decoding if self.task and not self.task.encoding else None
         methods = {name: each.program for name, each in self.stages.items()}
         if tokens_per_call != 1:
             methods[UNROLLED] = unrolled_program(self.program, decoding, tokens_per_call)
-        if decoding and (scoring := scoring_program(self.program, decoding)):
-            methods[SCORE] = scoring
+        if decoding and (scoring := self.speculative.get(SCORE) or scoring_program(self.program, decoding)):
+            methods |= {SCORE: scoring, **self.speculative}
         return methods
 
     @property
@@ -71,7 +73,7 @@ class Imported:
 
 def export_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> ExportedProgram:
     """The program alone, with the options of `import_pretrained`: dtype, max_context, quantize and the rest."""
-    imported = import_pretrained(name_or_folder, **options)
+    imported = import_pretrained(name_or_folder, **{"draft_head": "none", **options})
     if imported.shards:
         raise PomonaError("Shards are several programs. Lower each of import_pretrained(...).shards.")
     if imported.earlier:
@@ -113,14 +115,17 @@ def import_with(
 ) -> Imported:
     require_extra("hub", "transformers", f"Loading {name} as a Hugging Face model")
     progress(f"Loading {name}")
-    from pomona.frontends.hub import compression, pretrained, traceable
+    from pomona.frontends.hub import compression, drafting, pretrained, traceable
+    from pomona.frontends.hub.language import rewinding
     from pomona.frontends.hub.language import shards as sharding
 
     recipe = Recipe.of(options)
     if not isinstance(shards, int) or shards < 1 or (shards > 1 and compress):
         raise PomonaError(f"shards must be a whole number of 1 or more, and 1 with compress, not {shards!r}.")
-    if options.calibration and not (recipe or tables):
-        raise PomonaError("--calibration needs --quantize or --palettize.")
+    if shards > 1:
+        options.rule_out_draft_head("--shards")
+    if options.calibration and not (recipe or tables or options.draft_head == DISTILL):
+        raise PomonaError("--calibration needs --quantize, --palettize or --draft-head distill.")
     source = (options.calibration, read_text(options.calibration)) if options.calibration else None
     batch, dtype = options.max_batch or DEFAULT_BATCH, getattr(torch, options.dtype) if options.dtype else None
     limits = traceable.Limits(options.max_context, batch, options.image_size, options.max_seconds)
@@ -133,11 +138,12 @@ def import_with(
         raise PomonaError(f"{name} is quantized already. Make palettes from the original checkpoint.")
     loss, summary, state = None, None, dict[str, Tensor]()
     text = compression.UserText.of(*source, name, loaded) if source else options.calibrate
+    head = drafting.attach(loaded, checkpoint, options, source[1] if source else None, progress)
     if compress:
         for each in loaded.methods.values():
             traceable.require_faithful(name, each.module, each.trials, state)
         loss = compression.compress(loaded, compress, described, tables, text, progress)
-    programs = {}
+    programs, speculative = {}, rewinding.start_recording(loaded.module) if shards == 1 else {}
     with offering_text_alone(name, described.vision):
         if shards > 1 and described.vision:
             raise PomonaError("shards take only text")
@@ -145,15 +151,33 @@ def import_with(
         for method, each in loaded.methods.items():
             progress(f"Tracing {method}")
             programs[method] = traceable.traced(name, each, None if compress else state)
-    account = checkpoint.close(programs.values())
+    if head and not head.left_out:
+        progress(f"Tracing {DRAFT}")
+        speculative[DRAFT] = drafting.drafting_program(loaded.module)
+    every = [*speculative.values(), *programs.values()]
+    account = checkpoint.close(every)
     if recipe:
-        summary, loss = compression.quantize([*programs.values()], loaded, described, recipe, text, progress, parts)
+        summary, loss = compression.quantize(every, loaded, described, recipe, text, progress, parts)
     if is_packed:
-        for program in (*programs.values(), *(each.program for each in parts)):
+        for program in (*every, *(each.program for each in parts)):
             affine.keep_packed(program)
+    if REWIND in speculative and described.decoding:
+        if scoring := scoring_program(programs["forward"], described.decoding):
+            speculative[SCORE] = scoring
+        rewinding.stop_recording(programs["forward"])
     trials = {method: {each.label: [*each.inputs] for each in own.trials} for method, own in loaded.methods.items()}
     earlier = {method: Imported(programs[method], trials=trials[method]) for method in loaded.earlier}
     by_rank = [Imported(each, loaded.tokenizer, task=described) for each in sharding.signed(parts, described)]
     return Imported(
-        programs["forward"], loaded.tokenizer, loss, trials["forward"], described, summary, earlier, by_rank, account
+        programs["forward"],
+        loaded.tokenizer,
+        loss,
+        trials["forward"],
+        described,
+        summary,
+        earlier,
+        by_rank,
+        account,
+        speculative,
+        head,
     )

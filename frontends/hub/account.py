@@ -23,3 +23,20 @@ class Account:
             if len(alike) <= _MOST_NAMED or depth == 1:
                 return ", ".join(f"{start} ({len(x)} tensors)" if x[1:] else x[0] for start, x in alike.items())
         return ""
+
+
+@dataclass(frozen=True)
+class HeadSummary:
+    """The draft head of a language model, or why the checkpoint's own is left out."""
+
+    source: str | None = None
+    length: int | None = None  # The tokens of a draft.
+    parameters: int | None = None
+    tokens_per_pass: float | None = None  # Of a distilled head, on greedy answers that it was not trained on.
+    left_out: str | None = None
+
+    def __str__(self) -> str:
+        if self.left_out:
+            return f"left out. {self.left_out}"
+        measured = f"; {self.tokens_per_pass:.2f} tokens a pass on held-out answers" if self.tokens_per_pass else ""
+        return f"{self.source}, with {self.parameters:,} parameters and drafts of {self.length} tokens{measured}"

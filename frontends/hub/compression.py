@@ -64,7 +64,9 @@ def quantize(
     with _in_batches(loaded.module), reported_as("Quantizing failed"):
         parts = _passages(loaded, calibration, progress)
         run = _call(loaded, torch.cat([*parts.values()])) if parts else None
-        packed = quantized(selection.weights, run, progress)
+        # Calibration stops at the last weight, before the logits. It never runs a draft head, which thus goes first.
+        weights = sorted(selection.weights, key=lambda each: not each.names[0].startswith("draft_head."))
+        packed = quantized(weights, run, progress)
         progress("Measuring the loss")
         text, texts = _held_out(loaded, task, calibration)
         calls = ((_under(WideProducts(), loaded, ids), _under(AsQuantized(packed), loaded, ids), ids) for ids in texts)

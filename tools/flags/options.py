@@ -76,6 +76,10 @@ class LoweringOptions(ModelOptions):
         super().__post_init__()
         if self.backend and (unknown := self.flags_given(*_LACKS[self.target])):
             raise PomonaError(f"{unknown[0]} does not apply to --backend {self.backend}.")
+        if self.backend == Backend.COREML:
+            self.rule_out_draft_head("--backend coreml")
+        if self.input_enumerations or self.compute == Compute.NEURAL_ENGINE:
+            self.rule_out_draft_head("--input-enumerations" if self.input_enumerations else "--compute neural-engine")
 
     @property
     def target(self) -> Backend:
@@ -120,6 +124,8 @@ class ExportOptions(CompileOptions, LoweringOptions):
             raise PomonaError("Compiling ahead of time needs --backend coreai.")
         if self.shards and self.target != Backend.MLX:
             raise PomonaError("--shards needs --backend mlx, which alone has collectives.")
+        if not self.speculate:
+            self.rule_out_draft_head("--no-speculate")
 
     @property
     def aot_config(self) -> AOTCompileConfig | None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pomona.frontends.hub.checkpoint import Pretrained
 from pomona.frontends.hub.language import interfaces, recurrences
+from pomona.frontends.hub.language.head import DraftHead
 from pomona.frontends.hub.language.state import Call, State
 from pomona.frontends.hub.language.window import ImageWindow
 
@@ -32,10 +33,14 @@ class CachedLanguageModel(nn.Module):
         super().__init__()
         self.model, self.state, self.habits, self.long_from = model, State(context), habits, long_from
         self.images: ImageWindow | None = None
+        self.draft_head: DraftHead | None = None
         model.set_attn_implementation(habits.own_attention or interfaces.ATTENTION)
         if not habits.own_attention and model.config._attn_implementation != interfaces.ATTENTION:
             raise interfaces.NeedsOwnAttentionError  # transformers only warns.
-        # This makes the buffers, in the layers' shapes.
+        self.make_buffers()
+
+    def make_buffers(self) -> None:
+        """Those that are still lacking, in the layers' shapes."""
         self(torch.ones(1, _PROBE_TOKENS, dtype=torch.int64), torch.arange(_PROBE_TOKENS))
         self.state.reset()
 
@@ -53,16 +58,17 @@ class CachedLanguageModel(nn.Module):
 
     def _run(self, input_ids: Tensor, call: Call, keep: int) -> Tensor:
         cache = (interfaces.WholeCache if self.habits.own_attention else interfaces.Cache)(self.model.config, call)
-        given = {"position_ids": call.positions[None]} if self.habits.takes_positions else {}
+        given: dict[str, object] = {"position_ids": call.positions[None]} if self.habits.takes_positions else {}
+        given |= {"output_hidden_states": True} if self.draft_head else {}
         outer = interfaces.current.set(cache)
         try:
             with recurrences.replaced_in(self.model):
-                logits = self.model(
-                    input_ids=input_ids, cache=cache, use_cache=True, logits_to_keep=keep, **given
-                ).logits
+                output = self.model(input_ids=input_ids, cache=cache, use_cache=True, logits_to_keep=keep, **given)
         finally:
             interfaces.current.reset(outer)
         if cache.is_used and not cache.stored:
             raise interfaces.NeedsOwnAttentionError
+        if self.draft_head:
+            self.draft_head.record(self.model, call, input_ids, output)
         call.finish()
-        return logits[:, -keep:] if keep else logits  # Some models always give all.
+        return output.logits[:, -keep:] if keep else output.logits  # Some models always give all.

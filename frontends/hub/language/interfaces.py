@@ -38,6 +38,11 @@ class _Mask:
         return _Mask(self.span, rows.start or 0)
 
 
+def _shifted(window: Tensor, new: Tensor) -> Tensor:
+    """A convolution's last inputs."""
+    return torch.cat([window, new.movedim(0, -1)], -1)[..., -window.shape[-1] :]
+
+
 class Cache(transformers.DynamicCache):
     """For one call. Keys and values pass through, and `attend` stores them as attention gets them.
 
@@ -64,6 +69,7 @@ class Cache(transformers.DynamicCache):
             self.call.state.token_bytes[span] += (key.nbytes + value.nbytes) // key.shape[-2]
         written = store.write(layer, "key_cache", key), store.write(layer, "value_cache", value)
         self.stored.append((key, value, span, written))
+        self.call.state.last_layers[span] = layer
         return written
 
     def update_compressed_states(self, *args: object, **kwargs: object) -> Tensor:
@@ -88,6 +94,7 @@ class Cache(transformers.DynamicCache):
         layer, name = self.call.state.layer(f"mixer{layer_idx}"), f"convolution{state_idx}"
         earlier = self.call.recall(layer, name)
         inputs = torch.cat([new.new_zeros(*new.shape[:-1], conv_kernel_size) if earlier is None else earlier, new], -1)
+        self.call.announce(_shifted, new.movedim(-1, 0))
         self.call.remember(layer, name, inputs[..., -conv_kernel_size:])
         return inputs
 

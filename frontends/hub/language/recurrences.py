@@ -3,18 +3,17 @@
 transformers has them as functions that a kernel may replace. Its own forms loop in Python, which fixes the length.
 """
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from unittest import mock
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.activations import ACT2FN
 
+from pomona.frontends.hub import patches
 from pomona.frontends.hub.checkpoint import Pretrained
-from pomona.frontends.hub.language.interfaces import Cache
+from pomona.frontends.hub.language.interfaces import Cache, current
 
 Step = Callable[..., tuple[Tensor, Tensor]]  # From the state and one token's inputs to the next state and its output.
 
@@ -30,6 +29,12 @@ def _delta_step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, b
     change = (v - (state * k[..., None]).sum(-2)) * beta[..., None]
     state = state + k[..., None] * change[..., None, :]
     return state, (state * q[..., None]).sum(-2)
+
+
+def _replay_delta_rule(state: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+    if (repeats := v.shape[2] // k.shape[2]) > 1:
+        k = k.repeat_interleave(repeats, 2)
+    return _scan(_delta_step, state.float(), [k.clone(), k, v, decay, beta])[0]
 
 
 def _gated_delta_rule(
@@ -51,6 +56,7 @@ def _gated_delta_rule(
         k = functional.rms_norm(k, [width], torch.full([width], width**-0.5), eps=1e-6 / width)
     else:
         q = q * width**-0.5
+    current.get().call.announce(_replay_delta_rule, *(each.transpose(0, 1) for each in (k, v, decay, beta)))
     if (repeats := v.shape[2] // k.shape[2]) > 1:
         q, k = (each.repeat_interleave(repeats, 2) for each in (q, k))
     state = v.new_zeros(v.shape[0], *k.shape[2:], v.shape[3]) if initial_state is None else initial_state
@@ -79,6 +85,10 @@ def _selective_step(state: Tensor, decay: Tensor, x: Tensor, b: Tensor, c: Tenso
     return state, (state * c[:, None]).sum(-1)
 
 
+def _replay_mamba(state: Tensor, decay: Tensor, x: Tensor, b: Tensor) -> Tensor:
+    return _scan(_selective_step, state.float(), [decay, x, b, b.clone()])[0]
+
+
 def _mamba(
     mixer: Pretrained, x: Tensor, time_step: Tensor, b: Tensor, c: Tensor, gate: Tensor, cache: Cache, **unused: object
 ) -> Tensor:
@@ -88,9 +98,17 @@ def _mamba(
     decay, inputs = (-dt[..., None] * mixer.A_log.float().exp()).exp(), x.permute(2, 0, 1) * dt
     state = cache.get_recurrent_state(mixer.layer_idx)
     steps = [decay, inputs, b.float().transpose(0, 1), c.float().transpose(0, 1)]
+    cache.call.announce(_replay_mamba, *steps[:3])
     state, y = _scan(_selective_step, decay.new_zeros(decay.shape[1:]) if state is None else state, steps)
     cache.update_recurrent_state(state, mixer.layer_idx)
     return (y.permute(1, 2, 0) + x * mixer.D.float()[:, None]) * functional.silu(gate)
+
+
+def _replay_mamba2(state: Tensor, rates: Tensor, x: Tensor, b: Tensor) -> Tensor:
+    rates, x, b = (each.movedim(0, 2) for each in (rates, x, b))
+    tokens = torch.arange(x.shape[2])
+    until_end = torch.where(tokens[:, None] > tokens, rates, 0).sum(2, keepdim=True).exp()
+    return (x.mT * until_end) @ b + state * rates.sum(2, keepdim=True).exp()
 
 
 def _mamba2(mixer: Pretrained, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: Cache, **unused: object) -> Tensor:
@@ -109,6 +127,7 @@ def _mamba2(mixer: Pretrained, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, cach
     state = (inputs.mT * between[:, :, -1:]) @ b
     if (earlier := cache.get_recurrent_state(mixer.layer_idx)) is not None:
         y, state = y + c @ earlier.mT * since_start, state + earlier * since_start[:, :, -1:]
+    cache.call.announce(_replay_mamba2, *(each.movedim(2, 0) for each in (rates, inputs, b)))
     cache.update_recurrent_state(state, mixer.layer_idx)
     return y.transpose(1, 2).flatten(2)
 
@@ -123,10 +142,5 @@ _OURS = {
 }
 
 
-@contextmanager
-def replaced_in(model: nn.Module) -> Iterator[None]:
-    with ExitStack() as stack:
-        for source in {sys.modules[type(each).__module__] for each in model.modules()}:
-            for name in _OURS.keys() & vars(source):
-                stack.enter_context(mock.patch.object(source, name, _OURS[name]))
-        yield
+def replaced_in(model: nn.Module) -> AbstractContextManager[None]:
+    return patches.kernels(model, _OURS)

@@ -6,13 +6,20 @@ Each buffer is made in the first call, in the shape that its layer turns out to 
 import functools
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from pomona.compile_specs.task import MOST_SCORED
+
 # How far a sliding layer can go back, once a text has outgrown it. That is enough to check a draft.
 ROLLBACK = 16
+RECORDED = "recorded_"  # Starts the name of a buffer that holds an input of a recurrence, for each token of a draft.
+
+# From a recurrence's state before some tokens, and its inputs with the tokens first, to its state after them.
+Replay = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,16 @@ class Span:
 
 class Layer(nn.Module):
     """One layer's buffers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.replays: dict[str, tuple[Replay, int]] = {}  # For each recurrent state, with the number of its inputs.
+
+    def replay(self, steps: Tensor) -> None:
+        """Leave the state as if the last call had only had its first tokens. `steps` counts those."""
+        for name, (replay, count) in self.replays.items():
+            inputs = (getattr(self, f"{RECORDED}{name}_{index}").index_select(0, steps) for index in range(count))
+            getattr(self, name).copy_(replay(getattr(self, f"earlier_{name}"), *inputs))
 
     def buffer(self, name: str, like: Tensor, slots: int | None = None) -> Tensor:
         """With `slots`, it has that many tokens on its last axis but one."""
@@ -55,6 +72,9 @@ class State(nn.Module):
         self.context, self.layers, self.cursor = context, nn.ModuleDict(), Cursor()
         self.ring: int | None = None  # The slots of the smallest one.
         self.is_recurrent = False
+        self.can_replay = True  # Whether all recurrences so far have said how.
+        self.is_recording = False  # Their inputs.
+        self.last_layers: dict[Span, Layer] = {}  # With keys and values.
         self.token_bytes: Counter[Span] = Counter()  # Of the keys and values of all layers with that span.
 
     def layer(self, name: object) -> Layer:
@@ -83,13 +103,16 @@ class Call:
     `ahead` has, by the type of layer, how many later tokens of the call each token attends to.
     """
 
-    def __init__(self, state: State, positions: Tensor, ahead: dict[str, Tensor] | None = None) -> None:
+    def __init__(
+        self, state: State, positions: Tensor, ahead: dict[str, Tensor] | None = None, *, is_checked: bool = True
+    ) -> None:
         self.state, self.positions, self._ahead = state, positions, ahead or {}
         self.start = positions[:1].int()
         self.steps = torch.arange(positions.shape[0], dtype=torch.int32)
         self.end = positions[-1:].int() + 1
         self._stores: dict[Span, Store] = {}
-        if hasattr(state.cursor, "length"):
+        self._step: tuple[Replay, tuple[Tensor, ...]] | None = None
+        if is_checked and hasattr(state.cursor, "length"):
             self._check()
 
     def store(self, span: Span) -> "Store":
@@ -105,6 +128,16 @@ class Call:
         ahead = self._ahead.get("sliding_attention" if span.size else "full_attention")
         return positions if ahead is None else positions + ahead
 
+    def earlier_keys(self, span: Span, count: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """The keys and values of the last layer with that span, and a mask of the `count` positions before the call."""
+        layer, last = self.state.last_layers[span], self.start[:, None] - 1
+        keys, values = layer.get_buffer("key_cache"), layer.get_buffer("value_cache")
+        held = torch.arange(keys.shape[-2], dtype=torch.int32)
+        if isinstance(self.store(span), Ring):
+            held = torch.where(held < (slots := len(held) - 1), last - (last + slots - held) % slots, -1)
+        first = (last + 1 - (count or self.state.context)).clamp(min=0)
+        return keys, values, (held <= last) & (held >= first)
+
     def recall(self, layer: Layer, name: str) -> Tensor | None:
         """A convolution's or a recurrence's state at this call's start. It is kept, so that the call can be redone."""
         if not hasattr(layer, name):
@@ -115,7 +148,21 @@ class Call:
         before.copy_(found)
         return found
 
+    def announce(self, replay: Replay, *inputs: Tensor) -> None:
+        """Say how the state that is remembered next came about."""
+        self._step = replay, inputs
+
     def remember(self, layer: Layer, name: str, value: Tensor) -> None:
+        step, self._step = self._step, None
+        if not hasattr(layer, name):  # The first call, which shows whether the model changed the state in between.
+            replayed = step and step[0](torch.zeros_like(value), *step[1]).to(value.dtype)
+            is_same = replayed is not None and replayed.shape == value.shape and replayed.allclose(value, 1e-2, 1e-5)
+            self.state.can_replay &= is_same
+        if step and self.state.is_recording:
+            layer.replays[name] = step[0], len(step[1])
+            for index, each in enumerate(step[1]):
+                rows = each.index_select(0, self._recorded_steps)
+                layer.buffer(f"{RECORDED}{name}_{index}", rows).copy_(rows)
         self.state.is_recurrent = True
         layer.buffer(f"earlier_{name}", value)
         layer.buffer(name, value).copy_(value)
@@ -128,6 +175,10 @@ class Call:
         if self.state.is_recurrent:
             cursor.buffer("last_start", self.start).copy_(self.start)
         cursor.buffer("length", self.end).copy_(self.end)
+
+    @functools.cached_property
+    def _recorded_steps(self) -> Tensor:
+        return torch.minimum(torch.arange(MOST_SCORED, dtype=torch.int32), self.end - 1 - self.start)
 
     @functools.cached_property
     def _is_fresh(self) -> Tensor:

@@ -46,6 +46,7 @@ class Checkpoint:
         self._stored: Stored | None = read_stored(self.name, config)
         self.config = mlx_lm.config_for(self.name, config) if self._stored.is_from_mlx else config
         self.account, self._model, self._missing = Account(), torch.nn.Module(), set[str]()
+        self.unread: dict[str, Tensor] = {}  # What the model has no place for, such as a draft head.
 
     def load(self, kind: type[Pretrained], dtype: torch.dtype | None, is_lossy: bool) -> tuple[Pretrained, list[str]]:
         """The model without its adapters, and the names of the weights that it lacks, which are random.
@@ -73,8 +74,8 @@ class Checkpoint:
                 ignore_mismatched_sizes=True,  # To name them below.
                 output_loading_info=True,
             )
-        unread = [key for key, entry in entries.items() if entry.tensor is not None]
-        self._require_all_applied(model, found["unexpected_keys"], integers.difference(unread))
+        self.unread = {key: entry.tensor for key, entry in entries.items() if entry.tensor is not None}
+        self._require_all_applied(model, found["unexpected_keys"], integers.difference(self.unread))
         replaced = {key for adapter in self.adapters for key in adapter.replaced}
         for key, given, wanted in sorted(found["mismatched_keys"]):
             if key not in replaced:
@@ -83,7 +84,7 @@ class Checkpoint:
                 )
         applied = {each.file for each in self.adapters if each.name == self.name}
         files = [each for each in stored.other_files if each not in applied]
-        self.account = Account(decoded.description, left_out=[*files, *decoded.left_out, *unread])
+        self.account = Account(decoded.description, left_out=[*files, *decoded.left_out, *self.unread])
         self._missing = found["missing_keys"] - replaced
         return model.eval(), sorted(self._missing)
 

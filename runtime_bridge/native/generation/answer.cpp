@@ -62,11 +62,12 @@ Plan plan_for(const Decoding& decoding, Opening opening, const Options& options,
           .beams = beams_for(options, decoding)};
 }
 
-Drafters drafters_for(const Options& options, TokenSpan prompt, size_t vocabulary) {
+Drafters drafters_for(const Options& options, Decoder& decoder, TokenSpan prompt, size_t vocabulary) {
   Drafters drafters;
   if (!options.speculate || options.num_draft_tokens == 0) return drafters;
   const Engine* draft = options.draft;
   drafters.push_back(draft ? draft_model(draft->name(), draft->borrow_decoder(), vocabulary) : prompt_lookup(prompt));
+  if (!draft && decoder.head_length()) drafters.push_back(draft_head(decoder));
   return drafters;
 }
 
@@ -116,7 +117,7 @@ Answer::Answer(const Engine& engine, Decoder& decoder, Opening opening, const Op
   if (plan.beams.count > 1) {
     search_ = beam_search(decoder, plan, std::move(logits));
   } else {
-    Drafters drafters = drafters_for(options, plan.prompt, logits.vocabulary);
+    Drafters drafters = drafters_for(options, decoder, plan.prompt, logits.vocabulary);
     search_ =
         std::make_unique<DecodeLoop>(decoder, std::move(plan), std::move(logits), std::move(drafters), engine.costs());
   }

@@ -13,7 +13,8 @@ class Model;
 
 namespace pomona::generation {
 
-inline const std::string kScoreMethod = "score", kUnrolledMethod = "unrolled";
+inline const std::string kScoreMethod = "score", kUnrolledMethod = "unrolled", kDraftMethod = "draft";
+inline const std::string kRewindMethod = "rewind";
 inline const std::string kEncodeMethod = "encode", kLogMelMethod = "log_mel";
 inline const std::string kPrepareImageMethod = "prepare_image", kEncodeImageMethod = "encode_image";
 inline const std::string kStageImagesMethod = "stage_images";

@@ -6,6 +6,8 @@ namespace pomona::generation {
 namespace {
 
 constexpr size_t kTimesKept = 5;
+// After so many records of other work, a time is measured again: the text has grown, or the device was busy back then.
+constexpr size_t kStaleAfter = 512;
 // What one more row adds to a pass before it has been measured. Reports from Apple GPUs give 0.04 to 0.07 in half
 // precision, and 0.2 or more in int4.
 constexpr double kCostOfRow = 0.1;
@@ -14,7 +16,9 @@ constexpr double kCostOfRow = 0.1;
 
 void CostModel::record(const Work& work, int64_t nanoseconds) {
   std::lock_guard lock(mutex_);
-  auto& times = times_[work];
+  auto& [times, recorded_at] = times_[work];
+  if (records_ - recorded_at > kStaleAfter) times.clear();
+  recorded_at = ++records_;
   times.push_back(std::max<int64_t>(nanoseconds, 1));
   if (times.size() > kTimesKept) times.pop_front();
 }
@@ -23,8 +27,9 @@ void CostModel::record(const Work& work, int64_t nanoseconds) {
 std::optional<int64_t> CostModel::median(const Work& work) const {
   std::lock_guard lock(mutex_);
   auto found = times_.find(work);
-  if (found == times_.end() || found->second.size() < 2) return std::nullopt;
-  auto times = found->second;
+  if (found == times_.end()) return std::nullopt;
+  auto [times, recorded_at] = found->second;
+  if (times.size() < 2 || records_ - recorded_at > kStaleAfter) return std::nullopt;
   std::ranges::sort(times);
   return times[(times.size() - 1) / 2];
 }
@@ -48,9 +53,6 @@ double CostModel::drafting(const std::string& drafter, size_t draft_length) cons
   return 0;
 }
 
-std::optional<double> CostModel::unrolling(size_t draft_length) const {
-  if (!median({kPass, 0})) return std::nullopt;
-  return measured({kUnrolled, draft_length}).value_or(1);
-}
+double CostModel::unrolling(size_t draft_length) const { return measured({kUnrolled, draft_length}).value_or(1); }
 
 }  // namespace pomona::generation

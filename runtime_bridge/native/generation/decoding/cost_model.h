@@ -24,18 +24,25 @@ class CostModel {
 
   void record(const Work& work, int64_t nanoseconds);
 
+  // Whether the unit has been measured lately. Until then, nothing can tell whether a draft pays.
+  bool knows_plain_pass() const { return median({kPass, 0}).has_value(); }
   double verifying(size_t draft_length) const;
   // Until it has been measured, drafting counts as free, so that each drafter gets its try.
   double drafting(const std::string& drafter, size_t draft_length) const;
-  // None until a plain pass has been timed, since only that can tell whether unrolling pays.
-  std::optional<double> unrolling(size_t draft_length) const;
+  double unrolling(size_t draft_length) const;
 
  private:
   std::optional<double> measured(const Work& work) const;
   std::optional<int64_t> median(const Work& work) const;
 
+  struct Times {
+    std::deque<int64_t> latest;
+    size_t recorded_at = 0;  // By the count of all records.
+  };
+
   mutable std::mutex mutex_;
-  std::map<Work, std::deque<int64_t>> times_;
+  std::map<Work, Times> times_;
+  size_t records_ = 0;
 };
 
 }  // namespace pomona::generation

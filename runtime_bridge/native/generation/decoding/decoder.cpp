@@ -24,6 +24,12 @@ std::unique_ptr<Model> fork_of(const Model& model) {
   return model.fork();
 }
 
+Array positions(size_t start, size_t stop) {
+  Tokens all(stop - start);
+  std::iota(all.begin(), all.end(), start);
+  return tensor_of(all, {int64_t(all.size())});
+}
+
 // The longest call that fits `remaining` tokens. If none does, the model's own check names the lengths that it takes.
 size_t longest_call(const std::vector<size_t>& lengths, size_t remaining) {
   auto beyond = std::ranges::upper_bound(lengths, remaining);
@@ -53,10 +59,13 @@ std::vector<size_t> call_lengths(const Model& model, const std::string& method, 
 }  // namespace
 
 Decoder::State Decoder::State::copy() const {
-  return {fork_of(*model), tokens, last_start, last_stop, furthest, images};
+  return {fork_of(*model), tokens, last_start, last_stop, furthest, images, can_rewind};
 }
 
 std::vector<Value> Decoder::State::inputs(TokenSpan ids, size_t start, size_t padded) {
+  if (std::exchange(can_rewind, false) && last_start < start && start < last_stop) {
+    call(*model, kRewindMethod, {positions(last_start, start)}, [](const auto&) {});
+  }
   tokens.resize(start);
   tokens.insert(tokens.end(), ids.begin(), ids.end());
   Tokens given(ids.begin(), ids.end());
@@ -65,10 +74,7 @@ std::vector<Value> Decoder::State::inputs(TokenSpan ids, size_t start, size_t pa
   last_start = start;
   last_stop = start + given.size();
   furthest = std::max(start ? furthest : 0, last_stop);
-  Tokens positions(given.size());
-  std::iota(positions.begin(), positions.end(), start);
-  const int64_t count = given.size();
-  return {tensor_of(given, {1, count}), tensor_of(positions, {count})};
+  return {tensor_of(given, {1, int64_t(given.size())}), positions(start, last_stop)};
 }
 
 Decoder::Decoder(const Model& model, const Decoding& decoding)
@@ -83,11 +89,13 @@ Decoder::Decoder(const Model& model, const Decoding& decoding)
     draft_lengths_.push_back(rows - 1);
   }
   if (has_method(model, kUnrolledMethod)) unrolled_length_ = output_size(model, kUnrolledMethod, 1, 1);
+  if (has_method(model, kDraftMethod)) head_length_ = output_size(model, kDraftMethod, 0, 1);
 }
 
 Decoder::Decoder(const Decoder& other) : Decoder(*other.state_.model, other.decoding_) {
   const State& same = other.state_;
-  state_ = {std::move(state_.model), same.tokens, same.last_start, same.last_stop, same.furthest, same.images};
+  state_ = {std::move(state_.model), same.tokens, same.last_start, same.last_stop,
+            same.furthest,           same.images, same.can_rewind};
   is_cancelled = other.is_cancelled;
 }
 
@@ -127,7 +135,9 @@ void Decoder::show(ImageLayout& images) {
 size_t Decoder::start_for(const State& state, TokenSpan text) const {
   const size_t shared = std::min(common_prefix_length(state.tokens, text), text.size() - 1);
   size_t start = shared;
-  if (decoding_.is_recurrent && shared < state.last_stop) start = state.last_start <= shared ? state.last_start : 0;
+  if (decoding_.is_recurrent && shared < state.last_stop) {
+    start = shared < state.last_start ? 0 : state.can_rewind ? shared : state.last_start;
+  }
   bool has_wrapped = decoding_.ring && state.furthest > *decoding_.ring;
   return has_wrapped && start + decoding_.rollback < state.furthest ? 0 : start;
 }
@@ -186,7 +196,7 @@ size_t Decoder::longest_draft(size_t length) const {
 }
 
 Logits Decoder::verify(TokenSpan text, TokenSpan draft) {
-  // A recurrent model reads the tokens that it has accepted again, in the same call if they fit.
+  // Tokens that the state does not hold yet are read in the same call, if they fit.
   size_t start = start_for(state_, text);
   if (text.size() - start + draft.size() > longest_draft(start + 1) + 1) start = read_all_but_last(text);
   Tokens ids(text.begin() + start, text.end());
@@ -194,6 +204,7 @@ Logits Decoder::verify(TokenSpan text, TokenSpan draft) {
   const size_t padded = *std::ranges::lower_bound(score_lengths_, ids.size());
   Logits logits = forward_pass([&] { return call_for_rows(model(), kScoreMethod, state_.inputs(ids, start, padded)); });
   ++passes;
+  state_.can_rewind = has_method(model(), kRewindMethod);
   if (logits.rows() != padded) fail("The method ", kScoreMethod, " does not give the logits of each token.");
   logits.values.resize(ids.size() * logits.vocabulary);
   logits.values.erase(logits.values.begin(), logits.values.end() - (draft.size() + 1) * logits.vocabulary);
@@ -206,6 +217,22 @@ std::pair<Logits, Tokens> Decoder::unroll(TokenSpan text) {
   auto made = forward_pass([&] { return call(model(), kUnrolledMethod, state_.inputs(text.last(1), start), copy); });
   state_.inputs(made.second, start + 1);
   passes += unrolled_length_ + 1;
+  return made;
+}
+
+bool Decoder::can_run_head(TokenSpan text) const {
+  const size_t last = text.size() - 1;
+  const bool has_read = (queued_ || state_.last_start < last) && common_prefix_length(state_.tokens, text) >= last;
+  return has_read && last + head_length_ <= decoding_.context;
+}
+
+std::pair<Tokens, std::vector<float>> Decoder::run_head(TokenSpan text) {
+  std::vector<Value> inputs{tensor_of(text.last(1), {1, 1}), positions(text.size() - 1, text.size())};
+  auto copy = [](const auto& results) { return std::pair(tokens_of(results.at(0)), floats_of(results.at(1))); };
+  auto made = forward_pass([&] { return call(model(), kDraftMethod, std::move(inputs), copy); });
+  if (made.first.size() != head_length_ || made.second.size() != head_length_) {
+    fail("The method ", kDraftMethod, " does not give ", head_length_, " tokens and their probabilities.");
+  }
   return made;
 }
 

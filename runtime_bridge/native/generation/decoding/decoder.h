@@ -53,6 +53,13 @@ class Decoder {
   // As `verify`, for a draft that the model makes on the way, of its own likeliest tokens.
   std::pair<Logits, Tokens> unroll(TokenSpan text);
 
+  // The length of the drafts of the file's draft head, or 0 if it has none.
+  size_t head_length() const { return head_length_; }
+  // The head needs the hidden state of the last token but one, so the model must have just read that token.
+  bool can_run_head(TokenSpan text) const;
+  // The head's draft, and its own probability for each token.
+  std::pair<Tokens, std::vector<float>> run_head(TokenSpan text);
+
   bool can_queue() const { return can_queue_; }
   bool has_queued() const { return queued_ != nullptr; }
   // Starts the pass that samples the token after `text` on the device.
@@ -68,6 +75,7 @@ class Decoder {
     Tokens tokens = {};
     size_t last_start = 0, last_stop = 0, furthest = 0;
     ImageFeed images = {};
+    bool can_rewind = false;  // A recurrent model's, to any token of its last call.
 
     State copy() const;
     // For a call that reads `ids` at `start`, which count as held from now on. Padding up to a length of `padded` does
@@ -88,7 +96,7 @@ class Decoder {
   State state_;
   std::optional<State> kept_;
   std::vector<size_t> call_lengths_, score_lengths_, draft_lengths_;
-  size_t unrolled_length_ = 0;
+  size_t unrolled_length_ = 0, head_length_ = 0;
   bool can_queue_;
   std::unique_ptr<QueuedPass> queued_;
 };

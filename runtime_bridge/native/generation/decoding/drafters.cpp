@@ -52,6 +52,56 @@ class PromptLookup final : public Drafter {
   size_t matched_ = 0, source_ = 0;
 };
 
+// How often a head's token is accepted, before it has been drafted. Then the head's own probability tells more.
+constexpr double kHeadPrior = 0.6;
+constexpr size_t kProbabilityBins = 8;
+
+// It learns from all of a draft, also from the tokens that were not worth verifying.
+class DraftHead final : public Drafter {
+ public:
+  explicit DraftHead(Decoder& decoder) : decoder_(decoder) {
+    for (size_t bin = 0; bin < kProbabilityBins; ++bin) by_probability_.emplace_back((bin + 0.5) / kProbabilityBins);
+  }
+
+  std::string name() const override { return "draft head"; }
+  size_t block_length() const override { return decoder_.head_length(); }
+
+  std::vector<double> acceptance(TokenSpan text, size_t count) override {
+    std::vector<double> rates(decoder_.can_run_head(text) ? std::min(count, block_length()) : 0, overall_.value());
+    for (size_t i = 0; start_ == text.size() && i < rates.size(); ++i) rates[i] = rate_of(i).value();
+    return rates;
+  }
+
+  Tokens draft(TokenSpan text, size_t count) override {
+    if (start_ != text.size()) std::tie(tokens_, probabilities_) = decoder_.run_head(text);
+    start_ = text.size();
+    return {tokens_.begin(), tokens_.begin() + count};
+  }
+
+  void observe(TokenSpan text, std::optional<Token>) override {
+    const size_t index = text.size() - 1 - start_;
+    if (index >= tokens_.size()) return overall_.observe(std::nullopt);
+    const bool is_accepted = tokens_[index] == text.back();
+    overall_.observe(is_accepted);
+    rate_of(index).observe(is_accepted);
+    if (!is_accepted) tokens_.clear();
+  }
+
+ private:
+  AcceptanceRate& rate_of(size_t index) {
+    const float probability = probabilities_[index] > 0 ? std::min(probabilities_[index], 1.f) : 0;  // Or NaN.
+    return by_probability_[std::min(size_t(probability * kProbabilityBins), kProbabilityBins - 1)];
+  }
+
+  Decoder& decoder_;
+  AcceptanceRate overall_{kHeadPrior};
+  std::vector<AcceptanceRate> by_probability_;
+  // The last draft, and the length of the text that it follows.
+  Tokens tokens_;
+  std::vector<float> probabilities_;
+  size_t start_ = 0;
+};
+
 class DraftModel final : public Drafter {
  public:
   DraftModel(std::string name, std::shared_ptr<Decoder> decoder, size_t vocabulary)
@@ -88,6 +138,8 @@ class DraftModel final : public Drafter {
 }  // namespace
 
 std::unique_ptr<Drafter> prompt_lookup(TokenSpan prompt) { return std::make_unique<PromptLookup>(prompt); }
+
+std::unique_ptr<Drafter> draft_head(Decoder& decoder) { return std::make_unique<DraftHead>(decoder); }
 
 std::unique_ptr<Drafter> draft_model(std::string name, std::shared_ptr<Decoder> decoder, size_t vocabulary) {
   return std::make_unique<DraftModel>(std::move(name), std::move(decoder), vocabulary);

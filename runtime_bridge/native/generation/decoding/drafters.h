@@ -24,6 +24,10 @@ class Drafter {
 
   virtual Tokens draft(TokenSpan text, size_t count) = 0;
 
+  // If not 0, it makes this many tokens however few are asked for, and `acceptance` then knows how sure it is of each.
+  // A second `draft` for the same text costs nothing.
+  virtual size_t block_length() const { return 0; }
+
   // `text` has a new last token. `proposed` is what this drafter had in its place, if it had been asked.
   virtual void observe(TokenSpan text, std::optional<Token> proposed) = 0;
 };
@@ -39,17 +43,21 @@ class AcceptanceRate {
 
   // With no outcome the old ones only count for less, so that a drafter which was given up is tried again.
   void observe(std::optional<bool> is_accepted) {
-    accepted_ = accepted_ * kDecay + is_accepted.value_or(false);
-    all_ = all_ * kDecay + is_accepted.has_value();
+    const double decay = is_accepted.has_value() ? kDecay : kIdleDecay;
+    accepted_ = accepted_ * decay + is_accepted.value_or(false);
+    all_ = all_ * decay + is_accepted.has_value();
   }
 
  private:
-  static constexpr double kPriorWeight = 4, kDecay = 0.97;
+  static constexpr double kPriorWeight = 4, kDecay = 0.97, kIdleDecay = 0.99;
   double prior_, accepted_ = 0, all_ = 0;
 };
 
 // Prompt lookup: the text goes on as it did where its ending last occurred.
 std::unique_ptr<Drafter> prompt_lookup(TokenSpan prompt);
+
+// The file's own draft head. `decoder` outlives it.
+std::unique_ptr<Drafter> draft_head(Decoder& decoder);
 
 // Another model's likeliest tokens, among the first `vocabulary`.
 std::unique_ptr<Drafter> draft_model(std::string name, std::shared_ptr<Decoder> decoder, size_t vocabulary);

@@ -23,30 +23,44 @@ DecodeLoop::DecodeLoop(Decoder& decoder, Plan plan, Logits logits, Drafters draf
 Sampled DecodeLoop::next() {
   if (row_) return sample_row();
   if (decoder_.has_queued()) return take_pipelined();
-  Speculation speculation = best_speculation();
-  if (!speculation.length && can_pipeline_after(text_.size())) return take_pipelined();
+  Speculation speculation = choose_speculation();
+  if (!speculation.length && !speculation.drafter && can_pipeline_after(text_.size())) return take_pipelined();
   run_pass(speculation);
   return sample_row();
 }
 
+// A draft head tells how sure it is of each token. So the choice is made again once it has drafted.
+DecodeLoop::Speculation DecodeLoop::choose_speculation() {
+  const Speculation hoped = best_speculation();
+  const size_t block = hoped.drafter ? hoped.drafter->block_length() : 0;
+  if (!block) return hoped;
+  const auto since = Clock::now();
+  hoped.drafter->draft(text_, block);
+  record({hoped.drafter->name(), block}, since);
+  const Speculation best = best_speculation(hoped.drafter);
+  return best.length ? best : Speculation{hoped.drafter};  // Not pipelined, so that it can draft after this token.
+}
+
 // The one that is expected to give the most tokens for its time. A fixed draft length leaves the time out.
-DecodeLoop::Speculation DecodeLoop::best_speculation() {
+DecodeLoop::Speculation DecodeLoop::best_speculation(const Drafter* has_drafted) {
   const auto& fixed = plan_.num_draft_tokens;
   const size_t room = plan_.end - text_.size() - 1;
   Speculation best;
+  if (!fixed && !costs_.knows_plain_pass()) return best;
   double best_rate = 1;
-  auto consider = [&](Speculation each, const std::vector<double>& acceptance, std::optional<double> cost) {
-    if (fixed) cost = 1;
-    if (!cost || each.length > acceptance.size()) return;
-    if (double rate = expected_tokens(acceptance, each.length) / *cost; rate > best_rate) best = each, best_rate = rate;
+  auto consider = [&](Speculation each, const std::vector<double>& acceptance, double cost) {
+    const double rate = expected_tokens(acceptance, each.length) / (fixed ? 1 : cost);
+    if (rate > best_rate) best = each, best_rate = rate;
   };
   const size_t longest = std::min({room, fixed.value_or(room), decoder_.longest_draft(text_.size())});
   for (const auto& drafter : drafters_) {
     const auto acceptance = drafter->acceptance(text_, longest);
     if (acceptance.empty()) continue;
     for (size_t length : fixed ? std::vector{acceptance.size()} : decoder_.draft_lengths()) {
+      length = std::min(length, acceptance.size());
+      const size_t drafted = drafter.get() == has_drafted ? 0 : std::max(length, drafter->block_length());
       consider({drafter.get(), length}, acceptance,
-               costs_.verifying(length) + costs_.drafting(drafter->name(), length));
+               costs_.verifying(length) + costs_.drafting(drafter->name(), drafted));
     }
   }
   const size_t unrolled = decoder_.unrolled_length();
@@ -63,7 +77,7 @@ void DecodeLoop::run_pass(Speculation speculation) {
   if (drafter) {
     const auto since = Clock::now();
     draft_ = decoder_.ranks().agree_on(drafter->draft(text_, length));
-    record({drafter->name(), length}, since);
+    if (!drafter->block_length()) record({drafter->name(), length}, since);
   }
   const auto since = Clock::now();
   if (length && !drafter) {

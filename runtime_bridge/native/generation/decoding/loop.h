@@ -27,7 +27,8 @@ class DecodeLoop final : public Search {
     size_t length = 0;
   };
 
-  Speculation best_speculation();
+  Speculation best_speculation(const Drafter* has_drafted = nullptr);
+  Speculation choose_speculation();
   void run_pass(Speculation speculation);
   Sampled sample_row();
   Sampled take_pipelined();
