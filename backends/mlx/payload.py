@@ -1,4 +1,4 @@
-"""Encode an MLX graph as a payload, with its large weights set aside. docs/mlx.md describes the format."""
+"""Encode an MLX graph as a payload, with its large weights set aside. docs/formats.md has the format."""
 
 import hashlib
 import zlib
