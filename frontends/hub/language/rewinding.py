@@ -32,10 +32,12 @@ class _Rewind(nn.Module):
 @torch.no_grad()
 def start_recording(module: nn.Module) -> dict[str, ExportedProgram]:
     """Have a recurrent model record its inputs, and return the method that replays them. Any other gets none."""
-    if not (isinstance(module, CachedLanguageModel) and module.state.is_recurrent and module.state.can_replay):
+    if not (isinstance(module, CachedLanguageModel) and module.state.is_recurrent):
         return {}
     module.state.is_recording = True
     module.make_buffers()
+    if not module.state.is_recording:
+        return {}
     tokens = Dim("tokens", min=1, max=MOST_SCORED)
     return {REWIND: torch.export.export(_Rewind(module.state), (torch.arange(2),), dynamic_shapes=({0: tokens},))}
 

@@ -72,8 +72,7 @@ class State(nn.Module):
         self.context, self.layers, self.cursor = context, nn.ModuleDict(), Cursor()
         self.ring: int | None = None  # The slots of the smallest one.
         self.is_recurrent = False
-        self.can_replay = True  # Whether all recurrences so far have said how.
-        self.is_recording = False  # Their inputs.
+        self.is_recording = False  # The inputs of its recurrences.
         self.last_layers: dict[Span, Layer] = {}  # With keys and values.
         self.token_bytes: Counter[Span] = Counter()  # Of the keys and values of all layers with that span.
 
@@ -153,19 +152,23 @@ class Call:
         self._step = replay, inputs
 
     def remember(self, layer: Layer, name: str, value: Tensor) -> None:
+        if self.state.is_recording:
+            self._record(layer, name, value)
+        self.state.is_recurrent = True
+        layer.buffer(f"earlier_{name}", value)
+        layer.buffer(name, value).copy_(value)
+
+    def _record(self, layer: Layer, name: str, value: Tensor) -> None:
         step, self._step = self._step, None
-        if not hasattr(layer, name):  # The first call, which shows whether the model changed the state in between.
-            replayed = step and step[0](torch.zeros_like(value), *step[1]).to(value.dtype)
-            is_same = replayed is not None and replayed.shape == value.shape and replayed.allclose(value, 1e-2, 1e-5)
-            self.state.can_replay &= is_same
+        if name not in layer.replays:  # The first call that records, which starts a text.
+            replayed = step[0](torch.zeros_like(value), *step[1]).to(value.dtype) if step else None
+            if replayed is None or replayed.shape != value.shape or not replayed.allclose(value, 1e-2, 1e-4):
+                self.state.is_recording = False  # The model has a recurrence of its own, or changes the result of ours.
         if step and self.state.is_recording:
             layer.replays[name] = step[0], len(step[1])
             for index, each in enumerate(step[1]):
                 rows = each.index_select(0, self._recorded_steps)
                 layer.buffer(f"{RECORDED}{name}_{index}", rows).copy_(rows)
-        self.state.is_recurrent = True
-        layer.buffer(f"earlier_{name}", value)
-        layer.buffer(name, value).copy_(value)
 
     def finish(self) -> None:
         cursor = self.state.cursor
