@@ -9,7 +9,8 @@ _LAYER_OPERATIONS = ("conv2d", "batch_matmul")
 
 def hoist_prologue(module: Module) -> None:
     """Lookups, masks and the angles of RoPE are written where they are first used, which is inside a layer."""
-    for function in module.body.operations:
+    functions: Any = module.body.operations
+    for function in functions:
         operations = [each.operation for each in function.regions[0].blocks[0].operations]
         if any(each.regions for each in operations):  # A body reads values that are not among its operands.
             continue
