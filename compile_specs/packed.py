@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 MXFP4_GROUP = 32
-_UNPACKED_AT_ONCE = 2**19  # Elements, so that the steps stay in the processor's cache.
+_UNPACKED_AT_ONCE = 2**18  # Elements, so that the steps stay in the processor's cache.
 _E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # Twice each 4-bit float, by its code.
 
 
@@ -57,10 +57,11 @@ class PackedMatrix:
         codes, scales = self.as_integers()
         groups, scales = codes.unflatten(-1, (scales.shape[-1], -1)).float(), scales[..., None].float()
         if self.offsets is None:
-            return (groups * scales).flatten(-2)
+            return groups.mul_(scales).flatten(-2)
         offsets = self.offsets[..., None].float()
-        is_bias = self.offsets.is_floating_point()
-        return (torch.addcmul(offsets, groups, scales) if is_bias else (groups - offsets) * scales).flatten(-2)
+        if self.offsets.is_floating_point():
+            return groups.mul_(scales).add_(offsets).flatten(-2)
+        return groups.sub_(offsets).mul_(scales).flatten(-2)
 
     def blocks(self) -> Iterator[tuple[slice, Tensor]]:
         """The float32 values of a few rows at a time, with their place among the rows of all matrices."""
@@ -78,6 +79,9 @@ def _spans(bits: int) -> Sequence[tuple[int, int]]:
 
 def unpack(data: Tensor, bits: int) -> Tensor:
     """One code to a byte."""
+    if bits == 4:  # The usual width. Spreading each byte over two is four times as fast as the general way.
+        wide = data.to(torch.int16, memory_format=torch.contiguous_format)
+        return wide.bitwise_or_(wide << 4).bitwise_and_(0x0F0F).view(torch.uint8)
     spans, codes = _spans(bits), []
     runs = data.unflatten(-1, (-1, len(spans) * bits // 8))
     for byte, bit in spans:

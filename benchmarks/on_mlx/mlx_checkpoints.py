@@ -26,14 +26,15 @@ def converted(bits: int, dtype: str) -> Path:
 
 def size() -> None:
     imported, path = import_pretrained(folder := converted(4, "bfloat16")), measuring.new_path()
-    assert imported.tokenizer
-    ours = export(imported, pomona.MLXPartitioner(), path).size - imported.tokenizer.to_tensor().numel()
+    written = export(imported, pomona.MLXPartitioner(), path)
+    assert written.ok and imported.tokenizer
+    ours = written.size - imported.tokenizer.to_tensor().numel()
     theirs = (folder / "model.safetensors").stat().st_size
     detail = f"{ours / 1e6:.1f} MB without the tokenizer against {theirs / 1e6:.1f} MB"
     report("4-bit checkpoint, size of the MLX file against it", ours / theirs, detail, at_most=1.05)
 
 
-def logits_and_speed(bits: int) -> None:
+def logits_and_speed(bits: int, is_timed: bool) -> None:
     """In float32, because MLX's CPU kernels sum in the model's dtype, where Metal's always sum in float32."""
     other, tokenizer = mlx_lm.load(str(folder := converted(bits, "float32")))[:2]
     prompt = tokenizer.encode("The history of the apple begins in the mountains of")
@@ -42,7 +43,7 @@ def logits_and_speed(bits: int) -> None:
         export(imported, partitioner(), path := measuring.new_path(), check=False, speculate=False)
         error = np.abs(step(pomona.load(path), prompt, 0) - expected).max()
         report(f"{bits}-bit checkpoint on {name}, largest difference from mlx-lm's logits", error, "", at_most=2e-3)
-    for way in measuring.each_way() if bits == 4 else ():
+    for way in measuring.each_way() if is_timed else ():
         mine, theirs, same = decode(pomona.load(path), other, prompt, 12)
         assert same, "The greedy tokens differ from mlx-lm's."
         detail = f"{1 / mine:.2f} against {1 / theirs:.2f} tokens/s"
@@ -51,8 +52,8 @@ def logits_and_speed(bits: int) -> None:
 
 def main() -> None:
     size()
-    logits_and_speed(4)
-    logits_and_speed(8)
+    logits_and_speed(4, is_timed=True)
+    logits_and_speed(8, is_timed=False)
 
 
 if __name__ == "__main__":
