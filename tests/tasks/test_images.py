@@ -14,6 +14,7 @@ from small_vision import greedy, picture, question, saved
 
 import pomona
 from pomona import PomonaError
+from pomona.compile_specs.tokenizer import Tokenizer
 from pomona.frontends.hub import import_pretrained
 from pomona.tasks.images import Album, read_image
 from pomona.tools.cli.app import main
@@ -178,6 +179,35 @@ def test_a_model_whose_images_would_differ_is_refused_with_the_flag_for_its_text
     saved(tmp_path, family)
     with pytest.raises(PomonaError, match=f"{reason}.*--task text-generation"):
         import_pretrained(tmp_path)
+
+
+def test_the_file_has_each_weight_once_and_no_path(each):
+    data, weights = each.report.file.read_bytes(), dict(each.model.named_parameters())
+    assert max(data.count(weight.numpy().tobytes()) for weight in weights.values() if weight.ndim == 2) == 1
+    stored = Tokenizer.from_tensor(each.loaded.run("tokenizer")).processor_files
+    assert "config.json" in stored and str(each.report.file.parent) not in str(stored)
+
+
+def test_executorchs_own_runner_runs_the_text(each):
+    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+
+    # The runner hands Python each token as a string, which part of a character cannot be.
+    texts = ("the quick brown fox jumps over the lazy dog"[:end] for end in range(5, 40))
+    answers = ((text, pomona.generate(each.loaded, text, max_tokens=1).text) for text in texts)
+    text, expected = next(pair for pair in answers if pair[1].isalnum() and pair[1].isascii())
+    runner = TextLLMRunner(str(each.report.file), str(each.report.file.with_name("tokenizer.json")))
+    config = GenerationConfig(echo=False, max_new_tokens=1, temperature=0)
+    runner.generate(f"<s>{text}", config, (pieces := []).append)
+    assert pieces == [expected]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_half_precision_stays_near(exported, family):
+    messages = [question(WIDE, "Why?")]
+    files = exported(family, dtype="bfloat16"), exported(family, "mlx")
+    half, full = (pomona.generate(x.loaded, messages, max_tokens=1, logprobs=True) for x in files)
+    assert half.logprobs == pytest.approx(full.logprobs, abs=0.15)
 
 
 @pytest.mark.slow

@@ -125,7 +125,7 @@ class Call:
 
     def last_seen(self, span: Span, positions: Tensor) -> Tensor:
         ahead = self._ahead.get("sliding_attention" if span.size else "full_attention")
-        return positions if ahead is None else positions + ahead
+        return positions if ahead is None else positions.int() + ahead
 
     def earlier_keys(self, span: Span, count: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """The keys and values of the last layer with that span, and a mask of the `count` positions before the call."""

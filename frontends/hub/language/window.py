@@ -46,7 +46,6 @@ class ImageWindow(nn.Module):
         rows = (positions.int() - self.first).clamp(0, len(self.embeddings) - 1)
         is_staged = ids == STAGED_TOKEN
         staged = self.embeddings.index_select(0, rows).chunk(1 + use.added_layers, -1)
-        offsets = self.offsets.index_select(0, rows) if use.axes or use.bidirectional else None
 
         def embed(module: nn.Module, args: object, looked_up: Tensor) -> Tensor:
             return torch.where(is_staged[..., None], staged[0], looked_up) if looked_up.ndim == 3 else looked_up
@@ -55,10 +54,13 @@ class ImageWindow(nn.Module):
             return lambda module, args, hidden: torch.where(is_staged[..., None], hidden + features, hidden)
 
         def place(module: nn.Module, args: object, kwargs: dict[str, Any]) -> tuple[object, dict[str, Any]]:
-            assert offsets is not None
-            return args, kwargs | {"position_ids": (offsets[:, 1:].T + positions.int())[:, None]}
+            shifted = self.offsets.index_select(0, rows)[:, 1:].T + positions.int()
+            return args, kwargs | {"position_ids": shifted[:, None]}
 
-        ahead = torch.where(is_staged[0], offsets[:, 0], 0) if offsets is not None and use.bidirectional else ids
+        ahead = {}
+        if use.bidirectional:
+            counts = torch.where(is_staged[0], self.offsets.index_select(0, rows)[:, 0], 0)
+            ahead = dict.fromkeys(use.bidirectional, counts)
         is_placeholder = is_staged if use.filler_id == use.token_id else is_staged | (ids == use.token_id)
         with ExitStack() as hooks:
             hooks.enter_context(model.get_input_embeddings().register_forward_hook(embed))
@@ -66,4 +68,4 @@ class ImageWindow(nn.Module):
                 hooks.enter_context(decoder.layers[layer].register_forward_hook(add(features)))
             if use.axes:
                 hooks.enter_context(decoder.register_forward_pre_hook(place, with_kwargs=True))
-            yield torch.where(is_placeholder, use.filler_id, ids), dict.fromkeys(use.bidirectional, ahead)
+            yield torch.where(is_placeholder, use.filler_id, ids), ahead
