@@ -138,7 +138,7 @@ def import_with(
         raise PomonaError(f"{name} is quantized already. Make palettes from the original checkpoint.")
     loss, summary, state = None, None, dict[str, Tensor]()
     text = compression.UserText.of(*source, name, loaded) if source else options.calibrate
-    head = drafting.attach(loaded, checkpoint, options, source[1] if source else None, progress)
+    head = drafting.attach(name, loaded, checkpoint, options, source[1] if source else None, progress)
     if compress:
         for each in loaded.methods.values():
             traceable.require_faithful(name, each.module, each.trials, state)

@@ -17,6 +17,7 @@ from pomona.frontends.hub.language.head import STATE, DraftHead
 from pomona.frontends.hub.language.state import Call
 from pomona.frontends.hub.traceable import Traceable
 from pomona.frontends.hub.weights import Checkpoint
+from pomona.frontends.locations import Source
 from pomona.frontends.options import AUTO, DEFAULT_MINUTES, DISTILL, NONE, ImportOptions
 from pomona.frontends.progress import Progress
 
@@ -38,25 +39,25 @@ def _example() -> tuple[Tensor, Tensor]:
 
 
 def attach(
-    loaded: Traceable, checkpoint: Checkpoint, options: ImportOptions, text: str | None, progress: Progress
+    name: str, loaded: Traceable, checkpoint: Checkpoint, options: ImportOptions, text: str | None, progress: Progress
 ) -> HeadSummary | None:
     """`text` is the user's. The checkpoint's own head is left out if it cannot run, and the summary says why."""
     module, asked = loaded.module, options.draft_head
-    own = mtp.stored_names(checkpoint.config, checkpoint.unread)
-    if asked == NONE or (asked == AUTO and not (own and isinstance(module, CachedLanguageModel))):
+    own = mtp.stored_names(checkpoint.config, checkpoint.unread) if isinstance(module, CachedLanguageModel) else []
+    if asked == NONE or (asked == AUTO and not own):
         return None
     if not isinstance(module, CachedLanguageModel):
-        raise PomonaError(f"Only a causal language model takes a draft head, and {checkpoint.name} is none.")
+        raise PomonaError(f"Only a causal language model takes a draft head, and {name} is none.")
     try:
         if module.long_from is not None:
             raise PomonaError(f"A draft head needs a --max-context of at most {module.long_from} with this model.")
         if asked == DISTILL:
-            return _distilled(loaded, module, checkpoint, options.distill_minutes or DEFAULT_MINUTES, text, progress)
+            return _distilled(loaded, module, name, options, text, progress)
         if asked != AUTO:
             progress(f"Loading {asked}")
             return _install(module, published.load(asked, module.model), asked)
         with reported_as("The multi-token prediction layers cannot be loaded"):
-            head = mtp.load(module.model, {name: checkpoint.unread[name] for name in own})
+            head = mtp.load(module.model, {key: checkpoint.unread[key] for key in own})
         summary = _install(module, head, "the checkpoint's multi-token prediction layers")
     except PomonaError as error:
         if asked != AUTO:
@@ -66,7 +67,7 @@ def attach(
             del module.state.layers[STATE]
         module.state.reset()
         return HeadSummary(left_out=str(error))
-    checkpoint.account.left_out = [name for name in checkpoint.account.left_out if name not in own]
+    checkpoint.account.left_out = [key for key in checkpoint.account.left_out if key not in own]
     return summary
 
 
@@ -90,13 +91,14 @@ def _install(module: CachedLanguageModel, head: DraftHead, source: str) -> HeadS
 def _distilled(
     loaded: Traceable,
     module: CachedLanguageModel,
-    checkpoint: Checkpoint,
-    minutes: float,
+    name: str,
+    options: ImportOptions,
     text: str | None,
     progress: Progress,
 ) -> HeadSummary:
     assert loaded.decoding
-    with checkpoint.source.for_libraries() as folder:
+    minutes = options.distill_minutes or DEFAULT_MINUTES
+    with Source.of(name, options.adapter).for_libraries() as folder:
         template = Template.of(read_tokenizer(folder), loaded.decoding.stop_ids)
     ids = loaded.tokenizer.backend.encode(text, add_special_tokens=False).ids if text and loaded.tokenizer else []
     model = training.on_fastest_device(module.model)

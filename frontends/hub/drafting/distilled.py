@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers.utils import ModelOutput
 
 from pomona.frontends.hub.checkpoint import Pretrained
 from pomona.frontends.hub.language.head import DraftHead, chain, hidden_before, keep_hidden, likeliest
@@ -58,9 +57,9 @@ class DistilledHead(DraftHead):
     def step(self, state: Tensor, embedding: Tensor) -> Tensor:
         return self.blocks(self.mix(torch.cat([_normed(state), _normed(embedding)], -1)))
 
-    def record(self, model: Pretrained, call: Call, input_ids: Tensor, output: ModelOutput) -> None:
+    def record(self, model: Pretrained, call: Call, input_ids: Tensor, hidden_states: Sequence[Tensor]) -> None:
         for index, layer in enumerate(self.layers):
-            keep_hidden(call, output.hidden_states[layer], index)
+            keep_hidden(call, hidden_states[layer], index)
 
     def draft(self, model: Pretrained, call: Call, token: Tensor) -> tuple[Tensor, Tensor]:
         state, steps = self.start(torch.cat([hidden_before(call, index) for index in range(len(self.layers))], -1)), []

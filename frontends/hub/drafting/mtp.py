@@ -2,14 +2,14 @@
 
 import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_layers import MtpModel
 from transformers.modeling_utils import LoadStateDictConfig
-from transformers.utils import ContextManagers, ModelOutput
+from transformers.utils import ContextManagers
 
 from pomona.errors import PomonaError
 from pomona.frontends.hub.checkpoint import Config, Pretrained
@@ -27,9 +27,11 @@ def layer_count(config: Config) -> int:
 
 def stored_names(config: Config, names: Iterable[str]) -> list[str]:
     """Those of a checkpoint's tensors that belong to the layers: under `mtp`, or numbered on from the model's own."""
+    if not layer_count(config):
+        return []
     first = config.get_text_config(decoder=True).num_hidden_layers
     numbers = "|".join(str(first + each) for each in range(layer_count(config)))
-    return [name for name in names if numbers and re.search(rf"(^|\.)(mtp[._]|layers\.({numbers})\.)", name)]
+    return [name for name in names if re.search(rf"(^|\.)(mtp[._]|layers\.({numbers})\.)", name)]
 
 
 def load(model: Pretrained, tensors: Mapping[str, Tensor]) -> "MtpHead":
@@ -39,7 +41,7 @@ def load(model: Pretrained, tensors: Mapping[str, Tensor]) -> "MtpHead":
     if not getattr(config, "num_mtp_layers", None):
         config.num_mtp_layers, config.mtp_layer_types = count, ["full_attention"] * count
     with ContextManagers(MtpModel.get_init_context(model.dtype, False, False, None)):
-        built = MtpModel(owner, count)
+        built: Pretrained = MtpModel(owner, count)
     shared = getattr(model, "_keys_shared_with_mtp", ())
     also = {name: each for name, each in model.named_parameters() if any(re.search(key, name) for key in shared)}
     built.embed_tokens = built.shared_head = built.rotary_emb = None  # So that no copy of theirs replaces the model's.
@@ -61,8 +63,8 @@ class MtpHead(head.DraftHead):
         super().__init__()
         self.built, self.length = built, max(len(built.layers), _LEAST_LENGTH)
 
-    def record(self, model: Pretrained, call: Call, input_ids: Tensor, output: ModelOutput) -> None:
-        hidden, embeddings = output.hidden_states[-1], head.embedded(model, input_ids)
+    def record(self, model: Pretrained, call: Call, input_ids: Tensor, hidden_states: Sequence[Tensor]) -> None:
+        hidden, embeddings = hidden_states[-1], head.embedded(model, input_ids)
         for index in range(len(self.built.layers)):
             shifted = torch.cat([head.hidden_before(call, index, hidden), hidden], 1).index_select(1, call.steps)
             head.keep_hidden(call, hidden, index)

@@ -1,9 +1,10 @@
 """Drafters that are published beside a model, as draft heads: Gemma 4's assistants, and DFlash."""
 
+from collections.abc import Sequence
+
 import torch
 import transformers
 from torch import Tensor
-from transformers.utils import ModelOutput
 
 from pomona.errors import PomonaError
 from pomona.frontends.hub.checkpoint import Config, Pretrained, read_config
@@ -16,7 +17,7 @@ from pomona.frontends.locations import Source
 class Assistant(head.DraftHead):
     """Gemma 4's. It has no keys of its own, but attends to those of the model's last layer of each kind."""
 
-    length, auto_class = 4, transformers.AutoModelForCausalLM
+    length = 4
 
     def __init__(self, drafter: Pretrained) -> None:
         super().__init__()
@@ -27,8 +28,8 @@ class Assistant(head.DraftHead):
     def model_width(config: Config) -> int:
         return config.backbone_hidden_size
 
-    def record(self, model: Pretrained, call: Call, input_ids: Tensor, output: ModelOutput) -> None:
-        head.keep_hidden(call, output.hidden_states[-1])
+    def record(self, model: Pretrained, call: Call, input_ids: Tensor, hidden_states: Sequence[Tensor]) -> None:
+        head.keep_hidden(call, hidden_states[-1])
 
     def draft(self, model: Pretrained, call: Call, token: Tensor) -> tuple[Tensor, Tensor]:
         drafter, window = self.drafter, self.drafter.model.config.sliding_window
@@ -62,8 +63,6 @@ class Assistant(head.DraftHead):
 class DFlash(head.DraftHead):
     """It drafts a block in one pass, from mask tokens. Its keys for the text come from the model's hidden states."""
 
-    auto_class = transformers.AutoModel
-
     def __init__(self, drafter: Pretrained) -> None:
         super().__init__()
         self.drafter, self.length = drafter, drafter.config.block_size - 1
@@ -73,10 +72,10 @@ class DFlash(head.DraftHead):
     def model_width(config: Config) -> int:
         return config.hidden_size
 
-    def record(self, model: Pretrained, call: Call, input_ids: Tensor, output: ModelOutput) -> None:
+    def record(self, model: Pretrained, call: Call, input_ids: Tensor, hidden_states: Sequence[Tensor]) -> None:
         """Each attention gets one dummy query, after the text. Its result is not used, so lowering drops it."""
         drafter, positions = self.drafter, call.positions
-        text = drafter.encoder(torch.cat([output.hidden_states[i + 1] for i in drafter.config.target_layer_ids], -1))
+        text = drafter.encoder(torch.cat([hidden_states[i + 1] for i in drafter.config.target_layer_ids], -1))
         rotary = drafter.rotary_emb(text, torch.cat([positions, positions[-1:]])[None])
         for index, layer in enumerate(drafter.layers):
             source = head.cached(call, index, positions, 0, positions[-1:])
@@ -87,15 +86,12 @@ class DFlash(head.DraftHead):
         drafter, config = self.drafter, self.drafter.config
         hidden = head.embedded(model, torch.cat([token, token.new_full((1, self.length), config.mask_token_id)], 1))
         positions = call.positions + torch.arange(config.block_size)
-        text, rotary = (
-            torch.zeros_like(hidden[:, :1]),
-            drafter.rotary_emb(hidden, torch.cat([call.positions, positions])[None]),
-        )
+        text = torch.zeros_like(hidden[:, :1])
+        rotary = drafter.rotary_emb(hidden, torch.cat([call.positions, positions])[None])
         for index, layer in enumerate(drafter.layers):
             reach = config.sliding_window if layer.self_attn.is_sliding else call.state.context
-            source = head.cached(
-                call, index, positions, positions - reach, torch.minimum(positions + reach, positions[-1:])
-            )
+            last = torch.minimum(positions + reach, positions[-1:])
+            source = head.cached(call, index, positions, positions - reach, last)
             hidden = layer(hidden, text, rotary, _without(source, slice(1, None)))
         return head.likeliest(model.get_output_embeddings()(drafter.norm(hidden[:, 1:])))
 
@@ -104,20 +100,22 @@ def _without(source: head.KeySource, kept: slice) -> head.KeySource:
     return lambda key, value: source(key[:, :, kept], value[:, :, kept])
 
 
-_KINDS: dict[str, type[Assistant] | type[DFlash]] = {
-    "gemma4_assistant": Assistant,
-    "gemma4_unified_assistant": Assistant,
-    "muse_glimmer_assistant": DFlash,
+# By model type, with the drafter's class in transformers.
+_KINDS: dict[str, tuple[type[Assistant] | type[DFlash], str]] = {
+    "gemma4_assistant": (Assistant, "Gemma4AssistantForCausalLM"),
+    "gemma4_unified_assistant": (Assistant, "Gemma4UnifiedAssistantForCausalLM"),
+    "muse_glimmer_assistant": (DFlash, "MuseGlimmerAssistantModel"),
 }
 
 
 def load(name: str, model: Pretrained) -> head.DraftHead:
     config = read_config(name)
-    if not (kind := _KINDS.get(config.model_type)):
+    if config.model_type not in _KINDS:
         raise PomonaError(
             f"{name} is a {config.model_type}, and a draft head has to be one of {', '.join(_KINDS)}. To draft with a "
             "whole small model, export it too, and give its file to --draft."
         )
+    kind, architecture = _KINDS[config.model_type]
     own, wanted = model.config.get_text_config(decoder=True).hidden_size, kind.model_width(config)
     if own != wanted:
         raise PomonaError(f"{name} drafts for a model with a hidden size of {wanted}, and this one has {own}.")
@@ -125,7 +123,7 @@ def load(name: str, model: Pretrained) -> head.DraftHead:
     if (drafted := getattr(config.get_text_config(), "vocab_size", known)) > known:
         raise PomonaError(f"{name} drafts from {drafted} tokens, and this model has only {known}.")
     checkpoint = Checkpoint(Source.of(name), name, config)
-    drafter, missing = checkpoint.load(kind.auto_class._model_mapping[type(config)], model.dtype, is_lossy=False)
+    drafter, missing = checkpoint.load(getattr(transformers, architecture), model.dtype, is_lossy=False)
     if missing:
         raise PomonaError(f"{name} lacks {len(missing)} weight(s), such as {missing[0]}.")
     return kind(drafter)

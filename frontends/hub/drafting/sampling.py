@@ -134,10 +134,12 @@ class _PreallocatedLayer(DynamicLayer):
         vars(self).update(vars(filled))
         self._room = [functional.pad(each, (0, 0, 0, length)) for each in (filled.keys, filled.values)]
 
-    def update(self, keys: Tensor, values: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object
+    ) -> tuple[Tensor, Tensor]:
         start = self.get_seq_length()
-        stop = start + keys.shape[-2]
-        for room, new in zip(self._room, (keys, values), strict=True):
+        stop = start + key_states.shape[-2]
+        for room, new in zip(self._room, (key_states, value_states), strict=True):
             room[..., start:stop, :] = new
         self.keys, self.values = (room[..., :stop, :] for room in self._room)
         return self.keys, self.values
@@ -188,7 +190,8 @@ class Sampler:
 
     def _after_opening(self, count: int) -> transformers.Cache:
         """The opening is the same in all texts, so it is computed once. Its last token is left for the first step."""
-        cache, device = transformers.DynamicCache(config=self.model.config), self.model.device
+        cache: Any = transformers.DynamicCache(config=self.model.config)
+        device = self.model.device
         ids = self.template.opening[:-1] or self.template.opening
         self.model(input_ids=torch.tensor([ids], device=device), cache=cache, use_cache=True)
         cache.reorder_cache(torch.zeros(count, dtype=torch.int64, device=device))

@@ -69,6 +69,6 @@ class CachedLanguageModel(nn.Module):
         if cache.is_used and not cache.stored:
             raise interfaces.NeedsOwnAttentionError
         if self.draft_head:
-            self.draft_head.record(self.model, call, input_ids, output)
+            self.draft_head.record(self.model, call, input_ids, output.hidden_states)
         call.finish()
         return output.logits[:, -keep:] if keep else output.logits  # Some models always give all.

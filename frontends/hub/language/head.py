@@ -7,7 +7,6 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from transformers.utils import ModelOutput
 
 from pomona.errors import PomonaError
 from pomona.frontends.hub.checkpoint import Pretrained
@@ -28,8 +27,8 @@ class DraftHead(nn.Module, ABC):
     length: int  # The tokens of a draft.
 
     @abstractmethod
-    def record(self, model: Pretrained, call: Call, input_ids: Tensor, output: ModelOutput) -> None:
-        """Part of each forward pass: keep what drafts will need. `output` has transformers' `hidden_states`."""
+    def record(self, model: Pretrained, call: Call, input_ids: Tensor, hidden_states: Sequence[Tensor]) -> None:
+        """Part of each forward pass: keep what drafts will need. `hidden_states` are as transformers gives them."""
 
     @abstractmethod
     def draft(self, model: Pretrained, call: Call, token: Tensor) -> tuple[Tensor, Tensor]:

@@ -133,7 +133,7 @@ def _mamba2(mixer: Pretrained, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, cach
 
 
 # By the name that each has in the modules of all families that use it.
-_OURS = {
+_OURS: dict[str, Callable[..., object]] = {
     "causal_conv1d_forward": _convolution,
     "torch_chunk_gated_delta_rule": _gated_delta_rule,
     "chunk_kimi_delta_attention": _gated_delta_rule,

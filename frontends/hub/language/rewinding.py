@@ -23,8 +23,8 @@ class _Rewind(nn.Module):
         steps = torch.arange(cache_position.shape[0], dtype=torch.int32)
         fits = (cache_position == steps + cursor.last_start) & (end <= cursor.length)
         torch.ops.aten._assert_async.msg(fits.all(), "cache_position has to be the start of the last call's.")
-        for layer in self.state.layers.values():
-            layer.replay(steps)
+        for name in self.state.layers:
+            self.state.layer(name).replay(steps)
         cursor.length.copy_(end)
         return end
 
