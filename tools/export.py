@@ -32,6 +32,7 @@ from pomona.tools.lowering import (
     listed_sizes,
     lower_methods,
     lower_stages,
+    off_neural_engine,
     why_not_here,
 )
 from pomona.tools.reports import Report, counted, facts, in_bytes, text
@@ -58,6 +59,7 @@ class Export(Report):
     quantized: Summary | None
     shards: list[list[str]]  # The files that each rank needs besides `file`.
     checkpoint: Account
+    off_neural_engine: list[str]  # What will run on another unit, if the Neural Engine was asked for.
     not_speculative: str | None  # Why a causal language model has no method for speculative decoding.
     draft_head: HeadSummary | None
 
@@ -84,6 +86,7 @@ class Export(Report):
                 "Beside it": "" if self.shards else ", ".join(self.sidecars),
                 **{f"For rank {rank}": ", ".join(names) for rank, names in enumerate(self.shards)},
                 "Delegated": f"{counted(self.partitions, 'partition')} on {self.backend}, {outside}",
+                "Off the Neural Engine": "\n".join(self.off_neural_engine),
                 "Sizes": "; ".join(self.sizes),
                 "Quantized": self.quantized,
                 "Not quantized": self.quantized and self.quantized.describe_left(),
@@ -158,6 +161,7 @@ def export(
         model.quantized,
         [[each.file.name, *(own.name for own in each.sidecars)] for each in found if model.shards],
         model.account,
+        off_neural_engine(partitioner, model.program),
         not_speculative,
         None if not_speculative else model.draft_head,
     )

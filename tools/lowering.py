@@ -14,16 +14,20 @@ from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPas
 from torch.export import ExportedProgram
 
 import pomona
+from pomona.backends.fx.nodes import INDEX_DTYPES, is_tensor, val
+from pomona.backends.fx.programs import user_inputs
 from pomona.backends.lowering import lower
 from pomona.backends.partition.partitioner import DelegatePartitioner
 from pomona.backends.private.of_executorch import forget_lowered
 from pomona.compile_specs.coreai_pte import BACKEND_ID as COREAI
 from pomona.compile_specs.files import replacing
 from pomona.compile_specs.group import collectives
+from pomona.compile_specs.options import Compute
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
 from pomona.frontends.hub import Imported
 from pomona.frontends.progress import Progress, silent
+from pomona.tools.reports import counted
 
 if TYPE_CHECKING:
     from pomona.backends.coreai import CoreAIPartitioner
@@ -85,6 +89,16 @@ def for_method(partitioner: Partitioner, method: str) -> Partitioner:
 def as_coreai(partitioner: Partitioner) -> "CoreAIPartitioner | None":
     """Told by its id, so that another backend does not import Core AI."""
     return cast("CoreAIPartitioner", partitioner) if backend_id(partitioner) == COREAI else None
+
+
+def off_neural_engine(partitioner: Partitioner, program: ExportedProgram) -> list[str]:
+    """What the last lowering leaves to other units, by Apple's published rules. Empty if it was for another unit."""
+    if not (coreai := as_coreai(partitioner)) or coreai.compute != Compute.NEURAL_ENGINE:
+        return []
+    found = [f"{counted(count, 'operator')}: {why}" for why, count in coreai.off_neural_engine_counts.items()]
+    if any(is_tensor(node) and val(node).dtype in INDEX_DTYPES for node in user_inputs(program)):
+        found.append("lookups, masks and positions, once before the first layer")
+    return found or ["nothing"]
 
 
 def listed_sizes(partitioner: Partitioner) -> Sequence[Mapping[int, list[int]]]:

@@ -1,6 +1,7 @@
 """The partitioner for Core AI."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from executorch.exir.backend.compile_spec_schema import CompileSpec
@@ -76,8 +77,10 @@ class CoreAIPartitioner(DelegatePartitioner):
         self.compute = Compute.named(compute)
         self.options = AssetOptions(flag("uses_sidecar", uses_sidecar), aot_compile_config, version, self.compute)
         self.input_enumerations = enumerations.checked(input_enumerations)
+        self.off_neural_engine_counts = Counter[str]()  # Of the last lowering: the operators for each reason.
 
     def check(self, exported: ExportedProgram) -> None:
+        self.off_neural_engine_counts.clear()
         if self.options.aot:
             aot.find_xcrun()
         if self.options.uses_sidecar:
@@ -105,6 +108,7 @@ class CoreAIPartitioner(DelegatePartitioner):
     def compile_specs(self, program: ExportedProgram) -> list[CompileSpec]:
         claimed = (node for node in calls(program.graph) if node.meta.get("delegation_tag"))
         if found := self.off_neural_engine(program, claimed):
+            self.off_neural_engine_counts.update(map(str, found.values()))
             logger.warning(
                 "%d operator(s) will not run on the Neural Engine. First: %s. pomona.explain() lists all.",
                 len(found),

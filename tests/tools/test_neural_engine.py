@@ -1,6 +1,7 @@
 """A language model for the Neural Engine, from `export` to `generate`, `bench` and `inspect`."""
 
 import json
+import re
 from pathlib import Path
 
 import tokenizers
@@ -12,11 +13,19 @@ import pomona
 from . import tiny_models
 
 
+def test_export_is_in_float16_by_default_and_says_what_runs_elsewhere(cli):
+    tiny_models.language_model("model", num_hidden_layers=1, max_position_embeddings=16)
+    done = cli("export", "model", "--compute", "neural-engine", "-o", "m.pte", status=0)
+    assert pomona.load("m.pte").signature().outputs[0].dtype == "float16"
+    assert re.search(r"Off the Neural Engine\s+lookups, masks and positions", done.out)
+    assert "will not run on the Neural Engine" not in done.err
+
+
 def test_export_picks_the_sizes_and_a_prompt_of_any_length_is_cut_to_them(cli):
     model = tiny_models.language_model("model", num_hidden_layers=1, max_position_embeddings=80)
     tokenizer = tiny_models.byte_tokenizer("model")
-    done = cli("export", "model", "--compute", "neural-engine", "-o", "m.pte", status=0)
-    assert "input_ids[1] in [1, 8, 64]" in done.out and "has no float32" in done.err
+    done = cli("export", "model", "--compute", "neural-engine", "--dtype", "float32", "-o", "m.pte", status=0)
+    assert "input_ids[1] in [1, 8, 64]" in done.out and "operators: the Neural Engine has no float32" in done.out
     loaded = pomona.load("m.pte")
     for length in (1, 7, 9, 75):
         prompt = torch.randint(2, 288, (1, length))

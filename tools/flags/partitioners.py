@@ -50,6 +50,9 @@ def load_model(
         bits, options = palettes.checked_bits(options.palettize), replace(options, dtype="float16")
         compress = functools.partial(palettes.palettize, bits=bits)
         tables = Tables(functools.partial(palettes.best_values, bits), palettes.ROWS, palettes.LEAST)
+    is_for_neural_engine = isinstance(options, LoweringOptions) and options.compute == Compute.NEURAL_ENGINE
+    if is_for_neural_engine and isinstance(model, str) and is_pretrained(model):  # It runs nothing but float16.
+        options = replace(options, dtype=options.dtype or "float16")
     # Core ML has no bfloat16, which most checkpoints are in.
     if backend == Backend.COREML and isinstance(model, str) and is_pretrained(model):
         options = replace(options, dtype=options.dtype or "float32")
