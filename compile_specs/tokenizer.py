@@ -24,6 +24,37 @@ _SAMPLES = (
 
 
 @dataclass(frozen=True)
+class CallForm:
+    """Calls read: trigger, opening, NAME, middle, ARGUMENTS, more of (separator, NAME, middle, ARGUMENTS), closing."""
+
+    trigger: str  # It ends an answer's text. With none, calls are the whole answer.
+    opening: str
+    middle: str
+    separator: str  # Empty if an answer has only one call.
+    closing: str
+
+
+@dataclass(frozen=True)
+class ValueSyntax:
+    """How a call's arguments are written. The defaults are JSON's."""
+
+    comma: str = ", "
+    colon: str = ": "
+    quote: str = ""  # If set, it stands on both sides of a string, which has no escapes, and keys are bare.
+    # If set, they enclose each argument in place of an object's braces, and an argument that is a string is bare.
+    before_key: str = ""
+    after_key: str = ""
+    after_value: str = ""
+    sorts_keys: bool = False
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    forms: list[CallForm]
+    syntax: ValueSyntax
+
+
+@dataclass(frozen=True)
 class Tokenizer:
     """It needs nothing from transformers, and no file."""
 
@@ -37,13 +68,14 @@ class Tokenizer:
     samples: list[tuple[str, list[int]]] = field(default_factory=list)  # Texts with their ids.
     # For a model that takes images, the JSON files from which transformers rebuilds its processor, by name.
     processor_files: dict[str, str] = field(default_factory=dict)
+    tool_format: dict[str, Any] | None = None  # A `ToolFormat`, if the model's is known.
 
     @classmethod
     def of(cls, tokenizer: Any, stop_ids: list[int], markers: dict[str, str] | None = None) -> "Tokenizer":
         backend = tokenizer.backend_tokenizer
         stored = cls(
             backend.to_str(),
-            tokenizer.get_chat_template() if tokenizer.chat_template else None,
+            _one_template(tokenizer) if tokenizer.chat_template else None,
             {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
             stop_ids,
             tokenizer.clean_up_tokenization_spaces and not isinstance(backend.model, tokenizers.models.BPE),
@@ -77,3 +109,12 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text).ids
+
+
+def _one_template(tokenizer: Any) -> str:
+    """A model may have another template for tools. Jinja drops a line end after a tag, and one that ends a template."""
+    plain, with_tools = (tokenizer.get_chat_template(tools=tools) for tools in (None, []))
+    if plain == with_tools:
+        return plain
+    plain, with_tools = plain.removesuffix("\n"), with_tools.removesuffix("\n")
+    return f"{{% if tools is none %}}\n{plain}{{% else %}}\n{with_tools}{{% endif %}}"

@@ -1,7 +1,7 @@
 """A conversation with a language model, in which each turn prefills only its new tokens."""
 
 import json
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, TypeAlias, Unpack
 
@@ -12,50 +12,65 @@ from pomona.tasks.generation import Generation, Message, Options, Step, Stream
 from pomona.tasks.images import Album
 
 Content: TypeAlias = str | Sequence[Message]  # A text, or a list of parts such as {"type": "text", "text": "Hi"}.
+History: TypeAlias = list[dict[str, Any]]
 
 
 class Chat:
-    """It has its own KV cache on the model's weights. `messages` ends with the last answer, and may be edited."""
+    """It has its own KV cache on the model's weights. `messages` ends with the last answer, and may be edited.
 
-    def __init__(self, model: Model, system: str | None = None) -> None:
-        self._engine, self._album = engine_of(model).fork(), Album(model)
+    `options`, such as its tools, apply to each turn that does not give its own.
+    """
+
+    def __init__(self, model: Model, system: str | None = None, **options: Unpack[Options]) -> None:
+        self._engine, self._album, self._options = engine_of(model).fork(), Album(model), options
         self._engine.require_chat_template()
-        self.messages: list[dict[str, Any]] = [] if system is None else [_message("system", system)]
+        self.messages: History = [] if system is None else [_message("system", system)]
 
-    def send(self, text: Content, **options: Unpack[Options]) -> Generation:
-        """Answer the user's `text`, with the options of `generate`."""
+    def send(self, text: Content | Message, **options: Unpack[Options]) -> Generation:
+        """Answer the user's `text`, with the options of `generate`.
+
+        In its place may be messages with a role, such as the results of tools. An empty list adds none.
+        """
         return self.stream(text, **options).finish()
 
-    def stream(self, text: Content, **options: Unpack[Options]) -> Stream:
+    def stream(self, text: Content | Message, **options: Unpack[Options]) -> Stream:
         """The turn joins `messages` with its first token. If it is cut short, the answer is what has come so far."""
-        return _Turn(self._engine, self.messages, _message("user", text), options, self._album)
+        return _Turn(self._engine, self.messages, _messages(text), self._options | options, self._album)
 
 
 class _Turn(Stream):
-    def __init__(
-        self, engine: Any, history: list[dict[str, Any]], question: dict[str, Any], options: Options, album: Album
-    ) -> None:
-        super().__init__(engine, [*history, question], options, album)
-        self.steps = _recorded(self.steps, self._native, history, question)
+    def __init__(self, engine: Any, history: History, added: History, options: Options, album: Album) -> None:
+        if options.get("continue_final_message"):
+            raise PomonaError("A Chat starts a new message in each turn. Give continue_final_message to generate.")
+        super().__init__(engine, [*history, *added], options, album)
+        self.steps = _recorded(self.steps, self._native, history, added)
 
 
 def _recorded(
-    steps: Generator[Step, None, None], source: Any, history: list[dict[str, Any]], question: dict[str, Any]
+    steps: Generator[Step, None, None], source: Any, history: History, added: History
 ) -> Generator[Step, None, None]:
     """Keep the history up with the steps. A turn that fails leaves it as it was."""
     answer = _message("assistant", "")
+    turn = [*added, answer]
     try:
         with closing(steps):
             for number, step in enumerate(steps):
                 if number == 0:
-                    history += [question, answer]
+                    history += turn
                 answer["content"] += step.text
                 yield step
     except (Exception, KeyboardInterrupt):
-        history[:] = [each for each in history if each is not question and each is not answer]
+        history[:] = [each for each in history if not any(each is own for own in turn)]
         raise
     finally:
         answer.update(json.loads(source.result())["message"])
+
+
+def _messages(given: Any) -> History:
+    listed = given if isinstance(given, list | tuple) else [given]
+    if all(isinstance(each, Mapping) and "role" in each for each in listed):
+        return [{**each} for each in listed]
+    return [_message("user", given)]
 
 
 def _message(role: str, content: Content) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A loaded model's native generation engine, and the JSON in which Python talks to it."""
 
+import dataclasses
 import json
 import math
 import re
@@ -54,11 +55,20 @@ def to_json(value: object, what: str) -> str:
     return text
 
 
+def options_to_json(options: Mapping[str, object]) -> str:
+    """An error names its option."""
+    return "{" + ", ".join(f"{json.dumps(name)}: {to_json(value, name)}" for name, value in options.items()) + "}"
+
+
 def _plain(value: Any, what: str, depth: int) -> object:
     if depth > _DEEPEST_NESTING:
         raise PomonaError(f"{what} nests more than {_DEEPEST_NESTING} levels deep.")
     if hasattr(value, "tolist"):  # The arrays and numbers of NumPy and torch.
         value = value.tolist()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = dataclasses.asdict(value)
+    elif hasattr(value, "model_dump") and not isinstance(value, type):  # A message of an SDK that uses pydantic.
+        value = value.model_dump()
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if value is None or isinstance(value, str | int | float):

@@ -11,11 +11,13 @@ from pomona.runtime_bridge import shutdown
 from pomona.runtime_bridge.model import Model
 from pomona.runtime_bridge.registry import native
 from pomona.tasks.audio import Audio, read_audio
-from pomona.tasks.engine import engine_of, steps_of, to_json
+from pomona.tasks.engine import engine_of, options_to_json, steps_of, to_json
 from pomona.tasks.images import Album, ImageSource
+from pomona.tasks.structured import Schema, Tool, ToolCall, read_schema, read_tools
 
 Message: TypeAlias = Mapping[str, object]  # With a "role" and a "content".
 Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
+Write: TypeAlias = Callable[[str], object]
 
 
 class Options(TypedDict, total=False):
@@ -35,6 +37,13 @@ class Options(TypedDict, total=False):
     speculate: bool | None
     num_draft_tokens: int | None
     draft: Model | None
+    schema: Schema | None
+    regex: str | None
+    tools: Sequence[Tool] | None
+    tool_choice: str | None
+    chat_template_kwargs: Mapping[str, object] | None
+    continue_final_message: bool | str | None
+    allow_special_tokens: bool | None
     images: Sequence[ImageSource] | None
     processor_kwargs: Mapping[str, Any] | None
     use_processor: bool | None
@@ -53,6 +62,8 @@ class Generation:
     reasoning: str
     logprobs: list[float] | None  # Of each token, if they were asked for.
     top_logprobs: list[list[tuple[int, float]]] | None  # The likeliest tokens in each one's place.
+    parsed: Any  # The schema's value. None with no schema, with tool calls, or if the answer was cut short.
+    tool_calls: list[ToolCall]
     message: dict[str, Any]  # The answer as a conversation's history should hold it.
 
     def __str__(self) -> str:
@@ -81,13 +92,15 @@ class Stream(Iterator[str]):
             raise PomonaError(f"draft must be the result of pomona.load(), not {type(draft).__name__}.")
         if isinstance(seed, int) and seed > 0:
             settings["seed"] = seed % 2**64
+        settings["schema"], self._parse = read_schema(settings.get("schema"))
+        settings["tools"] = read_tools(settings.get("tools"))
         if engine.takes_audio:
             given: object = read_audio(cast(Audio, prompt), engine.sampling_rate())
         else:
             given = to_json(prompt, "The prompt or the system message")
         with shutdown.waiting_for_it:
             self._native = native().generation.Stream(
-                engine, given, to_json(settings, "An option"), draft and engine_of(draft), images
+                engine, given, options_to_json(settings), draft and engine_of(draft), images
             )
         self.steps: Generator[Step, None, None] = _steps(self._native)
         self._result: Generation | None = None
@@ -102,17 +115,22 @@ class Stream(Iterator[str]):
         if self._result is None and (fields := json.loads(self._native.result()))["stopped_by"]:
             if fields["top_logprobs"]:
                 fields["top_logprobs"] = [[tuple(pair) for pair in each] for each in fields["top_logprobs"]]
+            text = fields.pop("json")
+            fields["parsed"] = None if text is None else self._parse(text)
+            fields["tool_calls"] = [ToolCall(**each) for each in fields["tool_calls"]]
             self._result = Generation(**fields)
         return self._result
 
     def close(self) -> None:
         self.steps.close()
 
-    def finish(self, write: Callable[[str], object] | None = None) -> Generation:
-        """Run to the end. `write` gets each piece."""
-        for piece in self:
-            if write:
-                write(piece)
+    def finish(self, write: Write | None = None, write_reasoning: Write | None = None) -> Generation:
+        """Run to the end. The functions get each piece of the text and of the reasoning."""
+        for step in self.steps:
+            if write_reasoning and step.reasoning:
+                write_reasoning(step.reasoning)
+            if write and step.text:
+                write(step.text)
         if (result := self.result) is None:
             raise PomonaError("The stream was closed before its end.")
         return result

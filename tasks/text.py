@@ -4,15 +4,19 @@ import functools
 import json
 import re
 from datetime import datetime
+from typing import Any
 
 import jinja2.sandbox
 
 from pomona.compile_specs.tokenizer import Tokenizer
 from pomona.errors import PomonaError
+from pomona.tasks.structured import grammar_compiler
 
 
 class TextCodec:
     """The `Tokenizer` of native/generation/text/tokenizer.h."""
+
+    grammar_compiler = staticmethod(grammar_compiler)
 
     def __init__(self, stored: Tokenizer) -> None:
         self._backend, self._source = stored.backend, stored.chat_template or ""
@@ -36,9 +40,20 @@ class TextCodec:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+        jinja.filters["tojson"] = _to_json
         # transformers has a block of its own, which marks text for training and renders as it is.
         return jinja.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", self._source))
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    """With the arguments of transformers' filter, in their order."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 def _refuse(message: str) -> None:

@@ -15,6 +15,7 @@ _HOMES = {
     "Generation": "tasks.generation",
     "MLXPartitioner": "backends.mlx",
     "Model": "runtime_bridge.model",
+    "ToolCall": "tasks.structured",
     "coreai_sidecar_dir": "backends.coreai",
     "do_not_delegate": "backends.fx.tags",
     "embed": "tasks.embeddings",

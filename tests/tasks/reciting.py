@@ -8,9 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import pomona
 from pomona.compile_specs.task import TEXT_GENERATION, Decoding, Task
-from pomona.frontends.hub.checkpoint import portable
 from pomona.frontends.hub.generation.settings import Settings
-from pomona.frontends.hub.generation.templates import response_markers
+from pomona.frontends.hub.generation.tool_calls import chat_tokenizer
 
 CONTEXT, LONGEST_ANSWER = 512, 128
 TURNS = (
@@ -67,7 +66,7 @@ class Reciter:
         self.tokenizer, model = tokenizer, _Script(len(tokenizer))
         model.generation_config = transformers.GenerationConfig(**settings)
         decoding = Settings("reciter", model).decoding(Decoding(CONTEXT, CONTEXT), tokenizer)
-        stored = portable(tokenizer, decoding.stop_ids, response_markers(tokenizer))
+        stored = chat_tokenizer(tokenizer, decoding.stop_ids)
         length, example = torch.export.Dim("tokens", min=1, max=CONTEXT), (torch.ones(1, 3).long(), torch.arange(3))
         methods = {
             "forward": torch.export.export(model, example, dynamic_shapes=({1: length}, {0: length})),

@@ -13,10 +13,12 @@ _REASONING_PAIRS = [
     ("[THINK]", "[/THINK]"),
     ("<seed:think>", "</seed:think>"),
     ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<|channel>thought", "<channel|>"),
 ]
 # gpt-oss writes several messages, each on a channel.
 _CHANNELS = {
     "<|channel|>analysis<|message|>": "reasoning",
+    "<|channel|>commentary<|message|>": "reasoning",  # What it says before a tool call.
     "<|channel|>final<|message|>": "text",
     "<|end|><|start|>assistant": "text",
 }
@@ -52,7 +54,23 @@ def response_markers(tokenizer: Processor) -> dict[str, str]:
         return _CHANNELS
     known = (pair for pair in _REASONING_PAIRS if pair[1] in added or pair[1] in source)
     opening, closing = next(known, None) or _around_reasoning(tokenizer)
-    return {opening: "reasoning", closing: "text"} if opening and closing else {}
+    if not (opening and closing):
+        return {}
+    header = _answer_text(tokenizer, {}).partition(_ANSWER)[0]
+    if opening not in header or closing in header:
+        return {opening: "reasoning", closing: "text"}
+    # The same token opens the text, so the reasoning is a message of its own, and only its whole header tells it.
+    before, _, after = _answer_text(tokenizer, {"reasoning_content": _REASONING}).partition(_REASONING)
+    markers = {before: "reasoning", after.partition(header)[0]: "text", header: "text"}
+    return markers if len(markers) == 3 and all(markers) else {}
+
+
+def _answer_text(tokenizer: Processor, fields: dict[str, str]) -> str:
+    """What the template writes for an answer, after its generation prompt."""
+    question = {"role": "user", "content": _QUESTION}
+    prompt = rendered(tokenizer, [question], add_generation_prompt=True)
+    text = rendered(tokenizer, [question, {"role": "assistant", "content": _ANSWER, **fields}])
+    return text.removeprefix(prompt) if text.startswith(prompt) else ""
 
 
 def _around_reasoning(tokenizer: Processor) -> tuple[str, str]:

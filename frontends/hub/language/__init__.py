@@ -14,9 +14,9 @@ from transformers.pytorch_utils import Conv1D
 from pomona.compile_specs.task import Decoding
 from pomona.errors import PomonaError
 from pomona.frontends.hub import rotary
-from pomona.frontends.hub.checkpoint import Pretrained, Processor, portable, read_tokenizer
+from pomona.frontends.hub.checkpoint import Pretrained, Processor, read_tokenizer
 from pomona.frontends.hub.generation.settings import Settings
-from pomona.frontends.hub.generation.templates import response_markers
+from pomona.frontends.hub.generation.tool_calls import chat_tokenizer
 from pomona.frontends.hub.language.cached import CachedLanguageModel, Habits
 from pomona.frontends.hub.language.interfaces import NeedsOwnAttentionError
 from pomona.frontends.hub.language.state import ROLLBACK, State
@@ -69,7 +69,7 @@ def prepare(
     ring, is_recurrent = module.state.ring, module.state.is_recurrent
     sizes = Decoding(context, chunk, ring=ring, rollback=ROLLBACK if ring else 0, is_recurrent=is_recurrent)
     decoding, example = settings.decoding(sizes, theirs), (ids[:, :count].clone(), torch.arange(count))
-    tokenizer = theirs and portable(theirs, decoding.stop_ids, response_markers(theirs))
+    tokenizer = theirs and chat_tokenizer(theirs, decoding.stop_ids)
     return Traceable(module, example, ({1: length}, {0: length}), trials, tokenizer, decoding=decoding)
 
 

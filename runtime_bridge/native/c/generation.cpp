@@ -1,6 +1,7 @@
 #include "c/generation.h"
 
 #include <cstring>
+#include <mutex>
 
 #include "c/handles.h"
 #include "generation/json.h"
@@ -25,38 +26,100 @@ namespace {
 template <typename T>
 using Allocated = std::unique_ptr<T, decltype(&std::free)>;
 
+void check(char* message) {
+  if (const Allocated<char> error(message, std::free); error) fail(error.get());
+}
+
+// Calls a function whose last two arguments get an allocated array and its length.
+template <typename Result, typename Function, typename... Arguments>
+Result call(Function function, Arguments... arguments) {
+  typename Result::value_type* items = nullptr;
+  size_t count = 0;
+  char* error = function(arguments..., &items, &count);
+  Allocated<void> owner(items, std::free);
+  check(error);
+  return Result(items, items + count);
+}
+
+std::mutex grammar_library_mutex;
+std::optional<PomonaGrammarLibrary> grammar_library;
+
+class HostMatcher final : public Matcher {
+ public:
+  HostMatcher(const PomonaGrammarLibrary& library, void* compiler, const std::string& ebnf) : library_(library) {
+    check(library_.make_matcher(compiler, ebnf.c_str(), &matcher_));
+  }
+  ~HostMatcher() override { library_.free_matcher(matcher_); }
+
+  void fill_mask(std::span<int32_t> mask) override { check(library_.fill_mask(matcher_, mask.data(), mask.size())); }
+  std::string forced_text() override { return call<std::string>(library_.forced_text, matcher_); }
+  bool accept(Token token) override {
+    bool is_accepted = false;
+    check(library_.accept(matcher_, int32_t(token), &is_accepted));
+    return is_accepted;
+  }
+
+ private:
+  const PomonaGrammarLibrary& library_;
+  void* matcher_ = nullptr;
+};
+
+class HostCompiler final : public GrammarCompiler {
+ public:
+  HostCompiler(const PomonaGrammarLibrary& library, const std::vector<std::string>& vocabulary, TokenSpan stop_ids)
+      : library_(library) {
+    std::vector<const char*> tokens;
+    std::vector<size_t> lengths;
+    for (const std::string& each : vocabulary) tokens.push_back(each.data()), lengths.push_back(each.size());
+    const std::vector<int32_t> stops(stop_ids.begin(), stop_ids.end());
+    check(library_.make_compiler(tokens.data(), lengths.data(), tokens.size(), stops.data(), stops.size(),
+                                 kGrammarCacheBytes, &compiler_));
+  }
+  ~HostCompiler() override { library_.free_compiler(compiler_); }
+
+  std::unique_ptr<Matcher> matcher(const std::string& ebnf) const override {
+    return std::make_unique<HostMatcher>(library_, compiler_, ebnf);
+  }
+
+ private:
+  PomonaGrammarLibrary library_;
+  void* compiler_ = nullptr;
+};
+
 class HostTokenizer final : public Tokenizer {
  public:
   explicit HostTokenizer(const PomonaTokenizer& table) : table_(table) {}
   ~HostTokenizer() override { table_.release(table_.context); }
 
   Tokens encode(const std::string& text, bool adds_special_tokens) const override {
-    return call<Tokens>(table_.encode, text.data(), text.size(), adds_special_tokens);
+    return call<Tokens>(table_.encode, table_.context, text.data(), text.size(), adds_special_tokens);
   }
   std::string decode(TokenSpan tokens) const override {
-    return call<std::string>(table_.decode, tokens.data(), tokens.size());
+    return call<std::string>(table_.decode, table_.context, tokens.data(), tokens.size());
   }
   std::string render(const std::string& variables) const override {
-    return call<std::string>(table_.render, variables.c_str());
+    return call<std::string>(table_.render, table_.context, variables.c_str());
+  }
+
+  std::unique_ptr<GrammarCompiler> grammar_compiler(const std::vector<std::string>& vocabulary,
+                                                    TokenSpan stop_ids) const override {
+    std::lock_guard lock(grammar_library_mutex);
+    if (!grammar_library) fail("A schema, a regex or tools need xgrammar, and this app was built without it.");
+    return std::make_unique<HostCompiler>(*grammar_library, vocabulary, stop_ids);
   }
 
  private:
-  template <typename Result, typename Function, typename... Arguments>
-  Result call(Function function, Arguments... arguments) const {
-    typename Result::value_type* items = nullptr;
-    size_t count = 0;
-    Allocated<char> error(function(table_.context, arguments..., &items, &count), std::free);
-    Allocated<void> owner(items, std::free);
-    if (error) fail(error.get());
-    return Result(items, items + count);
-  }
-
   PomonaTokenizer table_;
 };
 
 char* copy_of(const std::optional<std::string>& json) { return json ? strdup(json->c_str()) : nullptr; }
 
 }  // namespace
+
+void pomona_set_grammar_library(const PomonaGrammarLibrary* library) {
+  std::lock_guard lock(grammar_library_mutex);
+  grammar_library = *library;
+}
 
 char* pomona_stored_tokenizer(const PomonaModel* self, char** json) {
   return reporting([&] { *json = copy_of(StoredTokenizer::json_of(*self->model)); });

@@ -28,7 +28,7 @@ Sampling sampling_for(const Options& options, const Decoding& decoding) {
 // A model's own beam search gives way to any way of choosing tokens that the caller names.
 Beams beams_for(const Options& options, const Decoding& decoding) {
   Beams beams = decoding.beams;
-  if (options.temperature || asks_to_sample(options) || options.draft) beams.count = 1;
+  if (options.temperature || asks_to_sample(options) || options.draft || options.is_constrained()) beams.count = 1;
   beams.count = options.num_beams.value_or(beams.count);
   return beams;
 }
@@ -47,6 +47,7 @@ uint64_t random_seed() {
 Plan plan_for(const Decoding& decoding, Opening opening, const Options& options, size_t end) {
   const Sampling sampling = sampling_for(options, decoding);
   Rules own = decoding.rules;
+  if (options.is_constrained()) own.forced_last.reset();  // The grammar decides where the answer may end.
   for (auto [token, bias] : options.logit_bias) own.sequence_bias.push_back({{token}, bias});
   const Tokens& source = opening.source.empty() ? opening.prompt : opening.source;
   LogitRules rules =
@@ -75,7 +76,8 @@ Drafters drafters_for(const Options& options, Decoder& decoder, TokenSpan prompt
 std::string description(const Plan& plan, const Options& options) {
   return message(written(plan.prompt), plan.end, joined(options.stop, "\n", std::identity()), options.speculate,
                  bool(options.draft), options.num_draft_tokens.value_or(-1), bool(options.logprobs),
-                 options.logit_bias.empty(), plan.beams.count);
+                 options.logit_bias.empty(), plan.beams.count, options.schema.value_or(""), options.regex.value_or(""),
+                 options.tool_choice);
 }
 
 void validate_draft(const Engine& draft, const Engine& engine) {
@@ -111,6 +113,7 @@ Answer::Answer(const Engine& engine, Decoder& decoder, Opening opening, const Op
   ends_at_max_tokens_ = most <= room;
   const bool forgets = decoding_.is_recurrent || (decoding_.ring && end_ > *decoding_.ring);
   const size_t keep = forgets ? opening.reusable_prefix : 0;
+  Drafters given = std::move(opening.drafters);
   Plan plan = plan_for(decoding_, std::move(opening), options, end_);
   if (!decoder.ranks().is_alone()) decoder.ranks().require_same(description(plan, options));
   Logits logits = decoder.read(plan.prompt, keep);
@@ -118,6 +121,7 @@ Answer::Answer(const Engine& engine, Decoder& decoder, Opening opening, const Op
     search_ = beam_search(decoder, plan, std::move(logits));
   } else {
     Drafters drafters = drafters_for(options, decoder, plan.prompt, logits.vocabulary);
+    if (!drafters.empty()) std::ranges::move(given, std::back_inserter(drafters));
     search_ =
         std::make_unique<DecodeLoop>(decoder, std::move(plan), std::move(logits), std::move(drafters), engine.costs());
   }

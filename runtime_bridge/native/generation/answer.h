@@ -1,6 +1,7 @@
 // One answer on token ids: from the caller's options and the model's settings to its tokens, and why they ended.
 #pragma once
 
+#include "generation/decoding/drafters.h"
 #include "generation/decoding/plan.h"
 #include "generation/engine.h"
 #include "generation/options.h"
@@ -13,6 +14,7 @@ struct Opening {
   size_t reusable_prefix = 0;  // How many of them a later prompt is likely to start with.
   Tokens source = {};          // An encoder's tokens.
   LogitRules rules = {};       // They apply after the model's own.
+  Drafters drafters = {};      // Those that go with `rules`.
 };
 
 class Answer {

@@ -1,5 +1,6 @@
 #include "generation/engine.h"
 
+#include "generation/constraints/vocabulary.h"
 #include "generation/decoding/cost_model.h"
 #include "generation/decoding/decoder.h"
 
@@ -12,6 +13,8 @@ struct Engine::Shared {
   std::optional<StoredTokenizer> stored;
   std::shared_ptr<const Tokenizer> tokenizer;
   CostModel costs = {};
+  std::mutex vocabulary_mutex = {};
+  std::optional<Vocabulary> vocabulary = {};
 };
 
 Engine::Engine(Model& model, std::string name, std::shared_ptr<const Tokenizer> tokenizer,
@@ -59,6 +62,11 @@ const Tokenizer& Engine::tokenizer() const {
   if (!shared_->tokenizer)
     fail(name(), " was loaded without a tokenizer library. Pass a tokenizer, or give token ids.");
   return *shared_->tokenizer;
+}
+
+const Vocabulary& Engine::vocabulary() const {
+  std::lock_guard lock(shared_->vocabulary_mutex);
+  return shared_->vocabulary ? *shared_->vocabulary : shared_->vocabulary.emplace(*this);
 }
 
 void Engine::require_chat_template() const {

@@ -11,6 +11,7 @@ namespace pomona::generation {
 class CostModel;
 class Decoder;
 class DecoderPool;
+class Vocabulary;
 
 // A handle, which any thread may use. Its copies share a KV cache, apart from the model's own state.
 class Engine {
@@ -34,6 +35,7 @@ class Engine {
   const Decoding& decoding() const;
   const Tokenizer& tokenizer() const;
   const StoredTokenizer& stored_tokenizer() const;
+  const Vocabulary& vocabulary() const;  // For constrained decoding. The first call reads it from the file.
   void require_chat_template() const;
 
   bool has_tokenizer() const;

@@ -2,22 +2,29 @@
 
 #include <charconv>
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "core/values.h"
+#include "generation/text/json_value.h"
 
 namespace pomona::generation::json {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 constexpr int kDeepestNesting = 100;  // Copying and printing JSON recurse.
+constexpr size_t kMostSchemaValues = 20'000;
 constexpr size_t kLongestShown = 80;
 
 Json parse(std::string_view text) try {
-  return Json::parse(text, [](int depth, Json::parse_event_t, Json&) {
-    if (depth > kDeepestNesting) fail("The request nests more than ", kDeepestNesting, " levels deep.");
+  using Event = Json::parse_event_t;
+  std::string name = "The request";
+  size_t values = 0;
+  return Json::parse(text, [&](int depth, Event event, Json& value) {
+    if (depth == 1 && event == Event::key) name = value, values = 0;
+    if (depth > kDeepestNesting) fail(name, " nests more than ", kDeepestNesting, " levels deep.");
+    values += event == Event::value || event == Event::object_start || event == Event::array_start;
+    if (values > kMostSchemaValues && (name == "schema" || name == "tools")) {
+      fail(name, " is too large: it has more than ", kMostSchemaValues, " JSON values.");
+    }
     return true;
   });
 } catch (const Json::exception& error) {
@@ -87,6 +94,29 @@ std::map<Token, float> biases(std::string_view name, const Json& value) {
     all[token] = number(name, bias);
   }
   return all;
+}
+
+std::string schema(std::string_view name, const Json& value) {
+  if (!value.is_object() && !value.is_boolean()) refuse(name, "a JSON Schema", value);
+  return value.dump();
+}
+
+std::string tools(std::string_view name, const Json& value) {
+  if (!value.is_array()) refuse(name, "a list of functions", value);
+  return value.dump();
+}
+
+std::string template_variables(std::string_view name, const Json& value) {
+  if (!value.is_object()) refuse(name, "a dictionary", value);
+  for (const char* own : {"messages", "tools", "continue_final_message"}) {
+    if (value.contains(own)) fail(name, " cannot set ", own, ", which is an argument of its own.");
+  }
+  return value.dump();
+}
+
+std::optional<std::string> continued_field(std::string_view name, const Json& value) {
+  if (value.is_string()) return value.get<std::string>();
+  return flag(name, value) ? std::optional<std::string>("content") : std::nullopt;
 }
 
 // Reads an object's entries by name, and then refuses those that nothing asked for.
@@ -161,6 +191,13 @@ Options read_options(std::string_view json) {
   fields.read("logprobs", options.logprobs, logprobs);
   fields.read("speculate", options.speculate, flag);
   fields.read("num_draft_tokens", options.num_draft_tokens, whole_number);
+  fields.read("schema", options.schema, schema);
+  fields.read("regex", options.regex, text);
+  fields.read("tools", options.chat.tools, tools);
+  fields.read("tool_choice", options.tool_choice, text);
+  fields.read("chat_template_kwargs", options.chat.template_variables, template_variables);
+  fields.read("continue_final_message", options.chat.continued_field, continued_field);
+  fields.read("allow_special_tokens", options.chat.allows_special_tokens, flag);
   fields.refuse_others();
   return options;
 }
@@ -193,6 +230,12 @@ std::string write(const Generation& generation) {
   }
   Json message = {{"role", "assistant"}, {"content", generation.content}};
   if (!generation.reasoning.empty()) message["reasoning_content"] = generation.reasoning;
+  Json calls = Json::array();
+  for (const ToolCall& call : generation.tool_calls) {
+    const Json function = {{"name", call.name}, {"arguments", Json::parse(call.arguments)}};
+    calls.emplace_back(function)["id"] = call.id;
+    message["tool_calls"].push_back({{"id", call.id}, {"type", "function"}, {"function", function}});
+  }
   const Json prefill = rate(generation.prompt_tokens - generation.reused_tokens, generation.prefill_seconds);
   return dump({{"text", generation.text},
                {"tokens", tokens},
@@ -205,6 +248,8 @@ std::string write(const Generation& generation) {
                {"reasoning", generation.reasoning},
                {"logprobs", generation.has_logprobs ? own : Json()},
                {"top_logprobs", generation.has_logprobs ? top : Json()},
+               {"json", generation.json ? Json(*generation.json) : Json()},
+               {"tool_calls", calls},
                {"message", message}});
 }
 

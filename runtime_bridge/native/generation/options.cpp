@@ -30,6 +30,8 @@ void Options::validate() const {
           [](auto x) { return x >= 0 && x <= kMostTopLogprobs; });
   require("num_draft_tokens", num_draft_tokens, "0 or more", [](auto x) { return x >= 0; });
   if (std::ranges::count(stop, "")) fail("stop must be a text that is not empty, or a list of those.");
+  if (regex && (schema || chat.tools)) fail("regex goes with neither a schema nor tools.");
+  if (!chat.tools && tool_choice != "auto" && tool_choice != "none") fail("tool_choice needs tools.");
   for (auto [token, bias] : logit_bias) {
     if (!(bias < INFINITY)) fail("The logit_bias of token ", token, " must be finite or -inf, not ", bias, ".");
   }

@@ -3,24 +3,30 @@
 #include <chrono>
 
 #include "generation/calls.h"
+#include "generation/constraints/constraint.h"
 #include "generation/decoding/decoder.h"
 #include "generation/speech/window.h"
 
 namespace pomona::generation {
 namespace {
 
-EncodedPrompt encoded(const Engine& engine, Prompt prompt, const Images& images) {
+EncodedPrompt encoded(const Engine& engine, Prompt prompt, const Options& options) {
+  const Images& images = options.images;
   if (!images.empty()) require_vision(engine);
   if (auto* messages = std::get_if<Messages>(&prompt)) {
     engine.require_chat_template();
     const bool may_forget = engine.decoding().is_recurrent || engine.decoding().ring;
     const auto& vision = engine.task().vision;
-    if (!vision) return encode_chat(engine.tokenizer(), engine.stored_tokenizer(), *messages, may_forget);
+    if (!vision) return encode_chat(engine.tokenizer(), engine.stored_tokenizer(), *messages, options.chat, may_forget);
     messages->may_have_images = true;
-    auto chat = encode_chat(TokenizerWithImages(engine, images), engine.stored_tokenizer(), *messages, may_forget);
+    auto chat = encode_chat(TokenizerWithImages(engine, images), engine.stored_tokenizer(), *messages, options.chat,
+                            may_forget);
     chat.tokens.insert(chat.tokens.begin(), vision->chat_prefix.begin(), vision->chat_prefix.end());
     chat.reusable_prefix += vision->chat_prefix.size();
     return chat;
+  }
+  if (const ChatOptions& chat = options.chat; chat.tools || chat.continued_field || chat.template_variables != "{}") {
+    fail("tools, chat_template_kwargs and continue_final_message need a list of messages as the prompt.");
   }
   auto* text = std::get_if<std::string>(&prompt);
   if (text && !images.empty()) *text = with_image_texts(engine, *text, images);
@@ -57,26 +63,26 @@ Stream::Stream(Engine engine, Prompt prompt, Options options)
   auto* samples = std::get_if<Samples>(&prompt);
   if (samples && !engine_.speech()) fail(engine_.name(), " takes text or token ids, and no audio.");
   if (!samples && engine_.speech()) fail(engine_.name(), " takes audio, and no text. Use transcribe.");
+  EncodedPrompt given{};
   if (samples) {
     require_one_window(*engine_.speech(), *samples);
     samples_ = std::move(*samples);
     result_.prompt_tokens = encoding->length;
   } else {
-    auto [tokens, reusable_prefix] = encoded(engine_, prompt, options_.images);
+    given = encoded(engine_, prompt, options_);
+    const Tokens& tokens = given.tokens;
     require_fit(engine_, tokens);
     if (engine_.task().vision) images_.emplace(engine_, tokens, std::move(options_.images));
     result_.prompt_tokens = tokens.size();
-    opening_ =
-        encoding ? Opening{{encoding->start_id}, 0, std::move(tokens)} : Opening{std::move(tokens), reusable_prefix};
+    opening_ = encoding ? Opening{{encoding->start_id}, 0, tokens} : Opening{tokens, given.reusable_prefix};
   }
   result_.has_logprobs = options_.logprobs.has_value();
+  const bool continues = !encoding && (!std::holds_alternative<Messages>(prompt) || options_.chat.continued_field);
+  if (options_.is_constrained()) constrain(opening_, engine_, options_, given.reasoning, !continues);
   if (!engine_.has_tokenizer()) return;
-  using Kind = Response::Kind;
-  const Kind kind = encoding                                   ? Kind::kStandalone
-                    : std::holds_alternative<Messages>(prompt) ? Kind::kChat
-                                                               : Kind::kContinuation;
-  const auto& stops = options_.stop.empty() ? engine_.decoding().stop_strings : options_.stop;
-  response_.emplace(engine_.tokenizer(), engine_.stored_tokenizer(), opening_.prompt, kind, stops);
+  const bool has_own_stops = !options_.stop.empty() || options_.schema || options_.regex;
+  const auto& stops = has_own_stops ? options_.stop : engine_.decoding().stop_strings;
+  response_.emplace(engine_.tokenizer(), engine_.stored_tokenizer(), given, continues, options_, stops);
 }
 
 Stream::~Stream() { close(); }
@@ -104,8 +110,9 @@ Step Stream::step() {
   Step step{{}, result_.tokens.emplace_back(answer_->next()).token};
   result_.passes = decoder_->passes;
   auto add = [&](const ResponseText& more) { step.text += more.text, step.reasoning += more.reasoning; };
-  if (response_ && !contains(engine_.decoding().stop_ids, step.token)) add(response_->add(step.token));
-  if (response_ && answer_->stopped_by() && !response_->has_met_stop_string()) add(response_->finish());
+  const bool is_stop_token = contains(engine_.decoding().stop_ids, step.token);
+  if (response_ && !is_stop_token) add(response_->add(step.token));
+  if (response_ && answer_->stopped_by() && !response_->has_met_stop_string()) add(response_->finish(is_stop_token));
   if (response_ && response_->has_met_stop_string()) {
     result_.stopped_by = "stop string";
   } else if (answer_->stopped_by()) {
@@ -144,6 +151,8 @@ Generation Stream::result() const {
   if (response_) {
     static_cast<ResponseText&>(result) = response_->all();
     result.content = response_->content();
+    result.json = response_->json();
+    result.tool_calls = response_->tool_calls();
   }
   return result;
 }

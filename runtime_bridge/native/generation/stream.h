@@ -24,7 +24,9 @@ struct Step : ResponseText {
 
 // docs/language.md explains each field.
 struct Generation : ResponseText {
-  std::string content;  // The text as a conversation's history should hold it.
+  std::string content;              // The text as a conversation's history should hold it.
+  std::optional<std::string> json;  // The text, if it is a whole value of the schema.
+  std::vector<ToolCall> tool_calls;
   std::vector<Sampled> tokens;
   bool has_logprobs = false;
   size_t prompt_tokens = 0, reused_tokens = 0, passes = 0;

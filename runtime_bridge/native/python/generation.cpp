@@ -22,37 +22,95 @@ struct HeldImage {
   std::shared_ptr<const Image> image;
 };
 
-// An object with the three methods of tasks/text.py.
-class PythonTokenizer final : public Tokenizer {
+// A Python object, which any thread may call and drop.
+class Host {
  public:
-  explicit PythonTokenizer(nb::object tokenizer) : tokenizer_(std::move(tokenizer)) {}
+  explicit Host(nb::object object) : object_(std::move(object)) {}
 
-  ~PythonTokenizer() override {
+  ~Host() {
     nb::gil_scoped_acquire gil;
-    tokenizer_.reset();
+    object_.reset();
   }
 
-  Tokens encode(const std::string& text, bool adds_special_tokens) const override {
-    return call<Tokens>("encode", text, adds_special_tokens);
-  }
-  std::string decode(TokenSpan tokens) const override {
-    return call<std::string>("decode", Tokens(tokens.begin(), tokens.end()));
-  }
-  std::string render(const std::string& variables) const override { return call<std::string>("render", variables); }
-
- private:
-  template <typename Result, typename... Arguments>
-  Result call(const char* method, const Arguments&... arguments) const {
+  // `work` gets the object, and has the GIL.
+  template <typename Work>
+  auto with(Work work) const {
     nb::gil_scoped_acquire gil;
     try {
-      return nb::cast<Result>(tokenizer_.attr(method)(arguments...));
+      return work(object_);
     } catch (const nb::python_error& error) {
       if (!error.matches(nb::module_::import_("pomona.errors").attr("PomonaError"))) throw;
       fail(nb::str(error.value()).c_str());
     }
   }
 
-  nb::object tokenizer_;
+  template <typename Result, typename... Arguments>
+  Result call(const char* method, const Arguments&... arguments) const {
+    return with([&](nb::handle object) { return nb::cast<Result>(object.attr(method)(arguments...)); });
+  }
+
+ private:
+  nb::object object_;
+};
+
+// An xgrammar.GrammarMatcher.
+class PythonMatcher final : public Matcher {
+ public:
+  explicit PythonMatcher(nb::object matcher) : matcher_(std::move(matcher)) {}
+
+  void fill_mask(std::span<int32_t> mask) override {
+    matcher_.with([&](nb::handle matcher) {
+      nb::ndarray<nb::numpy, int32_t> words(mask.data(), {mask.size()});
+      matcher.attr("fill_next_token_bitmask")(words.cast(nb::rv_policy::reference));
+    });
+  }
+  bool accept(Token token) override { return matcher_.call<bool>("accept_token", token); }
+  std::string forced_text() override { return matcher_.call<std::string>("find_jump_forward_string"); }
+
+ private:
+  Host matcher_;
+};
+
+// A function from a grammar to its matcher.
+class PythonCompiler final : public GrammarCompiler {
+ public:
+  explicit PythonCompiler(nb::object compile) : compile_(std::move(compile)) {}
+
+  std::unique_ptr<Matcher> matcher(const std::string& ebnf) const override {
+    return compile_.with([&](nb::handle compile) { return std::make_unique<PythonMatcher>(compile(ebnf)); });
+  }
+
+ private:
+  Host compile_;
+};
+
+// The `TextCodec` of tasks/text.py.
+class PythonTokenizer final : public Tokenizer {
+ public:
+  explicit PythonTokenizer(nb::object codec) : codec_(std::move(codec)) {}
+
+  Tokens encode(const std::string& text, bool adds_special_tokens) const override {
+    return codec_.call<Tokens>("encode", text, adds_special_tokens);
+  }
+  std::string decode(TokenSpan tokens) const override {
+    return codec_.call<std::string>("decode", Tokens(tokens.begin(), tokens.end()));
+  }
+  std::string render(const std::string& variables) const override {
+    return codec_.call<std::string>("render", variables);
+  }
+
+  std::unique_ptr<GrammarCompiler> grammar_compiler(const std::vector<std::string>& vocabulary,
+                                                    TokenSpan stop_ids) const override {
+    return codec_.with([&](nb::handle codec) {
+      nb::list tokens;
+      for (const std::string& each : vocabulary) tokens.append(nb::bytes(each.data(), each.size()));
+      const Tokens stops(stop_ids.begin(), stop_ids.end());
+      return std::make_unique<PythonCompiler>(codec.attr("grammar_compiler")(tokens, stops, kGrammarCacheBytes));
+    });
+  }
+
+ private:
+  Host codec_;
 };
 
 void make_engine(Engine* self, Model& model, std::string name, nb::object tokenizer, std::optional<size_t> context) {

@@ -23,10 +23,23 @@ DecodeLoop::DecodeLoop(Decoder& decoder, Plan plan, Logits logits, Drafters draf
 Sampled DecodeLoop::next() {
   if (row_) return sample_row();
   if (decoder_.has_queued()) return take_pipelined();
+  for (const auto& rule : plan_.rules) {
+    if (const auto token = rule->forced(text_)) return take_forced(*token);
+  }
   Speculation speculation = choose_speculation();
   if (!speculation.length && !speculation.drafter && can_pipeline_after(text_.size())) return take_pipelined();
   run_pass(speculation);
+  has_unread_tokens_ = false;
   return sample_row();
+}
+
+// The next pass reads it along with the token before it.
+Sampled DecodeLoop::take_forced(Token token) {
+  append(token, std::nullopt);
+  has_unread_tokens_ = true;
+  Sampled certain{token};
+  if (plan_.top_logprobs > 0u) certain.top_logprobs = {{token, 0}};
+  return certain;
 }
 
 // A draft head tells how sure it is of each token. So the choice is made again once it has drafted.
@@ -135,7 +148,7 @@ void DecodeLoop::append(Token token, std::optional<Token> proposed) {
 }
 
 void DecodeLoop::record(const CostModel::Work& work, Clock::time_point since) {
-  if (drafters_.empty()) return;
+  if (drafters_.empty() || has_unread_tokens_) return;
   unshared_times_.emplace_back(work, std::chrono::nanoseconds(Clock::now() - since).count());
 }
 

@@ -31,6 +31,7 @@ class DecodeLoop final : public Search {
   Speculation choose_speculation();
   void run_pass(Speculation speculation);
   Sampled sample_row();
+  Sampled take_forced(Token token);
   Sampled take_pipelined();
   bool can_pipeline_after(size_t length) const;
   Draw draw_after(size_t length) const;
@@ -48,7 +49,8 @@ class DecodeLoop final : public Search {
   Tokens draft_;
   Drafter* drafter_ = nullptr;
   std::optional<size_t> row_ = 0;
-  AcceptanceRate likeliest_{0.9};  // How often the sampled token is the likeliest, as an unrolled draft assumes.
+  bool has_unread_tokens_ = false;  // Forced ones, which make the next pass longer than the cost model's.
+  AcceptanceRate likeliest_{0.9};   // How often the sampled token is the likeliest, as an unrolled draft assumes.
   std::vector<std::pair<CostModel::Work, int64_t>> unshared_times_;
 };
 

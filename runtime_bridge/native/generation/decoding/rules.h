@@ -16,6 +16,9 @@ class LogitRule {
   // Whether it needs the logits that follow a text of that length. If no rule does, the GPU can sample the token.
   virtual bool needs_host_after(size_t length) const { return true; }
 
+  // The token that follows `text` whatever the logits are. It needs no forward pass of its own.
+  virtual std::optional<Token> forced(TokenSpan text) { return std::nullopt; }
+
   virtual void apply(std::span<float> logits, TokenSpan text) = 0;
 };
 

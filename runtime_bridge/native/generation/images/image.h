@@ -53,6 +53,10 @@ class TokenizerWithImages final : public Tokenizer {
   }
   std::string decode(TokenSpan tokens) const override { return engine_.tokenizer().decode(tokens); }
   std::string render(const std::string& variables) const override;
+  std::unique_ptr<GrammarCompiler> grammar_compiler(const std::vector<std::string>& vocabulary,
+                                                    TokenSpan stop_ids) const override {
+    return engine_.tokenizer().grammar_compiler(vocabulary, stop_ids);
+  }
 
  private:
   const Engine& engine_;

@@ -32,8 +32,9 @@ std::string text_of(std::span<const Symbol> symbols, bool keeps_special) {
   return text;
 }
 
-Detokenizer::Detokenizer(const Tokenizer& tokenizer, const StoredTokenizer& stored, TokenSpan context)
-    : tokenizer_(tokenizer), stored_(stored), context_(stored.without_special(context)) {
+Detokenizer::Detokenizer(const Tokenizer& tokenizer, const StoredTokenizer& stored, TokenSpan context,
+                         bool tidies_spaces)
+    : tokenizer_(tokenizer), stored_(stored), tidies_spaces_(tidies_spaces), context_(stored.without_special(context)) {
   context_.erase(context_.begin(), context_.end() - std::min(context_.size(), kContextTokens));
   if (!context_.empty()) context_text_ = tokenizer_.decode(context_);
 }
@@ -70,12 +71,11 @@ void Detokenizer::decode_pending(bool is_last) {
 
 Symbols Detokenizer::release(bool is_last) {
   size_t end = held_.size();
-  if (stored_.tidies_spaces && !is_last)
-    end = std::min(end, held_.find(' ', held_.find_last_not_of(kWithinTidied) + 1));
+  if (tidies_spaces_ && !is_last) end = std::min(end, held_.find(' ', held_.find_last_not_of(kWithinTidied) + 1));
   const std::string text = held_.substr(0, end);
   held_.erase(0, end);
   Symbols symbols;
-  for (char byte : stored_.tidies_spaces ? tidied(text) : text) symbols.push_back({std::string(1, byte)});
+  for (char byte : tidies_spaces_ ? tidied(text) : text) symbols.push_back({std::string(1, byte)});
   return symbols;
 }
 

@@ -17,7 +17,7 @@ std::string text_of(std::span<const Symbol> symbols, bool keeps_special = false)
 class Detokenizer {
  public:
   // The text continues that of `context`, which decides, for one, whether it starts with a space.
-  Detokenizer(const Tokenizer& tokenizer, const StoredTokenizer& stored, TokenSpan context);
+  Detokenizer(const Tokenizer& tokenizer, const StoredTokenizer& stored, TokenSpan context, bool tidies_spaces);
 
   // The text that has become certain. Part of a character is held back, and so is a space that may still be tidied.
   Symbols add(Token token);
@@ -30,6 +30,7 @@ class Detokenizer {
 
   const Tokenizer& tokenizer_;
   const StoredTokenizer& stored_;
+  bool tidies_spaces_;
   Tokens context_, pending_;  // The last tokens that gave text, and those that have not yet.
   std::string context_text_, held_;
 };

@@ -1,28 +1,34 @@
 #include "generation/text/prompts.h"
 
-#include <nlohmann/json.hpp>
-
 #include "core/error.h"
 #include "core/values.h"
+#include "generation/text/control_tokens.h"
+#include "generation/text/utf8.h"
 
 namespace pomona::generation {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 // A template that prints a list of parts, and not their text, escapes its line end.
 const std::string kProbe = "pomona\nprobe";
+const std::string kEndTag = "POMONA_MESSAGE_END";
+constexpr const char* kReasoningFields[] = {"reasoning_content", "thinking", "reasoning"};
 
 Json as_parts(const Json& text) { return Json::array({{{"type", "text"}, {"text", text}}}); }
 
 class Renderer {
  public:
-  Renderer(const Tokenizer& tokenizer, const StoredTokenizer& stored) : tokenizer_(tokenizer), stored_(stored) {}
+  Renderer(const Tokenizer& tokenizer, const StoredTokenizer& stored, const ChatOptions& options)
+      : tokenizer_(tokenizer), variables_(stored.named_tokens) {
+    variables_.update({{"tools", Json::parse(options.tools.value_or("null"))}, {"documents", nullptr}});
+    variables_["add_generation_prompt"] = !options.continued_field;
+    variables_.update(Json::parse(options.template_variables));
+  }
+
+  Json& variables() { return variables_; }
 
   std::string render(const Json& messages) const {
-    Json variables(stored_.named_tokens);
-    variables.update({{"messages", messages}, {"tools", nullptr}, {"documents", nullptr}});
-    variables["add_generation_prompt"] = true;
+    Json variables = variables_;
+    variables["messages"] = messages;
     return tokenizer_.render(variables.dump());
   }
 
@@ -38,7 +44,7 @@ class Renderer {
 
  private:
   const Tokenizer& tokenizer_;
-  const StoredTokenizer& stored_;
+  Json variables_;
 };
 
 std::string joined_text(const Json& parts) {
@@ -67,11 +73,51 @@ void validate(const Json& message) {
        content, ".");
 }
 
+// As transformers does, it drops what is null, and gives the reasoning under the names that templates read.
+void normalize(Json& message) {
+  validate(message);
+  Json kept = Json::object();
+  for (auto& [key, value] : message.items()) {
+    if (!value.is_null()) kept[key] = std::move(value);
+  }
+  message = std::move(kept);
+  const auto field = std::ranges::find_if(kReasoningFields, [&](const char* name) { return message.contains(name); });
+  if (field == std::end(kReasoningFields)) return;
+  const Json reasoning = message[*field];
+  message.emplace("thinking", Json(reasoning));
+  message["reasoning_content"] = reasoning;
+}
+
+// A tool's result that does not name its call answers the next of those before it. Returns the number of calls.
+size_t match_results_to_calls(Json& messages) {
+  size_t count = 0, answered = 0;
+  Json calls = Json::array();
+  for (Json& message : messages) {
+    if (message.value("tool_calls", Json()).is_array()) {
+      calls = message["tool_calls"], count += calls.size(), answered = 0;
+    }
+    if (message["role"] != "tool" || answered == calls.size()) continue;
+    const Json& call = calls[answered++];
+    if (message.contains("tool_call_id") || !call.contains("id")) continue;
+    message["tool_call_id"] = call["id"];
+    if (const Json::json_pointer name("/function/name"); call.contains(name)) message.emplace("name", Json(call[name]));
+  }
+  return count;
+}
+
+// The app writes the system message, and the model its answers, whose tokens may belong to its format.
+void mark_untrusted_text(Json& messages, const ControlTokenGuard& guard) {
+  for (Json& message : messages) {
+    const Json role = message["role"];
+    if (role == "assistant" && message.contains("tool_calls")) guard.mark(message["tool_calls"]);
+    if (role != "assistant" && role != "system" && role != "developer") guard.mark(message);
+  }
+}
+
 // Gives each content the form that the template takes, since one that gets the other form may drop or garble it.
 Json adapted(Json messages, const Renderer& renderer, bool may_have_images) {
   const bool needs_parts = !renderer.shows(kProbe) && renderer.shows(as_parts(kProbe));
   for (Json& message : messages) {
-    validate(message);
     if (!message.contains("content")) continue;
     Json& content = message["content"];
     if (content.is_string() && needs_parts) content = as_parts(content);
@@ -87,6 +133,53 @@ Json adapted(Json messages, const Renderer& renderer, bool may_have_images) {
   return messages;
 }
 
+// The prompt up to the end of the last message's `field`, which a tag finds in what the template writes.
+std::string render_unfinished(Json messages, const std::string& field, const Renderer& renderer) {
+  Json& last = messages.back();
+  const Json unfinished = last.value(field, Json());
+  const bool is_reasoning = std::ranges::count(kReasoningFields, field);
+  for (auto& [name, value] : last.items()) {
+    if (name != field && !(is_reasoning && std::ranges::count(kReasoningFields, name) && value == unfinished)) continue;
+    Json* text = &value;
+    for (Json& part : value) {
+      if (part.contains("text")) text = &part["text"];
+    }
+    if (text->is_string()) *text = text->get<std::string>() + kEndTag + " ";
+  }
+  const std::string rendered = renderer.render(messages);
+  const size_t end = rendered.rfind(kEndTag);
+  if (end == rendered.npos) {
+    fail("continue_final_message is set, but the prompt does not show the last message's ", field, ".");
+  }
+  const std::string kept = rendered.substr(0, end);
+  const bool template_trims = rendered[end + kEndTag.size()] != ' ';
+  return template_trims ? std::string(without_trailing_space(kept)) : kept;
+}
+
+// A template may open the reasoning itself, or write an empty one to turn it off.
+Reasoning reasoning_at_start(std::string_view prompt, const StoredTokenizer& stored) {
+  auto removes = [&](Section section) {
+    prompt = without_trailing_space(prompt);
+    return std::ranges::any_of(stored.markers, [&](const auto& marker) {
+      if (marker.second != section || !prompt.ends_with(marker.first)) return false;
+      prompt.remove_suffix(marker.first.size());
+      return true;
+    });
+  };
+  if (removes(Section::kReasoning)) return Reasoning::kOpen;
+  return removes(Section::kText) && removes(Section::kReasoning) ? Reasoning::kClosed : Reasoning::kPossible;
+}
+
+Reasoning reasoning_within(const Json& message, const std::string& field, const StoredTokenizer& stored) {
+  if (std::ranges::count(kReasoningFields, field)) return Reasoning::kOpen;
+  const std::string text = message.value(field, Json()).dump();
+  std::pair<size_t, Section> last{0, Section::kText};
+  for (const auto& [marker, section] : stored.markers) {
+    if (size_t at = text.rfind(marker); at != text.npos) last = std::max(last, {at, section});
+  }
+  return last.second == Section::kReasoning ? Reasoning::kOpen : Reasoning::kClosed;
+}
+
 }  // namespace
 
 Tokens encode_text(const Tokenizer& tokenizer, const StoredTokenizer& stored, const std::string& text) {
@@ -99,17 +192,35 @@ Tokens encode_text(const Tokenizer& tokenizer, const StoredTokenizer& stored, co
 }
 
 EncodedPrompt encode_chat(const Tokenizer& tokenizer, const StoredTokenizer& stored, const Messages& given,
-                          bool finds_reusable_prefix) {
-  const Renderer renderer(tokenizer, stored);
+                          const ChatOptions& options, bool finds_reusable_prefix) {
   Json messages = Json::parse(given.json, nullptr, false);
   if (!messages.is_array() || messages.empty()) fail("The messages must be a list that is not empty.");
-  const Tokens tokens = tokenizer.encode(renderer.render(adapted(messages, renderer, given.may_have_images)), false);
-  if (!finds_reusable_prefix) return {tokens, tokens.size()};
+  for (Json& message : messages) normalize(message);
+  EncodedPrompt prompt;
+  prompt.earlier_calls = match_results_to_calls(messages);
+  Renderer renderer(tokenizer, stored, options);
+  const ControlTokenGuard guard(stored, given.json + renderer.variables().dump());
+  if (!options.allows_special_tokens) {
+    mark_untrusted_text(messages, guard);
+    guard.mark(renderer.variables()["documents"]);
+  }
+  const auto& field = options.continued_field;
+  const Json shown = adapted(messages, renderer, given.may_have_images);
+  const std::string text = field ? render_unfinished(shown, *field, renderer) : renderer.render(shown);
+  prompt.tokens = guard.encode(tokenizer, text);
+  prompt.reusable_prefix = prompt.tokens.size();
+  if (!stored.markers.empty()) {
+    prompt.reasoning = field ? reasoning_within(messages.back(), *field, stored) : reasoning_at_start(text, stored);
+  }
+  if (!finds_reusable_prefix || field) return prompt;
   // A template may open the answer in a way that it drops from the history, as for a model that reasons first.
   messages.push_back({{"role", "assistant"}, {"content", "Yes."}});
   messages.push_back({{"role", "user"}, {"content", "Why?"}});
-  const std::string later = renderer.try_render(adapted(messages, renderer, given.may_have_images));
-  return {tokens, later.empty() ? tokens.size() : common_prefix_length(tokens, tokenizer.encode(later, false))};
+  if (const std::string later = renderer.try_render(adapted(messages, renderer, given.may_have_images));
+      !later.empty()) {
+    prompt.reusable_prefix = common_prefix_length(prompt.tokens, guard.encode(tokenizer, later));
+  }
+  return prompt;
 }
 
 }  // namespace pomona::generation

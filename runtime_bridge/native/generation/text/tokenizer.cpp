@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "generation/calls.h"
+#include "generation/text/utf8.h"
 
 // From zlib, which every Apple system and Linux has, though not always its header.
 extern "C" int uncompress(unsigned char* target, unsigned long* room, const unsigned char* source, unsigned long size);
@@ -17,7 +18,7 @@ constexpr size_t kLargestTokenizer = size_t(1) << 30;
 constexpr int kZlibOk = 0, kZlibOutOfRoom = -5;
 
 // Most of tokenizer.json is the model's vocabulary and merges. They are hashed or skipped as they come, and not kept.
-void read_definition(const std::string& definition, StoredTokenizer& stored) {
+void read_definition(const std::string& definition, const std::string& chat_template, StoredTokenizer& stored) {
   std::string part, field;
   auto keeps = [&](int depth, Json::parse_event_t event, Json& value) {
     const bool is_key = event == Json::parse_event_t::key;
@@ -30,11 +31,32 @@ void read_definition(const std::string& definition, StoredTokenizer& stored) {
   };
   const Json kept = Json::parse(definition, keeps);
   for (const Json& added : kept.at("added_tokens")) {
-    if (added.at("special")) stored.special_tokens[added.at("id")] = added.at("content");
+    const std::string text = added.at("content");
+    if (added.at("special")) stored.special_tokens[added.at("id")] = text;
+    const bool is_written = !without_trailing_space(text).empty() && chat_template.find(text) != text.npos;
+    if (added.at("special") || is_written) stored.control_tokens.insert(text);
   }
 }
 
+ToolFormat read_tool_format(const Json& json) {
+  ToolFormat format;
+  for (const Json& form : json.at("forms")) {
+    format.forms.push_back(
+        {form.at("trigger"), form.at("opening"), form.at("middle"), form.at("separator"), form.at("closing")});
+  }
+  const Json& syntax = json.at("syntax");
+  format.syntax = {syntax.at("comma"),     syntax.at("colon"),       syntax.at("quote"),     syntax.at("before_key"),
+                   syntax.at("after_key"), syntax.at("after_value"), syntax.at("sorts_keys")};
+  return format;
+}
+
 }  // namespace
+
+Tokens encode_continuation(const Tokenizer& tokenizer, const std::string& text) {
+  const Tokens lead = tokenizer.encode("\n", false), both = tokenizer.encode("\n" + text, false);
+  if (common_prefix_length(lead, both) < lead.size()) return tokenizer.encode(text, false);
+  return {both.begin() + lead.size(), both.end()};
+}
 
 std::optional<std::string> StoredTokenizer::json_of(Model& model) {
   if (!has_method(model, kMethod)) return std::nullopt;
@@ -64,7 +86,10 @@ std::optional<StoredTokenizer> StoredTokenizer::of(Model& model) {
     for (const auto& [marker, section] : json.value("markers", std::map<std::string, std::string>())) {
       stored.markers.emplace_back(marker, section == "reasoning" ? Section::kReasoning : Section::kText);
     }
-    read_definition(json.at("definition").get_ref<const std::string&>(), stored);
+    if (const Json format = json.value("tool_format", Json()); !format.is_null())
+      stored.tool_format = read_tool_format(format);
+    const std::string chat_template = stored.has_chat_template ? json.at("chat_template") : "";
+    read_definition(json.at("definition").get_ref<const std::string&>(), chat_template, stored);
     return stored;
   } catch (const Json::exception& error) {
     fail("The tokenizer in the file is damaged: ", error.what(), ".");

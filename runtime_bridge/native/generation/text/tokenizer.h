@@ -2,9 +2,13 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
+#include "generation/constraints/library.h"
+#include "generation/text/tool_format.h"
 #include "generation/tokens.h"
 
 namespace pomona {
@@ -23,16 +27,24 @@ class Tokenizer {
   virtual std::string decode(TokenSpan tokens) const = 0;
   // Renders the chat template with the variables of a JSON object.
   virtual std::string render(const std::string& variables) const = 0;
+  // `vocabulary` has the bytes of each token, and a grammar never allows one that has none.
+  virtual std::unique_ptr<GrammarCompiler> grammar_compiler(const std::vector<std::string>& vocabulary,
+                                                            TokenSpan stop_ids) const = 0;
 };
 
+// For the middle of a text, where SentencePiece must not add the space with which it starts one.
+Tokens encode_continuation(const Tokenizer& tokenizer, const std::string& text);
+
 // The parts of a chat model's response.
-enum class Section { kText, kReasoning };
+enum class Section { kText, kReasoning, kToolCalls };
 
 struct StoredTokenizer {
   bool has_chat_template = false, tidies_spaces = false;
   Tokens stop_ids;
-  std::map<std::string, std::string> named_tokens;       // Such as "bos_token", for the chat template.
-  std::map<Token, std::string> special_tokens;           // Those that an answer's text leaves out.
+  std::map<std::string, std::string> named_tokens;    // Such as "bos_token", for the chat template.
+  std::map<Token, std::string> special_tokens;        // Those that an answer's text leaves out.
+  std::set<std::string, std::less<>> control_tokens;  // Those, and the other added tokens that the template writes.
+  ToolFormat tool_format;
   std::vector<std::pair<std::string, Section>> markers;  // The texts with which a response starts a section.
   std::vector<std::pair<std::string, Tokens>> samples;   // Texts with the ids that Python's tokenizer gave them.
   size_t vocabulary_hash = 0;                            // Equal for tokenizers whose ids mean the same.
