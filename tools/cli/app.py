@@ -235,22 +235,9 @@ def _generate(
     from pomona.tools.generate import answer
 
     model, prompt = _load(terminal, name, options, sidecar_dir), read_standard_input() if prompt == "-" else prompt
-    is_silent = terminal.as_json or model.rank
-    report = answer(
-        model,
-        prompt,
-        image or [],
-        system,
-        chat,
-        _sampling(terminal, sampling, options),
-        len if is_silent else terminal.stream,
-    )
-    if model.rank:
-        return None
-    if terminal.as_json:
-        return report
-    terminal.end_text(report)
-    return None
+    screen = None if terminal.as_json or model.rank else terminal
+    report = answer(model, prompt, image or [], system, chat, _sampling(terminal, sampling, options), screen)
+    return None if screen or model.rank else report
 
 
 @command(app, "chat")
@@ -268,13 +255,9 @@ def _chat(
 
     model = _load(terminal, name, options, sidecar_dir)
     lines = standard_input_lines(bool if model.rank else terminal.prompt)
-    if terminal.as_json or model.rank:
-        conversation = converse(model, lines, image or [], system, _sampling(terminal, sampling, options), len, bool)
-        return None if model.rank else conversation
-    converse(
-        model, lines, image or [], system, _sampling(terminal, sampling, options), terminal.stream, terminal.end_text
-    )
-    return None
+    screen = None if terminal.as_json or model.rank else terminal
+    conversation = converse(model, lines, image or [], system, _sampling(terminal, sampling, options), screen)
+    return None if screen or model.rank else conversation
 
 
 @command(app, "embed")

@@ -61,6 +61,7 @@ class Terminal(logging.Handler):
         )
         self._step: tuple[str, float] | None = None
         self._last_line = 0.0
+        self._is_reasoning = False
         columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn(), _Estimate()
         self._spinner = Progress(
             *columns, console=self._notes, transient=True, redirect_stdout=False, redirect_stderr=False
@@ -94,7 +95,15 @@ class Terminal(logging.Handler):
     def note(self, message: object, style: str = "") -> None:
         self._notes.print(text(message, style), soft_wrap=True)
 
+    def stream_reasoning(self, piece: str) -> None:
+        """On standard error, so that standard output has only the answer."""
+        self._notes.print(text(piece, "dim"), end="", soft_wrap=True)
+        self._is_reasoning = True
+
     def stream(self, piece: str) -> None:
+        if self._is_reasoning:
+            self._notes.print("\n")
+            self._is_reasoning = False
         with writing("to standard output"):
             self._out.write(printable(piece))
             self._out.flush()

@@ -37,6 +37,7 @@ class SamplingFlags:
         int | None, option("The most new tokens of an answer. By default the model's own limit, or 256.", min=1)
     ] = None
     stop: Annotated[list[str] | None, option("End the answer before this text. Repeatable.", metavar="TEXT")] = None
+    schema: Annotated[Path | None, option("A JSON Schema that each answer has to satisfy.", metavar="FILE")] = None
     temperature: Annotated[float | None, _sampling("0 always takes the likeliest token.", min=0)] = None
     top_k: Annotated[int | None, _sampling("Draw from this many tokens. 0 is all.", min=0)] = None
     top_p: Annotated[float | None, _sampling("Draw from the likeliest tokens that have this much probability.")] = None
@@ -50,5 +51,10 @@ class SamplingFlags:
 
     def options(self) -> "Options":
         from pomona.tools.calling import open_file
+        from pomona.tools.generate import read_schema
 
-        return cast("Options", {**vars(self), "draft": self.draft and open_file(self.draft, None)})
+        files = {
+            "draft": self.draft and open_file(self.draft, None),
+            "schema": self.schema and read_schema(self.schema),
+        }
+        return cast("Options", vars(self) | files)

@@ -181,6 +181,7 @@ DOUBLING = {str(at): {"allOf": [{"$ref": f"#/$defs/{at + 1}"}] * 8} for at in ra
         (of("string", format="colour"), 'the format "colour"'),
         (of("string", pattern="a+", maxLength=3), "maxLength beside a pattern"),
         (of("string", pattern="(?!a)."), r"pattern has the lookaround \(\?!"),
+        (of("string", pattern=r"C:\\\w+"), "pattern has the character"),
         (of("number", multipleOf=0.5), "multipleOf that is not supported"),
         ({"oneOf": [DIGIT, of("number")]}, "oneOf whose branches 0 and 1 may overlap"),
         ({"oneOf": [CAT, form(lives=DIGIT)]}, "may overlap"),

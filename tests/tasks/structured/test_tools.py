@@ -111,7 +111,7 @@ def test_a_random_model_s_arguments_are_valid(speaker, family):
     model = speaker(family)
     never = {"<think>", "<|channel|>"} & model.tokenizer.get_added_vocab().keys()
     bias = (
-        model.favouring('"]}', 3)
+        model.favouring('"]}>', 3)
         | model.favouring("\\", -3)
         | {model.tokenizer.convert_tokens_to_ids(each): -30 for each in never}
     )

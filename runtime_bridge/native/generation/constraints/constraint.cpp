@@ -114,8 +114,7 @@ class Constraint final : public LogitRule {
     const Tokens& stop_ids = engine_.decoding().stop_ids;
     size_t count = 0;
     for (uint32_t bits : mask_) count += std::popcount(bits);
-    if (!count)
-      fail("No token of ", engine_.name(), " can continue the answer ", answer_, " within its schema or regex.");
+    if (!count) fail("No token of ", engine_.name(), " can continue the answer within its schema or regex.");
     if (count > stop_ids.size()) return std::nullopt;
     Tokens allowed;
     for_each_token(mask_, [&](Token token) { allowed.push_back(token); });

@@ -1,5 +1,6 @@
 #include "generation/constraints/patterns.h"
 
+#include <algorithm>
 #include <cctype>
 #include <map>
 
@@ -10,6 +11,7 @@ namespace {
 
 constexpr size_t kLongestPattern = 10'000, kDeepestGroup = 100;
 constexpr std::string_view kKnownEscapes = "dDwWsSfnrtvxu0";
+constexpr std::string_view kEscapedInJson[] = {"\"", "\\\"", "\\\\", "\n", "\\n", "\t", "\\t", "\r", "\\r"};
 
 std::map<std::string, std::string> format_patterns() {
   const std::string day = R"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)";
@@ -74,7 +76,7 @@ Expression regex(std::string_view pattern, bool is_in_json_string) {
   return {message("Regex(", quoted, R"(, flags="u", json_string=)", std::boolalpha, is_in_json_string, ")")};
 }
 
-std::string checked_pattern(std::string_view pattern, const std::string& name) {
+std::string checked_pattern(std::string_view pattern, const std::string& name, bool is_in_json_string) {
   if (pattern.size() > kLongestPattern) fail(name, " is too long: it has more than ", kLongestPattern, " bytes.");
   auto refuse = [&](const auto&... what) { fail(name, " has ", what..., ", which is not supported."); };
   for (size_t at = 0; (at = pattern.find('\\', at)) < pattern.size() - 1; at += 2) {
@@ -91,6 +93,7 @@ std::string checked_pattern(std::string_view pattern, const std::string& name) {
       if (depth || !(item == "^" ? is_at_start : is_at_end)) refuse("the anchor ", item, " inside it");
       continue;
     }
+    if (is_in_json_string && std::ranges::count(kEscapedInJson, item)) refuse("the character ", item);
     for (std::string_view opening : {"(?=", "(?!", "(?<=", "(?<!"}) {
       if (pattern.starts_with(opening)) refuse("the lookaround ", opening);
     }

@@ -140,7 +140,7 @@ class Converter {
       for (const char* length : {"minLength", "maxLength"}) {
         if (schema.contains(length)) refuse(node, message("a ", length, " beside a pattern"));
       }
-      return checked_pattern(schema["pattern"].get<std::string>(), schemas_.name_at(node.path + "/pattern"));
+      return checked_pattern(schema["pattern"].get<std::string>(), schemas_.name_at(node.path + "/pattern"), true);
     }
     const auto pattern = pattern_of_format(schema["format"]);
     if (!pattern) refuse(node, message("the format ", schema["format"]));

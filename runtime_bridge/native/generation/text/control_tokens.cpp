@@ -18,27 +18,28 @@ ControlTokenGuard::ControlTokenGuard(const StoredTokenizer& stored, std::string_
 
 void ControlTokenGuard::mark(Json& value) const {
   if (value.is_string()) {
-    value = marked(value.get_ref<const std::string&>());
+    value = marked(value.get_ref<const std::string&>(), true);
   } else if (value.is_array()) {
     for (Json& each : value) mark(each);
   } else if (value.is_object()) {
     Json::object_t members;
     for (auto& [key, each] : value.get_ref<Json::object_t&>()) {
-      mark(each);
-      members.emplace_back(marked(key), std::move(each));
+      const bool is_label = each.is_string() && (key == "role" || key == "type");  // A template compares it.
+      is_label ? void(each = marked(each.get<std::string>(), false)) : mark(each);
+      members.emplace_back(marked(key, false), std::move(each));
     }
     value = std::move(members);
   }
 }
 
-// The start of a token is marked too if it ends the text, since the next part or message may complete it.
-std::string ControlTokenGuard::marked(std::string_view text) const {
+// With `may_go_on`, the start of a token at the text's end is marked too, since the next part may complete it.
+std::string ControlTokenGuard::marked(std::string_view text, bool may_go_on) const {
   const std::string_view trimmed = without_trailing_space(text);  // As a template may trim it.
   std::string result;
   for (size_t at = 0; at < trimmed.size();) {
     const std::string_view character = first_character(text.substr(at));
     result += character;
-    if (token_length_at(text.substr(at)) || starts_a_token(trimmed.substr(at))) result += marker_;
+    if (token_length_at(text.substr(at)) || (may_go_on && starts_a_token(trimmed.substr(at)))) result += marker_;
     at += character.size();
   }
   return result.append(text.substr(trimmed.size()));

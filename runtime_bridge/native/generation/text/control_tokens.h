@@ -18,7 +18,7 @@ class ControlTokenGuard {
   Tokens encode(const Tokenizer& tokenizer, std::string_view rendered) const;
 
  private:
-  std::string marked(std::string_view text) const;
+  std::string marked(std::string_view text, bool may_go_on) const;
   size_t token_length_at(std::string_view text) const;
   bool starts_a_token(std::string_view text) const;
 

@@ -1,9 +1,9 @@
 #include "generation/text/tokenizer.h"
 
+#include <cctype>
 #include <nlohmann/json.hpp>
 
 #include "generation/calls.h"
-#include "generation/text/utf8.h"
 
 // From zlib, which every Apple system and Linux has, though not always its header.
 extern "C" int uncompress(unsigned char* target, unsigned long* room, const unsigned char* source, unsigned long size);
@@ -33,8 +33,8 @@ void read_definition(const std::string& definition, const std::string& chat_temp
   for (const Json& added : kept.at("added_tokens")) {
     const std::string text = added.at("content");
     if (added.at("special")) stored.special_tokens[added.at("id")] = text;
-    const bool is_written = !without_trailing_space(text).empty() && chat_template.find(text) != text.npos;
-    if (added.at("special") || is_written) stored.control_tokens.insert(text);
+    const bool is_markup = std::ispunct(uint8_t(text[0])) && chat_template.find(text) != text.npos;
+    if (added.at("special") || is_markup) stored.control_tokens.insert(text);
   }
 }
 

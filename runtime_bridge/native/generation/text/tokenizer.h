@@ -43,7 +43,7 @@ struct StoredTokenizer {
   Tokens stop_ids;
   std::map<std::string, std::string> named_tokens;    // Such as "bos_token", for the chat template.
   std::map<Token, std::string> special_tokens;        // Those that an answer's text leaves out.
-  std::set<std::string, std::less<>> control_tokens;  // Those, and the other added tokens that the template writes.
+  std::set<std::string, std::less<>> control_tokens;  // Those, and the added tokens of the template's markup.
   ToolFormat tool_format;
   std::vector<std::pair<std::string, Section>> markers;  // The texts with which a response starts a section.
   std::vector<std::pair<std::string, Tokens>> samples;   // Texts with the ids that Python's tokenizer gave them.
