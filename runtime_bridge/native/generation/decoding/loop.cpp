@@ -59,7 +59,7 @@ DecodeLoop::Speculation DecodeLoop::best_speculation(const Drafter* has_drafted)
   const auto& fixed = plan_.num_draft_tokens;
   const size_t room = plan_.end - text_.size() - 1;
   Speculation best;
-  if (!fixed && !costs_.knows_plain_pass()) return best;
+  if (!fixed && !costs_.knows_plain_pass() && !has_unread_tokens_) return best;  // This pass will be timed.
   double best_rate = 1;
   auto consider = [&](Speculation each, const std::vector<double>& acceptance, double cost) {
     const double rate = expected_tokens(acceptance, each.length) / (fixed ? 1 : cost);
