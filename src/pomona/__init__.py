@@ -5,7 +5,7 @@ from typing import Any
 
 from pomona.errors import PomonaError as PomonaError
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _HOMES = {
     "AOTCompileConfig": "compile_specs.options",
