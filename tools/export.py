@@ -206,6 +206,8 @@ def _lower(
     if model.task and model.task.encoding and tokens_per_call == 1:
         return lower_stages(model, partitioner, path, progress), None
     constants, alone = model.constant_methods, {name: each.program for name, each in model.stages.items()}
+    if listed_sizes(partitioner) and model.task and model.task.vision and model.task.vision.bidirectional:
+        raise PomonaError("an image's tokens need one call of their own length, and this export has a list of sizes")
     if listed_sizes(partitioner) and constants and ANY_LENGTH in constants:
         constants[ANY_LENGTH] = False
     why_not = _why_not_speculative(partitioner, speculate)

@@ -23,11 +23,13 @@ def replace_weights(program: ExportedProgram, packed: Mapping[Weight, Packed]) -
     """Change `program` in place, and not the module that was exported. Tied weights stay one tensor."""
     editor = _Editor(program)
     for weight, parts in packed.items():
-        if editor.users(weight.names):  # It may be another method's.
-            stored = editor.add(weight.names[0], codes=parts.codes, scale=parts.scale, zero=parts.zero)
-            first, dequantize = editor.users(weight.names)[0], torch.ops.torchao.dequantize_affine.default
-            values = editor.call(first, dequantize, *parts.arguments(*stored))
-            editor.replace(weight.names, values, weight.is_transposed)
+        names = [name for name in weight.names if name in program.state_dict]  # Other methods may have other names.
+        if not editor.users(names):
+            editor.remove(names)
+            continue
+        stored = editor.add(names[0], codes=parts.codes, scale=parts.scale, zero=parts.zero)
+        first, dequantize = editor.users(names)[0], torch.ops.torchao.dequantize_affine.default
+        editor.replace(names, editor.call(first, dequantize, *parts.arguments(*stored)), weight.is_transposed)
     editor.finish()
 
 

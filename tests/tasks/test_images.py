@@ -137,6 +137,17 @@ def test_processor_kwargs_and_a_plain_text_with_markers(tiled):
     assert pomona.generate(tiled.loaded, "u:(<image>)Why?;a:", images=[WIDE], **options).tokens == answer.tokens
 
 
+def test_an_answer_about_an_image_follows_a_schema(tiled):
+    schema = {"type": "object", "properties": {"sky": {"type": "boolean"}}, "required": ["sky"]}
+    schema |= {"additionalProperties": False}
+    assert pomona.generate(tiled.loaded, [question(WIDE, "Sky?")], schema=schema).parsed["sky"] in (True, False)
+
+
+def test_a_marker_that_a_user_types_stays_text(tiled):
+    plain, typed = (pomona.generate(tiled.loaded, [question(WIDE, x)], max_tokens=1) for x in ("(image)", "<image>"))
+    assert typed.prompt_tokens == plain.prompt_tokens
+
+
 def test_the_command_takes_images(tiled, tmp_path, capfd):
     WIDE.save(path := tmp_path / "wide.png")
     expected = pomona.generate(tiled.loaded, [question(WIDE, WIDE, "Why?")], max_tokens=4)
