@@ -38,7 +38,7 @@ def save_checkpoint(folder: str) -> int:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         size, peak = save_checkpoint(folder), measuring.peak_in_new_process(__file__, folder)
-    detail = f"{peak / 1e9:.2f} GB for {size / 1e9:.2f} GB"
+    detail = f"{peak / 1e9:.2f} GB for {size / 1e9:.2f} GB, imports included"
     measuring.report(
         "Peak memory of an export of a 4-bit checkpoint to MLX, against it", peak / size, detail, at_most=2.5
     )

@@ -174,6 +174,11 @@ class ImportOptions(Options):
         if self.distill_minutes is not None and not 0 < self.distill_minutes < math.inf:
             raise PomonaError(f"distill_minutes must be more than 0, not {self.distill_minutes}.")
 
+    @property
+    def drafter(self) -> str | None:
+        """The id or folder that `draft_head` names, if it names one."""
+        return None if self.draft_head in (AUTO, NONE, DISTILL) else self.draft_head
+
     def rule_out_draft_head(self, cause: str) -> None:
         """So that no time goes into a head that the file could not use."""
         if self.draft_head not in (AUTO, NONE):

@@ -41,8 +41,12 @@ def test_the_key_follows_the_checkpoint_the_options_and_pomona(folder, monkeypat
     keys.append(key(quantize="int4", calibration=text))
     tiny_models.byte_tokenizer(folder, "another template")
     keys.append(key())
+    (drafter := folder.parent / "drafter").mkdir()
+    keys.append(key(draft_head=drafter))
+    (drafter / "config.json").touch()
+    keys.append(key(draft_head=drafter))
     monkeypatch.setattr(cached.pomona, "__version__", "99.0")
-    assert len({*keys, key()}) == 6
+    assert len({*keys, key()}) == 8
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ from pomona.tools.flags import (
     option,
 )
 from pomona.tools.flags.options import Backend, CompileOptions, ExportOptions, LoweringOptions, ModelOptions
-from pomona.tools.guards import model_sources, require_writable, sidecars_near
+from pomona.tools.models.guards import model_sources, require_writable, sidecars_near
 
 if TYPE_CHECKING:
     from pomona.runtime_bridge.model import Model
@@ -301,7 +301,8 @@ def _transcribe(
     """Write down speech with a Whisper model."""
     from pomona.tools.transcribe import transcribe_file
 
-    require_file(audio)  # Before a model is exported for it.
+    if not audio.exists():  # Say so before a model is exported for it.
+        require_file(audio)
     report = transcribe_file(
         _load(terminal, name, options, sidecar_dir), audio, language, len if terminal.as_json else terminal.stream
     )

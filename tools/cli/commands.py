@@ -12,7 +12,7 @@ from pomona.errors import PomonaError
 from pomona.frontends.failures import summary
 from pomona.frontends.options import Option
 from pomona.tools.flags import option
-from pomona.tools.guards import cleanup_on_termination
+from pomona.tools.models.guards import cleanup_on_termination
 
 if TYPE_CHECKING:
     from pomona.tools.cli.terminal import Terminal

@@ -1,1 +1,1 @@
-"""A model that the user names, exported to a file of their choice or into the cache."""
+"""A model that the user names: exporting it, to their file or into the cache, and guarding its files meanwhile."""

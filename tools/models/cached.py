@@ -75,7 +75,8 @@ def _key(name: str, options: ExportOptions) -> str:
     versions = [pomona.__version__, *map(importlib.metadata.version, _LIBRARIES)]
     # Paths count by what they hold, and not by how they are spelled.
     plain = replace(options, adapter=None, plugin=None, calibration=None)
-    digest.update(repr((Source.of(name, options.adapter).fingerprint(), plain, versions)).encode())
+    sources = [Source.of(name, options.adapter), *([Source(options.drafter)] if options.drafter else [])]
+    digest.update(repr(([each.fingerprint() for each in sources], plain, versions)).encode())
     for path in options.files:
         require_file(path)
     for path in (*options.files, *_own_sources()):

@@ -11,7 +11,7 @@ from pomona.frontends.progress import Progress, silent
 from pomona.tools import export as files
 from pomona.tools.flags import partitioners
 from pomona.tools.flags.options import ExportOptions
-from pomona.tools.guards import cleanup_on_termination, model_sources, require_writable
+from pomona.tools.models.guards import cleanup_on_termination, model_sources, require_writable
 
 
 class MismatchError(PomonaError):

@@ -32,7 +32,7 @@ def model_sources(name: str, options: ModelOptions) -> list[Path]:
     """A model's file or folder, and for a Hugging Face id its folder in the cache."""
     found = [*options.files]
     base = Source.of(name).base if Path(name, ADAPTER_CONFIG).is_file() else None
-    for each in filter(None, (name, base, options.adapter)):
+    for each in filter(None, (name, base, options.adapter, options.drafter)):
         found.append(Path(each))
         if not Path(each).exists():
             from huggingface_hub.constants import HF_HUB_CACHE
