@@ -61,12 +61,14 @@ let package = Package(
     .library(name: "PomonaMLX", targets: ["PomonaMLX"]),
   ],
   traits: [
-    .default(enabledTraits: ["Transformers"]),
+    .default(enabledTraits: ["Transformers", "StructuredOutput"]),
+    .trait(name: "StructuredOutput", description: "Constrains answers to a schema, a regex or tools, with XGrammar."),
     .trait(name: "Transformers", description: "Tokenizes and renders chat templates with swift-transformers."),
   ],
   dependencies: packages + [
     .package(url: "https://github.com/huggingface/swift-transformers.git", .upToNextMinor(from: "1.3.3")),
     .package(url: "https://github.com/huggingface/swift-jinja.git", from: "2.4.2"),
+    .package(url: "https://github.com/mlc-ai/xgrammar.git", exact: "0.2.9"),
   ],
   targets: frameworks + [
     .target(
@@ -79,10 +81,22 @@ let package = Package(
       path: native, exclude: allBut("mlx_backend", "mlx_linkage") + linuxOnly, publicHeadersPath: "mlx_linkage",
       cxxSettings: cxx + [.unsafeFlags(cpuKernelFlags)], linkerSettings: mlxLinking),
     .target(
+      name: "PomonaGrammar",
+      dependencies: [
+        "PomonaNative", .product(name: "XGrammar", package: "xgrammar", condition: .when(traits: ["StructuredOutput"])),
+      ],
+      path: "runtime_bridge/swift/Grammar",
+      cxxSettings: cxx + [
+        .headerSearchPath("private"),
+        // With C++20's modules on, clang would ask for a built module XGrammar in place of its headers.
+        .unsafeFlags(["-Xclang", "-fno-cxx-modules"]),
+        .define("POMONA_XGRAMMAR", .when(traits: ["StructuredOutput"])),
+      ]),
+    .target(
       name: "CoreAIDriver", dependencies: ["PomonaNative"], path: "runtime_bridge/swift/CoreAIDriver",
       swiftSettings: [lifetimes]),
     .target(
-      name: "Pomona", dependencies: ["PomonaNative", "CoreAIDriver"] + textLibraries,
+      name: "Pomona", dependencies: ["PomonaNative", "CoreAIDriver", "PomonaGrammar"] + textLibraries,
       path: "runtime_bridge/swift/Pomona"),
   ],
   cxxLanguageStandard: .cxx20
@@ -100,7 +114,8 @@ package.targets += [
   .target(name: "PythonProcess", path: "\(tests)/PythonProcess"),
   .target(name: "StockModule", dependencies: ["PomonaNative"], path: "\(tests)/StockModule", cxxSettings: cxx),
   .testTarget(
-    name: "PomonaTests", dependencies: bothBackends + ["ChatViewModel", "PythonProcess", "StockModule"],
+    name: "PomonaTests",
+    dependencies: bothBackends + ["ChatViewModel", "PomonaNative", "PythonProcess", "StockModule"],
     path: "\(tests)/PomonaTests"),
 ]
 

@@ -13,13 +13,16 @@
 
     init(_ asset: PomonaAsset, reply: Reply) throws {
       let url = URL(fileURLWithPath: String(cString: asset.path), isDirectory: true)
+      let compute = String(cString: asset.compute)
       var options: SpecializationOptions =
-        switch String(cString: asset.compute) {
+        switch compute {
         case "cpu": .cpuOnly
         case "gpu": .init(preferredComputeUnitKind: .gpu)
-        default: .init(preferredComputeUnitKind: .neuralEngine)
+        case "neural-engine": .init(preferredComputeUnitKind: .neuralEngine)
+        default: .default
         }
-      options.expectFrequentReshapes = asset.expects_reshapes
+      // A bundle may load only with the default options, unchanged.
+      if compute != "default" { options.expectFrequentReshapes = asset.expects_reshapes }
       // What a bookmark names has to outlive its source. If the system purges it, the engine extracts that again.
       let policy: AIModelCache.Policy = asset.wants_bookmark ? .init(purgeConditions: .storagePressure) : .default
       model = Box(

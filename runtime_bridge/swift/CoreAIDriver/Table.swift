@@ -58,6 +58,9 @@ public func coreAIDriver() -> UnsafePointer<PomonaDriver>? {
       table.pointee.resume = { bookmark, size, reply in
         answer(reply) { _ in handle(try LoadedModel(bookmark: Data(bytes: bookmark!, count: size))) }
       }
+      table.pointee.forget = { bookmark, size, reply in
+        _ = answer(reply) { _ in try AIModelCache.deleteEntry(referencedBy: Data(bytes: bookmark!, count: size)) }
+      }
       table.pointee.load_function = { model, name, reply in
         answer(reply) {
           handle(try Function(String(cString: name!), of: object(model, as: LoadedModel.self), reply: $0))

@@ -2,9 +2,13 @@
 
 internal import CoreAIDriver
 import Foundation
+internal import PomonaGrammar
 internal import PomonaNative
 
-private let registration = Result { try PomonaError.check(pomona_register_backends(coreAIDriver())) }
+private let registration = Result {
+  pomona_use_xgrammar()
+  try PomonaError.check(pomona_register_backends(coreAIDriver()))
+}
 
 /// For an app that uses ExecuTorch's own `Module` or `TextRunner`. `Model` calls it, and later calls do nothing.
 /// MLX is registered if the app links the product PomonaMLX.

@@ -14,7 +14,7 @@ from coreai.runtime import SpecializationOptions
 
 import pomona
 
-from . import text_cases
+from . import structured_cases, text_cases
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
@@ -51,6 +51,7 @@ def cases(tmp_path_factory, pytestconfig):
     folder = tmp_path_factory.mktemp("cases")
     runpy.run_path(str(HERE / "cases.py"))["write"](folder, BACKENDS, not pytestconfig.getoption("--virtual-gpu"))
     text_cases.write(folder, BACKENDS)
+    structured_cases.write(folder, BACKENDS)
     return folder
 
 
@@ -120,7 +121,8 @@ def test_the_driver_is_compiled_and_its_classes_store_no_struct_of_core_ai(built
 def test_a_model_is_specialized_once_and_stored_once_and_again_after_a_purge(cases, variables, tmp_path):
     def run():
         tokens = generated(cases / "language_coreai.pte", variables)
-        assert [entry.suffix for entry in (tmp_path / "coreai").iterdir()] == [".bookmark"]
+        assert not list(tmp_path.glob("coreai/**/*.aimodel"))
+        assert len(list(tmp_path.glob("bookmarks/*/*"))) == 1
         (specialized,) = (tmp_path / "specialized").iterdir()
         return tokens, specialized
 
@@ -129,6 +131,18 @@ def test_a_model_is_specialized_once_and_stored_once_and_again_after_a_purge(cas
     assert run() == (tokens, specialized)
     shutil.rmtree(specialized)
     assert run()[0] == tokens
+
+
+@pytest.mark.skipif(not ON_LINUX, reason="looks into the stand-in")
+def test_the_system_forgets_the_least_recently_used_model_when_the_cache_is_full(cases, variables, tmp_path):
+    def specialized_after(name, **limit):
+        generated(cases / f"{name}.pte", variables | limit)
+        return set((tmp_path / "specialized").iterdir())
+
+    first = specialized_after("language_coreai")
+    both = specialized_after("language_coreai_phone")
+    last = specialized_after("chat_coreai", POMONA_CACHE_SIZE="1")
+    assert first < both and len(last) == 1 and not last & both
 
 
 @on_a_mac

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import sentence_transformers
+import small_vision
 import transformers
 
 import pomona
@@ -34,6 +35,15 @@ def continuations(path):
 def conversation(path):
     chat = pomona.Chat(pomona.load(path), system="Be brief.")
     return {"turns": [fields(chat.send(text, **OPTIONS["greedy"])) for text in TURNS]}
+
+
+def image_conversation(path):
+    picture, chat = small_vision.picture(40, 50), pomona.Chat(pomona.load(path))
+    path.with_suffix(".rgb").write_bytes(picture.tobytes())
+    contents = small_vision.question(picture, TURNS[0])["content"], TURNS[1]
+    only_bytes = dict.fromkeys(range(257, small_vision.VOCABULARY), -100)  # Or a random model writes image tokens.
+    options = {**OPTIONS["greedy"], "logit_bias": only_bytes, "use_processor": False}
+    return {"turns": [fields(chat.send(content, **options)) for content in contents]}
 
 
 def transcription(path, samples):
@@ -67,6 +77,7 @@ def write(folder, backends):
     tiny_models.seq2seq(folder / "translate", "t5")
     tiny_models.whisper(folder / "whisper")
     sentence_encoder(folder / "embed")
+    small_vision.saved(folder / "vision", "idefics3")
     samples = np.random.default_rng(0).standard_normal(100_000).astype(np.float32) / 10
 
     def exported(name, backend):
@@ -80,5 +91,6 @@ def write(folder, backends):
             yield (path := exported("chat", backend)), continuations(path) | conversation(path)
             yield (path := exported("whisper", backend)), transcription(path, samples)
             yield (path := exported("embed", backend)), embeddings(path)
+            yield (path := exported("vision", backend)), image_conversation(path)
 
     write_results(folder, cases())

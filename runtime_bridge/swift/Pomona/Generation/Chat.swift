@@ -24,12 +24,14 @@ public final class Chat: Sendable {
   }
 
   private let model: Model
+  private let defaults: GenerationOptions
   private let queue = DispatchQueue.modelQueue()
   private let state: Mutex<State>
 
-  /// A model without a chat template is an error at the first turn.
-  public init(_ model: Model, system: String? = nil) {
-    self.model = model
+  /// Each of `options`, such as its tools, applies to every turn that does not set it. A model without a chat template
+  /// is an error at the first turn.
+  public init(_ model: Model, system: String? = nil, options: GenerationOptions = .init()) {
+    (self.model, defaults) = (model, options)
     state = Mutex(State(messages: system.map { [.system($0)] } ?? []))
   }
 
@@ -41,25 +43,37 @@ public final class Chat: Sendable {
 
   /// Answers the user's `text`.
   @discardableResult
-  public func send(_ text: String, options: GenerationOptions = .init()) async throws -> Generation {
-    try await stream(text, options: options).finish()
+  public func send(_ text: String, images: [ImageInput] = [], options: GenerationOptions = .init()) async throws
+    -> Generation
+  {
+    try await stream(text, images: images, options: options).finish()
   }
 
   /// Answers the user's `text`, piece by piece.
-  public func stream(_ text: String, options: GenerationOptions = .init()) -> TextStream {
-    stream([.user(text)], options: options)
+  public func stream(_ text: String, images: [ImageInput] = [], options: GenerationOptions = .init()) -> TextStream {
+    stream([.user(text, images: images)], options: options)
   }
 
-  func stream(_ added: [Message], options: GenerationOptions) -> TextStream {
+  /// Answers several new messages, such as the results of the tools that the last answer called. It runs no tool itself.
+  @discardableResult
+  public func send(_ added: [Message], options: GenerationOptions = .init()) async throws -> Generation {
+    try await stream(added, options: options).finish()
+  }
+
+  /// Answers several new messages, piece by piece.
+  public func stream(_ added: [Message], options: GenerationOptions = .init()) -> TextStream {
     let id = UUID()
     let job = Job(queue: queue) { job in
+      if options.continueFinalMessage ?? self.defaults.continueFinalMessage ?? false {
+        throw PomonaError("A Chat starts a new message in each turn. Give continueFinalMessage to generate.")
+      }
       let engine = try self.state.withLock { $0.engine } ?? self.model.engine.get().fork(queue: self.queue)
       self.state.withLock { $0.job }?.abandon()
       let history = self.state.withLock { state in
         (state.engine, state.job, state.turn) = (engine, job, Turn(id: id, history: state.messages, added: added))
         return state.messages
       }
-      return try engine.generate(.array((history + added).map(\.json)), options: options)
+      return try engine.generate(Prompt(history + added), options: options, defaults: self.defaults)
     } observe: { event in
       try self.record(event, ofTurn: id)
     }

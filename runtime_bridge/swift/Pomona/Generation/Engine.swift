@@ -7,7 +7,7 @@ internal import PomonaNative
 final class Engine: Sendable {
   nonisolated(unsafe) let pointer: OpaquePointer  // Any thread may use it.
   let queue: DispatchQueue
-  private let model: NativeModel  // It has to outlive the engine.
+  let model: NativeModel  // It has to outlive the engine.
 
   convenience init(_ model: NativeModel, name: String, tokenizer: (any Tokenizer)?) throws {
     try self.init(model, queue: .modelQueue()) { created in
@@ -30,13 +30,29 @@ final class Engine: Sendable {
     try Engine(model, queue: queue) { pomona_engine_fork(pointer, $0) }
   }
 
-  /// Starts an answer. `prompt` is a text, token ids or messages.
-  func generate(_ prompt: JSON, options: GenerationOptions) throws -> NativeStream {
-    let draft = try options.draft?.engine.get()
+  /// Starts an answer. An option that is not set comes from `defaults`.
+  func generate(_ prompt: Prompt, options: GenerationOptions, defaults: GenerationOptions = .init()) throws
+    -> NativeStream
+  {
+    let settings = options.json.members.reduce(into: defaults.json) { $0[$1.key] = $1.value }
+    let draft = try (options.draft ?? defaults.draft)?.engine.get()
+    let images = try prompt.images.map { try $0.native(for: self) }
+    defer { withExtendedLifetime(images) {} }
     return try NativeStream(engines: [self, draft]) {
-      pomona_generate(pointer, prompt.description, nil, 0, options.json.description, draft?.pointer, $0)
+      pomona_generate_with_images(
+        pointer, prompt.json.description, images.map(\.pointer), images.count, settings.description, draft?.pointer, $0)
     }
   }
+}
+
+/// A text, token ids or messages.
+struct Prompt {
+  let json: JSON
+  var images: [ImageInput] = []
+}
+
+extension Prompt {
+  init(_ messages: [Message]) { self.init(json: .array(messages.map(\.json)), images: messages.flatMap(\.images)) }
 }
 
 /// Owns a `PomonaStream`. Only `cancel` may be called off its engine's queue.

@@ -41,6 +41,10 @@ public struct Generation: Sendable, CustomStringConvertible {
   public var logprobs: [Double]? { fields.logprobs }
   /// The likeliest alternatives to each token, as many as the option `logprobs` says.
   public var topLogprobs: [[Candidate]]? { fields.topLogprobs }
+  /// The answer to a `schema`. Nil if it was cut short.
+  public var parsed: JSON? { parsedText.flatMap { try? JSON(parsing: $0) } }
+  /// The tools that the model calls. They are not part of `text`.
+  public let toolCalls: [ToolCall]
   /// The answer as a conversation's next message.
   public let message: Message
 
@@ -60,10 +64,14 @@ public struct Generation: Sendable, CustomStringConvertible {
   }
 
   private let fields: Fields
+  let parsedText: String?
 
   init(result: String) throws {
     fields = try Fields(engineJSON: result)
-    message = Message(json: try JSON(parsing: result)["message"] ?? .null)
+    let ordered = try JSON(parsing: result)
+    message = Message(json: ordered["message"] ?? .null)
+    toolCalls = (ordered["tool_calls"]?.elements ?? []).map(ToolCall.init)
+    parsedText = ordered["json"]?.string
   }
 }
 
@@ -87,20 +95,20 @@ extension Model {
 
   /// Continues a text, piece by piece.
   public func stream(_ text: String, options: GenerationOptions = .init()) -> TextStream {
-    stream(prompt: .string(text), options)
+    stream(prompt: Prompt(json: .string(text)), options)
   }
 
   /// Answers a conversation, piece by piece.
   public func stream(_ messages: [Message], options: GenerationOptions = .init()) -> TextStream {
-    stream(prompt: .array(messages.map(\.json)), options)
+    stream(prompt: Prompt(messages), options)
   }
 
   /// Continues token ids, piece by piece. Without a tokenizer, read the stream's `steps`.
   public func stream(tokens: [Int], options: GenerationOptions = .init()) -> TextStream {
-    stream(prompt: .array(tokens.map(JSON.int)), options)
+    stream(prompt: Prompt(json: .array(tokens.map(JSON.int))), options)
   }
 
-  private func stream(prompt: JSON, _ options: GenerationOptions) -> TextStream {
+  private func stream(prompt: Prompt, _ options: GenerationOptions) -> TextStream {
     TextStream(Job(queue: engineQueue) { _ in try self.engine.get().generate(prompt, options: options) })
   }
 }

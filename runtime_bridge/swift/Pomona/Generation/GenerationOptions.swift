@@ -30,12 +30,27 @@ public struct GenerationOptions: Sendable {
   public var logitBias: [Int: Double]
   /// Asks for each token's log probability, and for this many of the likeliest alternatives.
   public var logprobs: Int?
+  /// A JSON Schema that the answer has to satisfy.
+  public var schema: JSON?
+  /// A regular expression that the whole answer has to match.
+  public var regex: String?
+  /// The functions that the model may call.
+  public var tools: [Tool]
+  /// Whether it has to call one. By default it decides.
+  public var toolChoice: ToolChoice?
+  /// An object of further variables for the chat template, such as `["enable_thinking": false]`.
+  public var chatTemplateKwargs: JSON?
+  /// Continues the last message, instead of starting an answer after it.
+  public var continueFinalMessage: Bool?
+  /// Reads special tokens in a message as such. By default they stay text, so that a user cannot open a turn.
+  public var allowSpecialTokens: Bool?
 
   public init(
     maxTokens: Int? = nil, temperature: Double? = nil, topK: Int? = nil, topP: Double? = nil, minP: Double? = nil,
     repetitionPenalty: Double? = nil, seed: Int? = nil, stop: [String] = [], speculate: Bool? = nil,
     draft: Model? = nil, numDraftTokens: Int? = nil, numBeams: Int? = nil, logitBias: [Int: Double] = [:],
-    logprobs: Int? = nil
+    logprobs: Int? = nil, schema: JSON? = nil, regex: String? = nil, tools: [Tool] = [], toolChoice: ToolChoice? = nil,
+    chatTemplateKwargs: JSON? = nil, continueFinalMessage: Bool? = nil, allowSpecialTokens: Bool? = nil
   ) {
     self.maxTokens = maxTokens
     self.temperature = temperature
@@ -51,6 +66,13 @@ public struct GenerationOptions: Sendable {
     self.numBeams = numBeams
     self.logitBias = logitBias
     self.logprobs = logprobs
+    self.schema = schema
+    self.regex = regex
+    self.tools = tools
+    self.toolChoice = toolChoice
+    self.chatTemplateKwargs = chatTemplateKwargs
+    self.continueFinalMessage = continueFinalMessage
+    self.allowSpecialTokens = allowSpecialTokens
   }
 
   /// The engine checks the values.
@@ -68,6 +90,13 @@ public struct GenerationOptions: Sendable {
       json[name] = value.map(JSON.int)
     }
     json["speculate"] = speculate.map(JSON.bool)
+    json["schema"] = schema
+    json["regex"] = regex.map(JSON.string)
+    json["tool_choice"] = toolChoice?.json
+    json["chat_template_kwargs"] = chatTemplateKwargs
+    json["continue_final_message"] = continueFinalMessage.map(JSON.bool)
+    json["allow_special_tokens"] = allowSpecialTokens.map(JSON.bool)
+    if !tools.isEmpty { json["tools"] = .array(tools.map(\.json)) }
     if !stop.isEmpty { json["stop"] = .array(stop.map(JSON.string)) }
     if !logitBias.isEmpty {
       json["logit_bias"] = .object(logitBias.map { JSON.Member("\($0)", Self.number($1)) })

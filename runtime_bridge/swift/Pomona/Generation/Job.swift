@@ -31,7 +31,7 @@ final class Job: Sendable {
 
   deinit {
     // Freeing a stream may wait for the GPU, and has to come before the next job looks for a free KV cache.
-    if let stream = state.withLock({ $0.stream }) { queue.async { withExtendedLifetime(stream) {} } }
+    if let stream = state.withLock({ $0.stream.take() }) { queue.async { withExtendedLifetime(stream) {} } }
   }
 
   /// Nil unless the job has ended by itself.

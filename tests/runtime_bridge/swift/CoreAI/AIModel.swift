@@ -23,6 +23,11 @@ public struct SpecializationOptions: Hashable, Sendable {
 public final class AIModelCache: Sendable {
   public static let `default`: AIModelCache = .init()
 
+  public static func deleteEntry(referencedBy bookmark: Data) throws {
+    let copy = try JSONDecoder().decode([String].self, from: bookmark)[0]
+    try FileManager.default.removeItem(atPath: copy)
+  }
+
   public struct Policy: Hashable, Codable, Sendable {
     public static let `default`: AIModelCache.Policy = .init(
       purgeConditions: [.storagePressure, .sourceAssetChangedOrDeleted])
@@ -68,6 +73,9 @@ public struct AIModel: Sendable {
     contentsOf modelURL: URL, options: SpecializationOptions = .default, cache: AIModelCache = .default,
     cachePolicy: AIModelCache.Policy = .default
   ) async throws -> AIModel {
+    if modelURL.pathExtension == "aimodelc", options != .default {  // As some devices are reported to do.
+      throw PythonProcess.Failure("A compiled bundle loads only with the default options.")
+    }
     let name = "\(options.unit) \(options.expectFrequentReshapes ? "dynamic" : "static") \(UUID())"
     let copy = URL(fileURLWithPath: try PythonProcess.setting("STAND_IN_SPECIALIZED")).appending(path: name)
       .appendingPathExtension(modelURL.pathExtension)

@@ -4,6 +4,12 @@ import Foundation
 import Pomona
 import Testing
 
+func saved<Value: Decodable>(_ name: String) -> Value {
+  let decoder = JSONDecoder()
+  decoder.keyDecodingStrategy = .convertFromSnakeCase
+  return try! decoder.decode(Value.self, from: Data(contentsOf: folder.appending(path: name)))
+}
+
 /// Python's `Generation`.
 struct Answer: Decodable {
   let text: String
@@ -12,8 +18,8 @@ struct Answer: Decodable {
   let stoppedBy: Generation.StopReason
   let logprobs: [Double]?
 
-  func expect(_ actual: Generation) {
-    #expect(actual.tokens == tokens)
+  func expect(_ actual: Generation, _ comment: Comment? = nil) {
+    #expect(actual.tokens == tokens, comment)
     #expect(Array(actual.text.utf8) == Array(text.utf8))
     #expect(actual.promptTokens == promptTokens)
     #expect(actual.stoppedBy == stoppedBy)
@@ -34,11 +40,7 @@ struct TextCase: Decodable, CustomTestStringConvertible {
     let cases: [TextCase]
   }
 
-  static let all = {
-    let decoder = JSONDecoder()
-    decoder.keyDecodingStrategy = .convertFromSnakeCase
-    return try! decoder.decode(All.self, from: Data(contentsOf: folder.appending(path: "text.json")))
-  }()
+  static let all: All = saved("text.json")
 
   static func named(_ names: String...) -> [TextCase] { all.cases.filter { names.contains(where: $0.file.hasPrefix) } }
 
