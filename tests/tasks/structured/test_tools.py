@@ -110,8 +110,10 @@ def test_a_random_model_s_arguments_are_valid(speaker, family):
     schemas["mixed"] = form(a=of(["string", "null"]), b=SCHEMAS["enum"], c=of("string", pattern=r"\d"), d=DIGIT)
     model = speaker(family)
     never = {"<think>", "<|channel|>"} & model.tokenizer.get_added_vocab().keys()
+    if family == "gpt-oss":  # It could also spell its way into reasoning, which it would never end.
+        never.add("<")
     bias = (
-        model.favouring('"]}>', 3)
+        model.favouring('"]}>' if family in ("qwen-xml", "gemma") else '"]}', 3)
         | model.favouring("\\", -3)
         | {model.tokenizer.convert_tokens_to_ids(each): -30 for each in never}
     )
