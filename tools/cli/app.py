@@ -213,10 +213,12 @@ def _load(terminal: "Terminal", name: str, options: LoweringOptions, sidecar_dir
 
 def _sampling(terminal: "Terminal", flags: SamplingFlags, options: LoweringOptions) -> Any:
     """A draft model that is named by its id is exported for the same backend."""
+    from pomona.tools.generate import read_schema
+
     name = flags.draft and str(flags.draft)
     own = LoweringOptions(backend=options.backend, compute=options.compute) if name and is_pretrained(name) else None
     draft = _load(terminal, name, own or LoweringOptions()) if name else None
-    return {**replace(flags, draft=None).options(), "draft": draft}
+    return {**vars(flags), "draft": draft, "schema": flags.schema and read_schema(flags.schema)}
 
 
 @command(app, "generate")

@@ -2,12 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
-
-if TYPE_CHECKING:
-    from pomona.tasks.generation import Options
 
 
 def option(text: str, *names: str, panel: str | None = None, **settings: Any) -> Any:
@@ -48,13 +45,3 @@ class SamplingFlags:
     speculate: Annotated[bool, option("Use speculative decoding where it saves time. The text stays the same.")] = True
     num_draft_tokens: Annotated[int | None, option("A fixed draft length. By default it adapts.", min=0)] = None
     draft: Annotated[Path | None, option("A smaller model that drafts the tokens.", metavar="MODEL")] = None
-
-    def options(self) -> "Options":
-        from pomona.tools.calling import open_file
-        from pomona.tools.generate import read_schema
-
-        files = {
-            "draft": self.draft and open_file(self.draft, None),
-            "schema": self.schema and read_schema(self.schema),
-        }
-        return cast("Options", vars(self) | files)
