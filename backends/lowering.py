@@ -30,7 +30,7 @@ def lower(
     partitioners = partitioner if isinstance(partitioner, Mapping) else dict.fromkeys(exported, partitioner)
     _require_arguments(exported, partitioners, constant_methods or {})
     lowering, config = Lowering(exported, progress), get_default_compile_config()
-    left = lowering.run(partitioners)
+    left = lowering.delegate(lowering.prepare(partitioners))
     lowering.announce(f"Emitting {', '.join(exported)}")
     with in_our_words("Emitting the program"):
         methods = {name: edge_program(each, config) for name, each in left.items()}

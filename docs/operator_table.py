@@ -28,8 +28,10 @@ by its arguments and dtypes, so ask `pomona.explain` about a model. A row covers
 | Complex numbers | Arithmetic, views, `polar`, FFTs of any length over any axes, `stft` and `istft`. A RoPE whose `polar` factors are computed from positions is the fused kernel. | No inverse trigonometry, `prod` or `cumprod`. An infinite part may give NaN where eager gives an infinity. Core AI has no FFT: it multiplies matrices, and a dynamic length over 512 costs what its maximum does. |
 | Random numbers | Uniform, normal, exponential, Bernoulli, `multinomial`, `randint` and `randperm`, with their `_like` forms. They follow `torch.manual_seed`, or `pomona::seed` in C++. | The distribution is eager's, and the numbers are not. For Core AI the CPU makes the uniform draws. |
 | Linear algebra | Inverse, solve, determinant, Cholesky and triangular solves, in batches. A singular or indefinite matrix raises. | One turn of a loop for each column, which suits small matrices. No complex determinant. |
-| Detection | torchvision's `nms`, `roi_align` and `deform_conv2d`. | `nms` compares every pair of boxes. |
-| Quantized graphs | PT2E, static and dynamic, and torchao's activation quantization. Weights keep their integers. | Products are in floats, as in eager. A value on the edge of two steps may round to the other. |
+| Detection | torchvision's `nms`, `roi_align`, `roi_pool` and `deform_conv2d`. | `nms` compares every pair of boxes. |
+| Flex attention | `flex_attention`, with score and mask functions and grouped heads. | It computes every score, so a block mask saves no time. |
+| Constants | What depends on constants alone and needs an operator or a dtype that the backend lacks is computed at lowering: parametrizations, windows, float64 tables. Sparse buffers become dense. float8 weights stay one byte each, and are widened in each call. | A folded tensor may be at most 16 MB larger than its sources, and a dense one at most 16 MB. Its zeros times an infinity give NaN. |
+| Quantized graphs | PT2E, static and dynamic, and torchao's activation quantization, with exact int8 matmuls. Weights keep their integers. | Products are in floats, as in eager. A value on the edge of two steps may round to the other. |
 
 ## Table
 

@@ -3,18 +3,22 @@
 import contextlib
 import copy
 import functools
+import itertools
 import math
 import operator
 import random
 from dataclasses import astuple, dataclass, field
 
+import sympy
 import torch
-from harness import assert_same, lower, partitioner
+from harness import assert_same, export, lower, partitioner
+from torch.export import Dim
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import pomona
 from pomona.backends.decompositions import PAIRS
+from pomona.backends.fx.programs import user_inputs
 from pomona.backends.partition.unrunnable import StuckError
 from pomona.backends.tracing.decompose import standard_decompositions
 
@@ -133,6 +137,47 @@ class Sample:
         return bool(results) and is_dense and not is_random and used <= _known_names(table)
 
 
+class DynamicSample(Sample):
+    """Every dimension is dynamic, the operands are not contiguous, and the results are viewed."""
+
+    def __call__(self, tensors):
+        results = super().__call__(
+            x.transpose(0, -1).contiguous().transpose(0, -1) if x.dim() > 1 else x for x in tensors
+        )
+        return [
+            view for x in results for view in ((x, x.flatten(), x.transpose(0, -1).flatten()) if x.dim() > 1 else (x,))
+        ]
+
+    def grown(self, fakes):
+        """The sample with each dynamic size one larger, if export and eager both allow that."""
+        sizes = [size.node for fake in fakes for size in fake.shape if not isinstance(size, int)]
+        if not sizes:
+            return self
+        known, own = sizes[0].shape_env, {symbol for size in sizes for symbol in size.expr.free_symbols}
+        values = {symbol: value + (symbol in own) for symbol, value in known.backed_var_to_val.items()}
+        assumed = [known.replace(guard.expr).xreplace(values) for guard in known.guards]
+        if sympy.false in assumed or any(values[symbol] not in known.var_to_range[symbol] for symbol in own):
+            return self
+        twin = copy.copy(self)
+        twin.tensors = []
+        for x, fake in zip(self.tensors, fakes, strict=True):
+            for axis, size in enumerate(fake.shape):
+                if not isinstance(size, int):
+                    x = x.index_select(axis, torch.arange(int(size.node.expr.xreplace(values))) % x.shape[axis])
+            twin.tensors.append(x + torch.rand_like(x) / 8 if x.dtype == torch.float32 else x)  # No two rows are equal.
+        return twin if twin.eager() else self
+
+
+def dynamic_samples(backend, name):
+    """One of the operator's samples, with as many dimensions to vary as can be found."""
+    dtype = torch.float32 if torch.float32 in operators()[name].supported_dtypes("cpu") else torch.int32
+    found = [each for each in samples(backend, name, dtype, 8)[:8] if all(x.numel() for x in each.tensors)]
+    found = sorted(found, key=lambda each: -sum(size > 1 for x in each.tensors for size in x.shape))[:1]
+    for sample in found:
+        sample.__class__ = DynamicSample
+    return [sample for sample in found if sample.tensors and sample.eager()]
+
+
 def samples(backend, name, dtype, count):
     """A seeded choice of the operator's samples."""
     info = operators()[name]
@@ -230,8 +275,16 @@ def _inputs(batch):
 
 def _exported(batch):
     """None where torch.export itself fails."""
+    inputs, dynamic = _inputs(batch), None
+    if isinstance(batch[0], DynamicSample):
+        dynamic = [{axis: Dim.AUTO(max=2 * size) for axis, size in enumerate(x.shape) if size > 1} for x in inputs]
     with contextlib.suppress(Exception):
-        return torch.export.export(_Samples(batch), _inputs(batch))
+        return export(_Samples(batch), inputs, dynamic)
+
+
+def _grown(batch, exported):
+    fakes = (node.meta["val"] for node in user_inputs(exported))
+    return [sample.grown([next(fakes) for _ in sample.tensors]) for sample in batch]
 
 
 def _places(modules):
@@ -243,6 +296,7 @@ class Outcome:
     whole: int = 0  # Samples that were delegated whole.
     partly: int = 0  # Samples that ran with portable kernels.
     refused: int = 0  # Samples that got a PomonaError at lowering, because nothing can run them.
+    resized: int = 0  # Samples that also ran at other sizes than the example's.
     faults: list[str] = field(default_factory=list)
 
     def __add__(self, other):
@@ -255,9 +309,11 @@ def run(backend, batch, **options):
         kept = [sample for sample in batch if _exported([sample])]
         assert len(kept) < len(batch)
         return run(backend, kept, **options) if kept else Outcome()
+    calls = [batch, _grown(batch, exported)] if isinstance(batch[0], DynamicSample) else [batch]
     try:
         lowered = lower(backend, exported, **options)
-        results = iter(tree_leaves(lowered.load()(*_inputs(batch))))
+        loaded = lowered.load()
+        results = iter(tree_leaves([loaded(*_inputs(call)) for call in calls]))
     except StuckError as error:
         if stuck := _places(refusal.module for refusal in error.refusals):
             kept = [sample for place, sample in enumerate(batch) if place not in stuck]
@@ -267,7 +323,8 @@ def run(backend, batch, **options):
         return _run_halves(backend, batch, error, **options)
     outside = _places(refusal.module for refusal in lowered.refusals)
     outcome = Outcome(whole=len(batch) - len(outside), partly=len(outside))
-    for sample in batch:
+    outcome.resized = sum(first is not last for first, last in zip(batch, calls[-1], strict=True))
+    for sample in itertools.chain(*calls):
         expected = sample.eager()
         actual = [next(results) for _ in expected]
         if (error := _difference(actual, expected)) and _difference(actual, _in_float32(sample, expected)):
@@ -287,6 +344,6 @@ def _run_halves(backend, batch, error, **options):
         pomona.explain(_exported(batch), partitioner(backend, **options))
     except pomona.PomonaError as refusal:
         # Raised on purpose, before any conversion.
-        if type(error) is pomona.PomonaError and str(error) in str(refusal):
+        if type(error) is pomona.PomonaError and not error.__cause__ and str(error) in str(refusal):
             return Outcome(refused=1)
     return Outcome(faults=[f"{batch[0]}: {error!r}"])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from pomona.backends.decompositions.registry import Number, aten, decomposition, fail_unless, widened
+from pomona.backends.decompositions.registry import Number, along, aten, decomposition, fail_unless, widened
 
 
 def _edge_padded(x: Tensor, padding: Sequence[int], *, reflect: bool) -> Tensor:
@@ -153,6 +153,14 @@ def scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, how: str, *,
     return (total / counts if x.is_floating_point() else total // counts.int()).to(x.dtype)
 
 
+@decomposition(aten.index_reduce.default)
+def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, *, include_self: bool = True) -> Tensor:
+    rows, source = torch.atleast_1d(x, source)
+    dim %= rows.dim()
+    places = along(index.long().reshape(-1), dim - rows.dim()).expand(source.shape)
+    return rows.scatter_reduce(dim, places, source, how, include_self=include_self).view(x.shape)
+
+
 @decomposition(aten.masked_scatter.default)
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
@@ -162,15 +170,36 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return torch.where(mask, picked.view(x.shape), x)
 
 
+def _runs(flat: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the runs of equal elements: their values, the run that each element is in, and their lengths."""
+    places = torch.arange(flat.shape[0], dtype=torch.int32)
+    is_first = (places == 0) | (flat != flat[(places - 1).clamp(min=0)])
+    runs = (is_first.cumsum(0, dtype=torch.int32) - 1).long()
+    lengths = torch.zeros_like(places).index_add(0, runs, torch.ones_like(places))
+    starts = places[is_first]
+    return flat[starts], runs, lengths[runs[starts]].long()
+
+
+def _as_asked(x: Tensor, results: Sequence[Tensor], return_inverse: bool, return_counts: bool) -> tuple[Tensor, ...]:
+    (values, inverse, counts), nothing = results, x.new_empty(0, dtype=torch.int64)
+    return values, inverse.view(x.shape) if return_inverse else nothing, counts if return_counts else nothing
+
+
 @decomposition(aten.unique_consecutive.default)
 def unique_consecutive(
     x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    if return_inverse or return_counts or dim is not None:
-        return NotImplemented
-    flat, nothing = x.reshape(-1), x.new_empty(0, dtype=torch.int64)
-    places = torch.arange(flat.shape[0])
-    return flat[(places == 0) | (flat != flat[(places - 1).clamp(min=0)])], nothing, nothing
+) -> tuple[Tensor, ...]:
+    return _as_asked(x, _runs(x.reshape(-1)), return_inverse, return_counts) if dim is None else NotImplemented
+
+
+@decomposition(aten._unique2.default)
+def unique(
+    x: Tensor, is_sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
+) -> tuple[Tensor, ...]:
+    """Eager sorts on the CPU whether or not it is asked to."""
+    ordered, order = x.reshape(-1).sort(stable=True)
+    values, runs, counts = _runs(ordered)
+    return _as_asked(x, (values, runs.scatter(0, order, runs), counts), return_inverse, return_counts)
 
 
 @decomposition(aten.masked_select.default)

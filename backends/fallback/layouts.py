@@ -30,7 +30,7 @@ def _drop_format(rewriter: Rewriter, node: Node) -> Node | None:
 
 @rule(overloads("view", "_unsafe_view"), required=True)
 def allow_copy(rewriter: Rewriter, node: Node) -> Node:
-    """A view is valid only for the strides that it was traced with."""
+    """A view is valid only for the strides that it was traced with. Where nothing is written, a copy is as good."""
     node.target = aten.reshape.default
     return node
 
@@ -40,7 +40,6 @@ def make_row_major(program: ExportedProgram) -> bool:
     formats = {node: found for node in program.graph.find_nodes(op="placeholder") if (found := memory_format(node))}
     if not mend(program, _drop_format) and not formats:
         return False
-    mend(program, allow_copy)
     rewriter, output = Rewriter(program.graph_module), program.graph.output_node()
     for node in formats:
         if readers := sorted(user for user in node.users if user is not output):

@@ -2,12 +2,15 @@
 
 import operator
 from collections.abc import Collection
+from typing import Any
 
 import torch
+import torch.nn.attention.flex_attention  # Defines its operator.
 from torch.fx import Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
+from pomona.backends.decompositions.layers.attention import flex_attention
 from pomona.backends.decompositions.layers.recurrences import LOOPS, scan
 from pomona.backends.decompositions.numerics.pairs import has_complex
 from pomona.backends.fx.effects import written
@@ -84,6 +87,31 @@ def make_loop(rewriter: Rewriter, node: Node) -> Node | None:
 
     node.target, node.args = loop, node.args[len(steps) :]  # torch would take a body here for a weight.
     return node
+
+
+@rule({torch.ops.higher_order.flex_attention}, required=True)
+def write_out_flex_attention(rewriter: Rewriter, node: Node) -> Node:
+    """As for a loop. Like eager's unfused form, it reads a block mask only through its function."""
+    score_mod, mask_mod = (Interpreter(body).run for body in bodies(node))
+    query, key, value, _, _, scale, _, *captured = node.args
+
+    def attention(*args: Any) -> object:
+        return flex_attention(score_mod, mask_mod, *args)
+
+    node.target, node.args = attention, (query, key, value, scale, *captured)
+    return node
+
+
+@rule(None, required=True)
+def separate_data_readers(rewriter: Rewriter, node: Node) -> Node | None:
+    """torch remembers what it read from a tensor. So two calls that each name a size or a number need two tensors."""
+    if not node.meta.get("unbacked_bindings") or not isinstance(node.target, OpOverload):
+        return None
+    sources = filter(is_tensor, node.all_input_nodes)
+    shared = [x for x in sources if any(user < node and user.meta.get("unbacked_bindings") for user in x.users)]
+    for source in shared:
+        node.replace_input_with(source, rewriter.emit(aten.clone.default, source))
+    return node if shared else None
 
 
 @rule(None, required=True)

@@ -30,7 +30,13 @@ _MAX_NEW_ELEMENTS = 1 << 24
 
 def _is_plain(tensor: Any) -> bool:
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    return plain and tensor.layout == torch.strided and not tensor.is_meta and not tensor.is_quantized
+    return plain and not tensor.is_meta and not tensor.is_quantized
+
+
+def _address(tensor: torch.Tensor, of_storage: bool = False) -> int:
+    if tensor.layout != torch.strided:
+        return id(tensor)
+    return tensor.untyped_storage().data_ptr() if of_storage else tensor.data_ptr()
 
 
 def _looks_stored(node: Node) -> bool:
@@ -83,11 +89,11 @@ class Constants:
                 stored[node] = tables.get(spec.target)
                 if not self._effects.is_settled(node):
                     mutated.append(stored[node])
-        live = {each.untyped_storage().data_ptr() for each in mutated if each is not None and _is_plain(each)}
+        live = {_address(each, of_storage=True) for each in mutated if each is not None and _is_plain(each)}
         for node, tensor in stored.items():
-            if tensor is not None and _is_plain(tensor) and tensor.untyped_storage().data_ptr() not in live:
+            if tensor is not None and _is_plain(tensor) and _address(tensor, of_storage=True) not in live:
                 self._tensors[node] = tensor.detach()
-                self._at_address[tensor.data_ptr()].append(node)
+                self._at_address[_address(self._tensors[node])].append(node)
 
     def note(self, node: Node) -> None:
         """Classify `node`, whose inputs have been classified."""
@@ -130,7 +136,7 @@ class Constants:
         if not self.is_stored(node):
             return False
         allowed = set(users)
-        return all(allowed.issuperset(readers(twin)) for twin in self._at_address[self._tensors[node].data_ptr()])
+        return all(allowed.issuperset(readers(twin)) for twin in self._at_address[_address(self._tensors[node])])
 
     def recipe(self, node: Node, limit: int | None = None) -> list[Node] | None:
         """`node` and all that it is computed from, in order, or None when that is over `limit` nodes."""
@@ -220,7 +226,7 @@ class Constants:
     def release(self, node: Node) -> None:
         """Note that a rewrite took a reader away from the input `node`."""
         if self.is_stored(node):
-            self._released.update(self._at_address[self._tensors[node].data_ptr()])
+            self._released.update(self._at_address[_address(self._tensors[node])])
 
     def drop_unused(self) -> None:
         """Remove the stored inputs that rewrites have left with no reader."""

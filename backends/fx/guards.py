@@ -38,12 +38,12 @@ def conditions(exported: ExportedProgram, program: ExportedProgram) -> list[symp
     found = [_parse(text, scope) for text in texts]
     asserts = exported.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default)
     found += [node.args[0].meta["val"].node.expr for node in asserts if isinstance(node.args[0], torch.fx.Node)]
-    return [each for each in dict.fromkeys(found) if not _always_holds(each, exported)]
+    return [each for each in dict.fromkeys(found) if not _always_holds(each, program)]
 
 
-def _always_holds(condition: sympy.Basic, exported: ExportedProgram) -> bool:
+def _always_holds(condition: sympy.Basic, program: ExportedProgram) -> bool:
     try:
-        return bound_sympy(condition, exported.range_constraints).lower is sympy.true
+        return bound_sympy(condition, program.range_constraints).lower is sympy.true
     except (KeyError, AssertionError, NotImplementedError):  # It has no rule for this.
         return False
 

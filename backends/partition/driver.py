@@ -42,8 +42,8 @@ class Method:
 class Lowering(FileContext):
     """Takes the methods of one file from `torch.export` to calls of delegates.
 
-    `run` goes through all the stages. Where ExecuTorch has to show every operator to passes or to other partitioners,
-    the hooks in partitioner.py call the same stages, and let it do the cutting.
+    `prepare` and then `delegate` go through all the stages. Where ExecuTorch has to see every operator, the hooks in
+    partitioner.py call the same stages, and let it do the cutting.
     """
 
     def __init__(self, exported: Mapping[str, ExportedProgram], progress: Progress | None = None) -> None:
@@ -53,19 +53,23 @@ class Lowering(FileContext):
         self._signatures: dict[str, bytes] = {}
         self._derived: Derived = {}
 
-    def run(self, partitioners: Mapping[str, "DelegatePartitioner"]) -> dict[str, ExportedProgram]:
-        """What is left of each method for ExecuTorch: calls of delegates, and the operators that stay outside."""
+    def prepare(self, partitioners: Mapping[str, "DelegatePartitioner"]) -> list[Method]:
+        """Each method in the form in which it is partitioned."""
         methods = [Method(name, partitioners[name], program) for name, program in self.exported.items()]
         self._each(methods, "Functionalizing", self.functionalize)
         self.find_state({method.name: method.program for method in methods})
         self._each(methods, "Fusing", self.fuse)
         self._each(methods, "Decomposing", self.decompose)
+        return methods
+
+    def delegate(self, methods: list[Method]) -> dict[str, ExportedProgram]:
+        """What is left of each method for ExecuTorch: calls of delegates, and the operators that stay outside."""
         for method in methods:
             unrunnable.require_none(method.program)
         self._each(methods, "Partitioning", self.claim)
         left: dict[str, ExportedProgram] = {}
         for backend in dict.fromkeys(method.partitioner.backend for method in methods):
-            left |= self._delegate([method for method in methods if method.partitioner.backend is backend])
+            left |= self._convert([method for method in methods if method.partitioner.backend is backend])
         return {name: left[name] for name in self.exported}
 
     def _each(self, methods: list[Method], doing: str, stage: Callable[[Method], None]) -> None:
@@ -127,7 +131,7 @@ class Lowering(FileContext):
         if self.state.shared(name):
             method.specs.append(CompileSpec(SHARED_STATE_KEY, self.state.digest()))
 
-    def _delegate(self, methods: list[Method]) -> dict[str, ExportedProgram]:
+    def _convert(self, methods: list[Method]) -> dict[str, ExportedProgram]:
         """Convert all the partitions of one backend together, so that they share their weights."""
         backend = methods[0].partitioner.backend
         held = {

@@ -13,7 +13,7 @@ from pomona.backends.partition import prepare, signatures, state, unrunnable
 from pomona.backends.partition.backend import DelegateBackend, in_our_words
 from pomona.backends.partition.driver import Lowering, Method
 from pomona.backends.partition.exclusions import Exclusions
-from pomona.backends.partition.plan import Partitions, Plan, calls, judge, make_plan
+from pomona.backends.partition.plan import Partitions, Plan, calls, is_scalar, judge, make_plan
 from pomona.backends.partition.refusals import Refusal
 from pomona.backends.passes.rewriter import Derived
 from pomona.backends.private.call_stack import EdgeCall
@@ -84,11 +84,10 @@ class DelegatePartitioner(Partitioner):
         name = call.transformed_method if call else "forward"
         if name in hooks.delegated:
             return prepare.with_reshapes(hooks.delegated[name])
-        method = hooks.functional.pop(name, None)
-        if not (method and method.partitioner is self and exported_program is hooks.exported[name]):
+        if not (method := hooks.prepared.pop(name, None)):
             hooks.functionalize(method := Method(name, self, exported_program))
-        hooks.fuse(method)
-        hooks.decompose(method)
+            hooks.fuse(method)
+            hooks.decompose(method)
         prepare.shield(method.program, (node for nodes in method.plan.partitions for node in nodes))
         return method.program
 
@@ -128,27 +127,36 @@ class _Hooks(Lowering):
 
     def __init__(self, exported: Mapping[str, ExportedProgram]) -> None:
         super().__init__(exported)
-        self.delegated: dict[str, ExportedProgram] = {}  # What `run` left of each method.
-        self.functional: dict[str, Method] = {}  # Else: the methods that were functionalized to find the state.
+        self.delegated: dict[str, ExportedProgram] = {}  # What `delegate` left of each method.
+        self.prepared: dict[str, Method] = {}  # Or else the methods that wait for their first hook.
 
     @classmethod
     def of(cls, call: EdgeCall, asking: DelegatePartitioner) -> "_Hooks":
         """If nothing but our partitioners has to see the operators, ExecuTorch gets only what they leave."""
         hooks, lists = cls(call.programs), call.partitioners
         first = {name: each[0] for name, each in lists.items() if each and _has_our_hooks(each[0])}
-        if not call.needs_edge_graph and all(name in first and len(each) == 1 for name, each in lists.items()):
-            hooks.delegated = hooks.run(first)
-        elif len(lists) > 1:
-            hooks.functional = {name: Method(name, own, call.programs[name]) for name, own in first.items()}
-            for method in hooks.functional.values():
-                hooks.functionalize(method)
-            found = {name: method.program for name, method in hooks.functional.items()}
+        if len(first) == len(lists):
+            methods = hooks.prepare(first)
+            is_alone = not call.needs_edge_graph and all(len(each) == 1 for each in lists.values())
+            if is_alone and not any(map(_takes_numbers, methods)):
+                hooks.delegated = hooks.delegate(methods)
+            else:
+                hooks.prepared = {method.name: method for method in methods}
+        elif len(lists) > 1:  # Another hook may change a method before ours sees it, but not what it mutates.
             with in_our_words("Preparing the model"):
-                others = {
-                    name: asking.functionalized(each) for name, each in call.programs.items() if name not in found
-                }
-            hooks.find_state(found | others)
+                hooks.find_state({name: asking.functionalized(each) for name, each in call.programs.items()})
         return hooks
+
+
+def _takes_numbers(method: Method) -> bool:
+    """torch cannot trace the call of a delegate that gets a symbolic number, and ExecuTorch would ask it to."""
+    partitions = map(set, method.plan.partitions)
+    return any(
+        is_scalar(source) and source not in nodes
+        for nodes in partitions
+        for node in nodes
+        for source in node.all_input_nodes
+    )
 
 
 def _has_our_hooks(partitioner: Partitioner) -> TypeGuard[DelegatePartitioner]:

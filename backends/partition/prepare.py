@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from pomona.backends import fallback
-from pomona.backends.fallback import checks, detours, layouts, rules
+from pomona.backends.fallback import checks, detours, layouts, rules, stored
 from pomona.backends.fx.operators import graphs, shielded
 from pomona.backends.fx.programs import constants, drop_stored
 from pomona.backends.fx.tags import do_not_delegate, is_tagged, tag_reason
@@ -20,6 +20,7 @@ from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import OperatorTable
 from pomona.backends.tracing.decompose import decompose, standard_decompositions
 from pomona.backends.tracing.distinct import run_decompositions
+from pomona.backends.tracing.size_one import allow_size_one
 
 Planner = Callable[[ExportedProgram], Plan]
 
@@ -32,7 +33,9 @@ def functionalized(program: ExportedProgram, exclusions: Exclusions) -> Exported
     """With no write in place, and a tag on each node that the user keeps outside."""
     mend(program, rules.drop_metadata_check, rules.separate_written_value, rules.copy_transposed_result)
     _tag(program, exclusions)
-    mend(program, rules.make_loop)
+    fuse(program, [stored.DensifyPass()])
+    allow_size_one(program)
+    mend(program, rules.make_loop, rules.write_out_flex_attention)
     program = run_decompositions(program, {})
     mend(program, rules.drop_metadata_check, rules.root_strided_view)
     _tag(program, exclusions)
@@ -53,12 +56,15 @@ def decomposed(program: ExportedProgram, table: OperatorTable, make_plan: Planne
     mend(program, rules.index_by_tensor, rules.let_few_boxes_survive)
     is_row_major = False
     while True:
+        mend(program, layouts.allow_copy, rules.separate_data_readers)
         program = decompose(program, table)
-        fuse(program, [detours.DropDetoursPass()])
+        fuse(program, [detours.DropDetoursPass(), stored.DecodeFloat8Pass()])
         mend(
             program, rules.drop_metadata_check, rules.drop_copy_hint, rules.keep_scalar_exact, rules.copy_viewed_operand
         )
         plan = make_plan(program)
+        if stored.fold_refused(program, plan.reasons, table):
+            plan = make_plan(program)
         # A node that was kept whole for our sake, and then refused, needs another round.
         again = {node: why for node, why in _outside(plan).items() if _needs_expanding(node, table)}
         _keep_outside(again)

@@ -23,8 +23,16 @@ def names(part):
 def sweep(backend, part, counts, **options):
     """Runs up to `counts[dtype]` samples of each operator in one slice."""
     found = [s for name in names(part) for t, count in counts.items() for s in opinfo.samples(backend, name, t, count)]
-    batches = (found[start : start + BATCH] for start in range(0, len(found), BATCH))
-    outcome = sum((opinfo.run(backend, batch, **options) for batch in batches), opinfo.Outcome())
+    return run(backend, found, BATCH, **options)
+
+
+def dynamic_sweep(backend, part):
+    return run(backend, [s for name in names(part) for s in opinfo.dynamic_samples(backend, name)], BATCH // 4)
+
+
+def run(backend, found, batch, **options):
+    batches = (found[start : start + batch] for start in range(0, len(found), batch))
+    outcome = sum((opinfo.run(backend, each, **options) for each in batches), opinfo.Outcome())
     print(f"Samples: {outcome.whole} delegated whole, {outcome.partly} not, {outcome.refused} refused.")
     assert not outcome.faults, "\n".join(outcome.faults)
     assert outcome.refused <= MOST_REFUSED * len(found), "So many refusals would hide a fault."
@@ -34,6 +42,18 @@ def sweep(backend, part, counts, **options):
 @on_both
 def test_a_seeded_slice_of_the_samples_equals_eager(backend):
     assert sweep(backend, 0, {torch.float32: 2, torch.int32: 2}).whole >= 10
+
+
+@on_both
+def test_a_seeded_slice_equals_eager_at_dynamic_sizes(backend):
+    assert dynamic_sweep(backend, 2).resized >= 5
+
+
+@pytest.mark.slow
+@on_both
+@pytest.mark.parametrize("part", range(SLICES))
+def test_samples_equal_eager_at_dynamic_sizes(backend, part):
+    assert dynamic_sweep(backend, part).whole
 
 
 def test_a_seeded_slice_equals_eager_outside_the_delegate():

@@ -89,7 +89,9 @@ def refusal(op: Operator, args: Args, result: object) -> str | None:
 
 def has_rows(g: "Graph", counts: set[sympy.Expr]) -> Value:
     least = size_functions.Min(*sorted(counts, key=str))
-    return g.operand(g.scalars.value(least), torch.int32) > 0
+    found = (g.operand(g.scalars.value(least), torch.int32) > 0).to(torch.int32)
+    found.from_shapes = True  # Or the program that infers shapes lacks its value, from the third such count on.
+    return g.wrap(found.ir, torch.int32) > 0
 
 
 def guarded(g: "Graph", op: Operator, fakes: Args, args: Args, lower: Callable[[], Any]) -> Any:

@@ -10,7 +10,7 @@ from pomona.backends.coreai.ir import counts
 from pomona.backends.coreai.ir.bindings import ir, ops
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.values import Operand, Size, Value
-from pomona.backends.coreai.table import TABLE, aten, lowering
+from pomona.backends.coreai.table import TABLE, aten, decomposition, lowering
 from pomona.backends.decompositions.gathers import is_mask, is_one_scatter
 from pomona.backends.fx.shapes import inverse
 from pomona.backends.reasons import Kind, Reason
@@ -176,6 +176,16 @@ def index_tensor(g: Graph, x: Value, indices: Sequence[Any]) -> Value:
     if is_mask(indices[0]):
         return counts.masked(g, x, indices[0])
     return take(g, *_merge(g, x, indices)[:3])
+
+
+@decomposition(aten.index.Tensor)
+def mask_on_inner_axes(x: Tensor, indices: Sequence[Any]) -> Tensor:
+    """`x[:, mask]`, with those axes moved to the front and back again."""
+    *skipped, mask = indices
+    if not skipped or not is_mask(mask) or any(index is not None for index in skipped):
+        return NotImplemented
+    axes = range(len(skipped), len(skipped) + mask.ndim)
+    return x.movedim(tuple(axes), tuple(range(mask.ndim)))[mask].movedim(0, len(skipped))
 
 
 @lowering(aten.index_put.default, when=_integer_indices, empty=True)

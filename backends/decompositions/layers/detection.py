@@ -1,5 +1,6 @@
 """torchvision's operators. They are declared by name, so that only a model which has them needs torchvision."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from pomona.backends.decompositions.registry import fail_unless, optional, widened
 from pomona.backends.fx.fused_ops import SURVIVORS
+from pomona.backends.fx.shapes import upper_bound
 
 
 @optional("torchvision.nms.default")
@@ -81,6 +83,46 @@ def roi_align(x: Tensor, rois: Tensor, scale: float, rows: int, columns: int, ra
     values = _sampled(images, image[:, None, None], y[:, :, None], at[:, None])
     values = values.unflatten(2, (columns, ratio)).sum(3).unflatten(1, (rows, ratio)).sum(2) / ratio**2
     return values.permute(0, 3, 1, 2).to(x.dtype).contiguous()
+
+
+def _bins(start: Tensor, end: Tensor, count: int, size: int) -> tuple[Tensor, Tensor]:
+    """[boxes, count] twice: the first pixel of each bin, and how many it has."""
+    step, bins = (end - start + 1).clamp(min=1) / count, torch.arange(count)
+    first, last = ((at + start).clamp(0, size).int() for at in ((bins * step).floor(), ((bins + 1) * step).ceil()))
+    return first, last - first
+
+
+def _running_maxima(x: Tensor, axis: int) -> Tensor:
+    """Along a new first axis: the largest of the 1, 2, 4 and so on elements that start at each place."""
+    levels, places = [x], torch.arange(x.shape[axis], dtype=torch.int32)
+    while 2 ** len(levels) <= min(upper_bound(x.shape[axis]), 2**24):
+        later = (places + 2 ** (len(levels) - 1)).clamp(max=x.shape[axis] - 1)
+        levels.append(levels[-1].maximum(levels[-1].index_select(axis, later)))
+    return torch.stack(levels)
+
+
+def _covering(first: Tensor, length: Tensor, levels: int, size: int) -> tuple[Tensor, list[Tensor]]:
+    """The level of `_running_maxima`, and the two places in it, whose stretches together are a bin."""
+    widths = torch.stack([first.new_full((), 2**level) for level in range(levels)])
+    level = ((widths <= length[..., None]).sum(-1, dtype=torch.int32) - 1).clamp(min=0)
+    return level, [place.clamp(0, size - 1) for place in (first, first + length - widths[level])]
+
+
+@optional("torchvision.roi_pool.default")
+def roi_pool(x: Tensor, rois: Tensor, scale: float, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+    """Four lookups give a bin's maximum, whatever its size. The second result serves only the backward pass."""
+    (count, _, height, width), lowest = x.shape, torch.finfo(x.dtype).min
+    fail_unless((rois[:, 0] >= 0) & (rois[:, 0] < count), "roi_pool: a box names an image that the batch lacks")
+    image, corners = rois[:, 0].int().clamp(0, count - 1)[:, None, None], widened(rois)[:, 1:, None] * scale
+    left, top, right, bottom = (corners.sign() * (corners.abs() + 0.5).floor()).unbind(1)
+    (y, down), (at, across) = _bins(top, bottom, rows, height), _bins(left, right, columns, width)
+    pixels = x.where(x > lowest, lowest).permute(0, 2, 3, 1)  # Eager passes over a NaN.
+    maxima = _running_maxima(_running_maxima(pixels, -2), -3)
+    y_level, ys = _covering(y[:, :, None], down[:, :, None], maxima.shape[0], height)
+    x_level, xs = _covering(at[:, None], across[:, None], maxima.shape[1], width)
+    largest = functools.reduce(torch.maximum, (maxima[y_level, x_level, image, i, j] for i in ys for j in xs))
+    result = largest.where(((down[:, :, None] > 0) & (across[:, None] > 0))[..., None], 0).permute(0, 3, 1, 2)
+    return result.contiguous(), torch.zeros(result.shape, dtype=torch.int32)
 
 
 @optional("torchvision.deform_conv2d.default")

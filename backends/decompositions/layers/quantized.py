@@ -7,11 +7,24 @@ import torch
 import torchao.quantization.quant_primitives  # noqa: F401  Defines torch.ops.torchao.
 from torch import Tensor
 
-from pomona.backends.decompositions.registry import Number, decomposition, optional
+from pomona.backends.decompositions.registry import Number, aten, decomposition, optional
 from pomona.backends.private.of_torch import decomposition_table
 
 for _op in (torch.ops.torchao.choose_qparams_affine.default, torch.ops.torchao.quantize_affine.default):
     decomposition(_op)(decomposition_table[_op])
+
+
+_EXACT_TERMS = 2**24 // 128**2  # float32 holds every sum of so many products of two int8.
+
+
+@decomposition(aten._int_mm.default)
+def int8_matmul(x: Tensor, y: Tensor) -> Tensor:
+    """Neither backend has a fast matmul of integers."""
+    if not isinstance(depth := y.shape[0], int):
+        return x.int() @ y.int()
+    terms = _EXACT_TERMS // (1 if x.dtype == torch.int8 else 2)
+    parts = (x[:, at : at + terms].float() @ y[at : at + terms].float() for at in range(0, max(depth, 1), terms))
+    return functools.reduce(torch.add, (part.int() for part in parts))
 
 
 def _pt2e(*names: str) -> Any:

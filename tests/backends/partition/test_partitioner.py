@@ -4,7 +4,7 @@ import logging
 import pytest
 import torch
 from executorch.exir import to_edge, to_edge_transform_and_lower
-from harness import Function, Lowered, assert_same, check, export, lower, on_both, partitioner
+from harness import Function, Lowered, assert_same, check, every_entry_point, export, lower, on_both, partitioner
 from torch import nn, randn
 from torch.fx.passes.infra.pass_base import PassResult
 
@@ -197,3 +197,11 @@ def test_a_transposed_result_does_not_tie_two_sizes_that_are_equal_in_the_exampl
     dynamic = [{0: torch.export.Dim(name, min=1, max=8)} for name in ("rows", "columns")]
     calls = [(torch.randn(rows, 4), torch.randn(columns, 4)) for rows, columns in ((2, 2), (3, 5))]
     check("mlx", both_ways, *calls, dynamic=dynamic)
+
+
+@every_entry_point
+def test_a_delegate_takes_a_number_that_is_computed_outside():
+    def model(x):
+        return x.sin() * torch.erf(x).argmax().item()
+
+    check("mlx", model, [randn(4)], [randn(4)], whole=False, exclude=[aten.erf, aten.argmax, aten.item])

@@ -63,3 +63,10 @@ def test_a_detector_with_its_post_processing(backend):
     net = RetinaNet(torch.nn.Conv2d(3, 32, 8, 8), 3, anchor_generator=anchor_utils.AnchorGenerator(((16,),), ((1,),)))
     net.head.classification_head.conv = net.head.regression_head.conv = torch.nn.Identity()
     check(backend, Function(forward, net=net), (randn(1, 3, 32, 32),), (torch.zeros(1, 3, 32, 32),))
+
+
+@on_both
+def test_the_largest_feature_of_each_bin(backend):
+    rois = torch.cat([torch.randint(2, (9, 1)), boxes(9)], 1)
+    rois[0, 1:], rois[1, 1:], rois[2, 1:] = torch.tensor([-90, -70, 80, 60]), 3, 40
+    check(backend, lambda *inputs: ops.roi_pool(*inputs, (2, 3), 0.5), (randn(2, 3, 7, 6), rois))

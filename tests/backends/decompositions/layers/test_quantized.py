@@ -59,3 +59,9 @@ def test_the_rows_of_a_bfloat16_embedding_are_eagers_to_the_bit(backend):
 
     model = Function(rows, codes=packed.codes, scale=packed.scale, zero=packed.zero)
     assert torch.equal(check(backend, model, [torch.arange(50)]).load()(torch.arange(50)), packed.unpack())
+
+
+@on_both
+def test_a_matmul_of_int8_is_exact_beyond_what_float32_holds(backend):
+    x, y = (torch.randint(100, 128, shape, dtype=torch.int8) for shape in ((2, 3000), (3000, 3)))
+    check(backend, torch._int_mm, (x, y))
