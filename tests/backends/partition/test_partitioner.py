@@ -184,7 +184,7 @@ def test_an_error_of_torchs_comes_in_our_words(monkeypatch):
     def fail(*_):
         raise AssertionError("deep inside")
 
-    exported = export(torch.sin, [randn(2)])
+    exported = export(torch.square, [randn(2)])
     monkeypatch.setattr(torch.export.ExportedProgram, "run_decompositions", fail)
     with pytest.raises(pomona.PomonaError, match="Preparing the model failed with AssertionError: deep inside"):
         lower("mlx", exported)
