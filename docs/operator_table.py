@@ -30,7 +30,7 @@ by its arguments and dtypes, so ask `pomona.explain` about a model. A row covers
 | Linear algebra | Inverse, solve, determinant, Cholesky and triangular solves, in batches. A singular or indefinite matrix raises. | One turn of a loop for each column, which suits small matrices. No complex determinant. |
 | Detection | torchvision's `nms`, `roi_align`, `roi_pool` and `deform_conv2d`. | `nms` compares every pair of boxes. |
 | Flex attention | `flex_attention`, with score and mask functions and grouped heads. | It computes every score, so a block mask saves no time. |
-| Constants | What depends on constants alone and needs an operator or a dtype that the backend lacks is computed at lowering: parametrizations, windows, float64 tables. Sparse buffers become dense. float8 weights stay one byte each, and are widened in each call. | A folded tensor may be at most 16 MB larger than its sources, and a dense one at most 16 MB. Its zeros times an infinity give NaN. |
+| Constants | What depends on constants alone and needs an operator or a dtype that the backend lacks is computed at lowering: parametrizations, windows, float64 tables. Sparse buffers become dense. float8 weights stay one byte each, and are widened in each call. | Folding adds at most 16 MB to a method. A sparse buffer may take 16 MB once dense, and then its zeros times an infinity give NaN. |
 | Quantized graphs | PT2E, static and dynamic, and torchao's activation quantization, with exact int8 matmuls. Weights keep their integers. | Products are in floats, as in eager. A value on the edge of two steps may round to the other. |
 
 ## Table

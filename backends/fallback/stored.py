@@ -11,7 +11,7 @@ from pomona.backends.passes import Rewriter, rule
 from pomona.backends.passes.engine import ProgramPass
 from pomona.backends.table import OperatorTable
 
-MOST_GROWTH = 2**24  # Bytes by which one folded tensor may be larger than those that it is computed from.
+MOST_GROWTH = 2**24  # Bytes that folding may add to a method, and that a sparse tensor may take once it is dense.
 
 # With a dense operand in place of the sparse one, these give the same result.
 _DENSE_FORMS = {
@@ -77,20 +77,20 @@ class DecodeFloat8Pass(ProgramPass):
 
 
 def fold_refused(program: ExportedProgram, refused: Collection[Node], table: OperatorTable) -> bool:
-    """Compute now the constants that need a refused call, as far as the file does not grow much. Says if any were."""
+    """Compute now the refused calls that read only constants, while the file does not grow much. Says if any were."""
     if not refused:
         return False
-    rewriter = Rewriter(program.graph_module, program)
-    constants, needy = rewriter.constants, dict[Node, None]()
-    for node in filter(constants.is_known, program.graph.nodes):
-        if node in refused or any(source in needy for source in node.all_input_nodes):
-            needy[node] = None
-    folded = False
-    for node in reversed(needy):  # The latest first, which leaves the earlier ones with no user.
+    rewriter, room, folded = Rewriter(program.graph_module, program), MOST_GROWTH, False
+    constants, results = (
+        rewriter.constants,
+        [item for node in refused for item in ([node] if is_tensor(node) else node.users)],
+    )
+    for node in sorted(filter(constants.is_known, results), reverse=True):  # The latest leaves the earlier ones unused.
         if not node.users or not is_tensor(node) or _is_sparse(node) or table.dtype_refusal(val(node)):
             continue
-        given = sum(_dense_bytes(step) for step in constants.recipe(node) or () if step.op == "placeholder")
-        if not val(node).numel() or _dense_bytes(node) > given + MOST_GROWTH:
+        sources = (step for step in constants.recipe(node) or () if step.op == "placeholder")
+        growth = max(_dense_bytes(node) - sum(map(_dense_bytes, sources)), 0)
+        if growth > room or not val(node).numel():
             continue
         rewriter.root = node
         try:
@@ -99,6 +99,6 @@ def fold_refused(program: ExportedProgram, refused: Collection[Node], table: Ope
             continue
         is_result = program.graph.output_node() in node.users
         rewriter.replace(node, rewriter.emit(aten.clone.default, constant) if is_result else constant)
-        folded = True
+        room, folded = room - growth, True
     constants.drop_unused()
     return folded

@@ -108,18 +108,15 @@ class DelegatePartitioner(Partitioner):
                 "to_edge() followed by to_backend() has already decomposed attention, norms and other fused operators. "
                 f"Call to_edge_transform_and_lower(exported, partitioner=[{type(self).__name__}()]) instead."
             )
-        hooks, method = (
-            call.context(lambda: _Hooks.of(call, self)),
-            Method(call.partitioned_method, self, exported_program),
-        )
+        hooks = call.context(lambda: _Hooks.of(call, self))
+        method = Method(call.partitioned_method, self, exported_program)
         if method.name in hooks.delegated:
             signatures.require_dynamic(hooks.exported[method.name], exported_program)
         else:
             call.restore_weights(exported_program)
             hooks.claim(method)
-        return PartitionResult(
-            exported_program, {tag: DelegationSpec(self.backend_id, method.specs) for tag in method.tags}
-        )
+        spec = DelegationSpec(self.backend_id, method.specs)
+        return PartitionResult(exported_program, dict.fromkeys(method.tags, spec))
 
 
 class _Hooks(Lowering):

@@ -52,9 +52,9 @@ class EdgeCall:
 
     @classmethod
     def current(cls) -> "EdgeCall | None":
-        found = _locals_of(_PROGRAM, "to_edge_transform_and_lower")
-        if found and not version("executorch").startswith(f"{EXECUTORCH_RELEASE}."):
+        if not version("executorch").startswith(f"{EXECUTORCH_RELEASE}."):
             raise _mismatch()
+        found = _locals_of(_PROGRAM, "to_edge_transform_and_lower")
         return cls(found) if found else None
 
     @property

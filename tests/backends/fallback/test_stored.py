@@ -26,7 +26,7 @@ def test_state_is_not_folded():
         lower("mlx", export(model, [randn(2, 2)]))
 
 
-def test_a_constant_is_folded_before_it_grows():
+def test_folding_stops_before_a_constant_grows():
     model = Function(lambda m, x: (torch.special.zeta(m.row, 1) * m.row[:, None]) @ x, row=torch.rand(3000) + 2)
     assert len(check("mlx", model, [torch.rand(3000)]).program.buffer) < 10**5
 
