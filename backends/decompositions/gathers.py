@@ -25,6 +25,12 @@ for _rank in (1, 2, 3):
     decomposition(getattr(aten, f"replication_pad{_rank}d").default)(functools.partial(_edge_padded, reflect=False))
 
 
+@decomposition(aten.empty_like.default)
+def empty_like(x: Tensor, *, dtype: torch.dtype | None = None, **placement: object) -> Tensor:
+    """ExecuTorch leaves this one to an edge pass, which a claimed node never meets."""
+    return torch.empty(x.shape, dtype=dtype or x.dtype)
+
+
 @decomposition(aten.repeat.default)
 def repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
     x = x[(None,) * (len(repeats) - x.dim())].clone()
