@@ -13,27 +13,28 @@ TABLES = (mlx.TABLE, coreai.TABLE)
 INTRODUCTION = """\
 # Operators
 
-`make docs` writes this page from the backends' tables.
+This page lists the operators that each backend supports. `make docs` generates it from the backends' tables.
 
-**Lowered** means that the backend computes the operator itself. **Expanded** means that it is rewritten into other
-operators first, as is anything that PyTorch decomposes and this page does not list. Support is judged for each node,
-by its arguments and dtypes, so ask `pomona.explain` about a model. A row covers the overloads that it names.
+**Lowered** means that the backend computes the operator itself. **Decomposed** means that it is first rewritten into
+other operators, as is any unlisted operator that PyTorch can decompose. An operator with neither
+[falls back to ExecuTorch's CPU kernels](api.md#cpu-fallback), if they have it. Support also depends on each node's
+arguments and dtypes, so run [`pomona explain`](commands.md#explain) on your model.
 
 ## Families
 
-| Family | What is lowered | Limits |
+| Family | What is supported | Limits |
 | --- | --- | --- |
-| Experts | `_grouped_mm`, and a product with `weights[chosen]`, read only the chosen weights, packed ones too. | Rows past the last group are zeros. |
-| Recurrences | `scan`, `associative_scan`, LSTM, GRU and RNN are one loop, and no turn waits for the one before. A `scan` of the gated delta rule is each backend's own kernel, on MLX for the sizes that Metal has. | `associative_scan` goes row by row. A dynamic length exports only under the patches of `torch.export._patches`, and cannot come from the data. |
-| Complex numbers | Arithmetic, views, `polar`, FFTs of any length over any axes, `stft` and `istft`. A RoPE whose `polar` factors are computed from positions is the fused kernel. | No inverse trigonometry, `prod` or `cumprod`. An infinite part may give NaN where eager gives an infinity. Core AI has no FFT: it multiplies matrices, and a dynamic length over 512 costs what its maximum does. |
-| Random numbers | Uniform, normal, exponential, Bernoulli, `multinomial`, `randint` and `randperm`, with their `_like` forms. They follow `torch.manual_seed`, or `pomona::seed` in C++. | The distribution is eager's, and the numbers are not. For Core AI the CPU makes the uniform draws. |
-| Linear algebra | Inverse, solve, determinant, Cholesky and triangular solves, in batches. A singular or indefinite matrix raises. | One turn of a loop for each column, which suits small matrices. No complex determinant. |
+| Mixture of experts | `_grouped_mm`, and a matmul with `weights[chosen]`. Both read only the chosen weights, including quantized ones. | Rows past the last group are zeros. |
+| Recurrences | `scan`, `associative_scan`, LSTM, GRU and RNN each become one loop, with no synchronization between iterations. A `scan` of the gated delta rule uses each backend's own kernel, on MLX for the sizes that Metal supports. | `associative_scan` runs sequentially. A dynamic length exports only under the patches of `torch.export._patches`, and cannot come from the data. |
+| Complex numbers | Arithmetic, views, `polar`, FFTs of any length over any axes, `stft` and `istft`. A RoPE whose `polar` factors are computed from positions uses the fused kernel. | No inverse trigonometry, `prod` or `cumprod`. An infinite part may give NaN where eager gives an infinity. Core AI has no FFT: it uses matmuls, and a dynamic length over 512 costs as much as its maximum. |
+| Random numbers | Uniform, normal, exponential, Bernoulli, `multinomial`, `randint` and `randperm`, with their `_like` forms. They follow `torch.manual_seed`, or `pomona::seed` in C++. | The distribution matches eager's, but the numbers differ. For Core AI, the uniform numbers are drawn on the CPU, outside the delegate. |
+| Linear algebra | Inverse, solve, determinant, Cholesky and triangular solves, in batches. A singular or indefinite matrix raises an error. | They take one loop iteration for each column, which suits small matrices. No complex determinant. |
 | Detection | torchvision's `nms`, `roi_align`, `roi_pool` and `deform_conv2d`. | `nms` compares every pair of boxes. |
 | Flex attention | `flex_attention`, with score and mask functions and grouped heads. | It computes every score, so a block mask saves no time. |
-| Constants | What depends on constants alone and needs an operator or a dtype that the backend lacks is computed at lowering: parametrizations, windows, float64 tables. Sparse buffers become dense. float8 weights stay one byte each, and are widened in each call. | Folding adds at most 16 MB to a method. A sparse buffer may take 16 MB once dense, and then its zeros times an infinity give NaN. |
-| Quantized graphs | PT2E, static and dynamic, and torchao's activation quantization, with exact int8 matmuls. Weights keep their integers. | Products are in floats, as in eager. A value on the edge of two steps may round to the other. |
+| Constants | A value that depends only on constants, and needs an operator or a dtype that the backend lacks, is folded during lowering. Examples are parametrizations, windows and float64 tables. Sparse buffers become dense. float8 weights stay one byte each, and are widened in each call. | Folding adds at most 16 MB to a method. A sparse buffer may take 16 MB once dense, and then its zeros times an infinity give NaN. |
+| Quantized graphs | PT2E, static and dynamic, and torchao's activation quantization, with exact int8 matmuls. Weights keep their integers. | Other matmuls are in floats, as in eager. A value on the boundary between two quantization levels may round to the other one. |
 
-## Table
+## All operators
 
 | Operator | Overloads | MLX | Core AI |
 | --- | --- | --- | --- |
@@ -42,8 +43,8 @@ by its arguments and dtypes, so ask `pomona.explain` about a model. A row covers
 
 def support(table: OperatorTable, op: object) -> str:
     if op in table.lowerings:
-        return "lowered or expanded" if op in table.decompositions else "lowered"
-    return "expanded" if op in table.decompositions or op in standard_decompositions() else "no"
+        return "lowered or decomposed" if op in table.decompositions else "lowered"
+    return "decomposed" if op in table.decompositions or op in standard_decompositions() else "no"
 
 
 def page() -> str:
