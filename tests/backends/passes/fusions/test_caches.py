@@ -11,7 +11,8 @@ from torch.export import Dim
 from pomona.backends import passes
 from pomona.backends.fx.fused_ops import CACHED_ATTENTION
 
-SLOTS = 200
+SLOTS = 300
+READ_AT_MOST = {"mlx": 64, "coreai": 256}  # Slots, for positions below 64. Core AI reads at least 256.
 BOUNDED = {
     "up to": lambda m, slots, at: slots <= at[:, None],
     "before": lambda m, slots, at: at.view(1, 1, -1, 1) > slots[None, None],
@@ -27,7 +28,7 @@ BOUNDED = {
 }
 UNBOUNDED = {
     "from": lambda m, slots, at: slots >= at[:, None],
-    "either": lambda m, slots, at: (slots <= at[:, None]) | (slots > 190),
+    "either": lambda m, slots, at: (slots <= at[:, None]) | (slots > 290),
     "shifted slots": lambda m, slots, at: arange(-40, SLOTS - 40) <= at[:, None],
     "reversed slots": lambda m, slots, at: slots.flip(0) <= at[:, None],
     "turned table": lambda m, slots, at: m.causal.T[at],
@@ -55,15 +56,15 @@ def calls(*positions):
 
 @on_both
 def test_attention_over_a_cache_equals_eager(backend):
-    positions = [0, 1, 2], [3, 4], [63], [64], [65, 66, 67], [130, 3], [2, 1, 0], [-1], [-1, 0], [199], [0]
-    check(backend, attending(BOUNDED | UNBOUNDED), *calls(*positions), Rejected(*calls([200])), dynamic=DYNAMIC)
+    positions = [0, 1, 2], [3, 4], [63], [64], [65, 66, 67], [130, 3], [2, 1, 0], [-1], [-1, 0], [299], [0]
+    check(backend, attending(BOUNDED | UNBOUNDED), *calls(*positions), Rejected(*calls([SLOTS])), dynamic=DYNAMIC)
 
 
 @on_both
 def test_the_rest_of_the_cache_is_not_read(backend):
     clean = attending(BOUNDED)
     model = copy.deepcopy(clean)
-    model.cache[:, :, 64:] = torch.nan  # One look at this part would spoil the result.
+    model.cache[:, :, READ_AT_MOST[backend] :] = torch.nan  # One look at this part would spoil the result.
     loaded = lower(backend, export(model, *calls([0, 1, 2]), DYNAMIC)).load()
     for inputs in calls([0, 1], [60]):
         assert_same(loaded(*inputs), clean(*inputs))
@@ -107,7 +108,7 @@ def followed_by_more(m, x, at):
 def test_a_soft_cap_and_sinks_read_only_the_filled_part(backend):
     clean = Function(capped_or_sunk, cache=randn(1, 2, SLOTS, 8), sinks=randn(4, 1, 1))
     model = copy.deepcopy(clean)
-    model.cache[:, :, 64:] = torch.nan
+    model.cache[:, :, READ_AT_MOST[backend] :] = torch.nan
     loaded = lower(backend, export(model, *calls([0, 1, 2]), DYNAMIC)).load()
     for inputs in calls([0, 1], [2], [60, 7, 8]):
         assert_same(loaded(*inputs), clean(*inputs))
@@ -119,7 +120,7 @@ def test_other_keys_may_follow_the_cache(backend):
     program = export(model, *calls([0, 1, 2]), DYNAMIC).run_decompositions({})
     passes.fuse(program, [passes.FuseCachedAttentionPass()])
     assert program.graph.find_nodes(op="call_function", target=CACHED_ATTENTION)
-    check(backend, model, *calls([0, 1, 2], [198], [199], [198, 199]), dynamic=DYNAMIC)
+    check(backend, model, *calls([0, 1, 2], [298], [299], [298, 299]), dynamic=DYNAMIC)
 
 
 def test_keys_that_are_no_buffer_are_left_alone():
