@@ -1,10 +1,11 @@
 """Deals at lowering with what a backend cannot hold or compute, where that depends on stored tensors alone."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from pomona.backends.fx.nodes import COPYING_CASTS, aten, is_tensor, op_of, operand, overloads, val
 from pomona.backends.passes import Rewriter, rule
@@ -50,8 +51,9 @@ def densify(rewriter: Rewriter, node: Node) -> Node | None:
         return rewriter.emit(aten.clone.default, _folded(rewriter, node))
     if op_of(node) not in _DENSE_FORMS or not all(map(is_foldable, sparse)):
         return None
-    args = [_folded(rewriter, each) if each in sparse else each for each in node.args]
-    return rewriter.emit(_DENSE_FORMS[op_of(node)], *args, **node.kwargs)
+    given: Any = node.args, node.kwargs
+    args, kwargs = map_arg(given, lambda each: _folded(rewriter, each) if each in sparse else each)
+    return rewriter.emit(_DENSE_FORMS[op_of(node)], *args, **kwargs)
 
 
 class DensifyPass(ProgramPass):

@@ -59,8 +59,8 @@ def _holds_at_one(call: Node, symbol: sympy.Symbol) -> bool:
             return torch.empty([*map(at_one, value.shape)], dtype=value.dtype)
         if not isinstance(value, SYMBOLIC):
             return value
-        known = {**value.node.shape_env.backed_var_to_val, symbol: sympy.Integer(1)}
-        return value.node.pytype(value.node.expr.xreplace(known))
+        size: Any = value.node
+        return size.pytype(size.expr.xreplace({**size.shape_env.backed_var_to_val, symbol: sympy.Integer(1)}))
 
     try:
         with FakeTensorMode(shape_env=ShapeEnv()):
