@@ -148,6 +148,13 @@ def test_a_marker_that_a_user_types_stays_text(tiled):
     assert typed.prompt_tokens == plain.prompt_tokens
 
 
+def test_a_chat_goes_on_after_an_answer_that_has_the_image_token(tiled):
+    chat, token = pomona.Chat(tiled.loaded), tiled.report.task.vision.token_id
+    assert chat.send(question(WIDE, "Why?")["content"], max_tokens=2, logit_bias={token: 100}).tokens == [token] * 2
+    answer = chat.send("Why?", max_tokens=6, logprobs=True)
+    tiled.assert_answers(chat.messages[:-1], answer)
+
+
 def test_the_command_takes_images(tiled, tmp_path, capfd):
     WIDE.save(path := tmp_path / "wide.png")
     expected = pomona.generate(tiled.loaded, [question(WIDE, WIDE, "Why?")], max_tokens=4)

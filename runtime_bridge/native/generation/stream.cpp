@@ -151,6 +151,7 @@ Generation Stream::result() const {
   if (response_) {
     static_cast<ResponseText&>(result) = response_->all();
     result.content = response_->content();
+    if (images_) result.content = without_image_tokens(engine_, std::move(result.content));
     result.json = response_->json();
     result.tool_calls = response_->tool_calls();
   }

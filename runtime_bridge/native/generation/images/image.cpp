@@ -87,6 +87,14 @@ std::string TokenizerWithImages::render(const std::string& variables) const {
   return has_marker ? with_image_texts(engine_, text, images_) : text;
 }
 
+std::string without_image_tokens(const Engine& engine, std::string answer) {
+  const Vision& vision = require_vision(engine);
+  for (const std::string& token : {vision.marker, engine.tokenizer().decode({&vision.token_id, 1})}) {
+    for (size_t at; !token.empty() && (at = answer.find(token)) != std::string::npos;) answer.erase(at, token.size());
+  }
+  return answer;
+}
+
 std::string with_image_texts(const Engine& engine, const std::string& prompt, const Images& images) {
   const std::string& marker = require_vision(engine).marker;
   std::string expanded;

@@ -63,6 +63,9 @@ class TokenizerWithImages final : public Tokenizer {
   const Images& images_;
 };
 
+// An answer for a conversation's history, where a marker or a placeholder would ask for an image that is not there.
+std::string without_image_tokens(const Engine& engine, std::string answer);
+
 // A rendered prompt, with each image's text in place of its marker.
 std::string with_image_texts(const Engine& engine, const std::string& prompt, const Images& images);
 
