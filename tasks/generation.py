@@ -1,5 +1,6 @@
 """`generate` and `stream`: Python's face of the generation engine in native/generation."""
 
+import inspect
 import json
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -112,7 +113,8 @@ class Stream(Iterator[str]):
 
     @property
     def result(self) -> Generation | None:
-        if self._result is None and (fields := json.loads(self._native.result()))["stopped_by"]:
+        has_ended = inspect.getgeneratorstate(self.steps) == inspect.GEN_CLOSED
+        if has_ended and self._result is None and (fields := json.loads(self._native.result()))["stopped_by"]:
             if fields["top_logprobs"]:
                 fields["top_logprobs"] = [[tuple(pair) for pair in each] for each in fields["top_logprobs"]]
             text = fields.pop("json")

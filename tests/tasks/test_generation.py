@@ -10,6 +10,7 @@ from harness import assert_same, on_both, partitioner
 
 import pomona
 from pomona import PomonaError
+from pomona.compile_specs.task import Task
 from pomona.frontends.hub import import_pretrained
 from pomona.tools.lowering import lower_to_file
 
@@ -150,6 +151,17 @@ def test_a_file_of_0_2_still_generates(name):
     """The tokens are those that 0.2 gave."""
     chat = pomona.Chat(pomona.load(Path(__file__).parents[1] / "formats" / name))
     assert chat.send("the fox", max_tokens=8).tokens == [73, 137, 72, 72, 72, 72, 72, 72]
+
+
+def test_files_with_the_first_task_descriptor_keep_their_rules_and_their_task():
+    """The results are those that 0.3 gave."""
+    paths = [Path(__file__).parents[1] / f"formats/task_v1_{name}.pte" for name in ("translation", "speech")]
+    translator, whisper = map(pomona.load, paths)
+    assert pomona.generate(translator, "the fox", max_tokens=10).tokens == [9, 184, 52, 184, 50, 184, 184, 2, 184, 1]
+    heard = pomona.transcribe(whisper, torch.sin(torch.arange(50000.0) / 9) / 3)
+    assert (heard, heard.language, heard.segments[3].start) == ("ccccccccccc hkkggggg", "de", 2.06)
+    first, second = (Task.from_bytes(each.run("task").numpy().tobytes()) for each in (translator, whisper))
+    assert (first.decoding.rules.forced_first, second.encoding.speech.task_id) == (9, 30)
 
 
 @pytest.mark.parametrize("backend", ON_BOTH)

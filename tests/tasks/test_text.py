@@ -33,6 +33,7 @@ def spelled(text):
 def test_a_continuation_keeps_its_first_space_and_a_message_has_none(reciter):
     for prompt in ("Once upon", reciter.tokenizer.encode("Once upon")):
         assert pomona.generate(reciter.saying("▁a", "▁time"), prompt).text == " a time"
+    assert pomona.generate(reciter.saying(*spelled("世"), "▁a"), "世界").text == "世 a"
     assert pomona.generate(reciter.saying("▁a", "▁time"), QUESTION).text == "a time"
     assert pomona.generate(reciter.saying("▁a", "▁time"), [1]).text == "a time"
 

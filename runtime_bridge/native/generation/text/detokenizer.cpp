@@ -36,7 +36,11 @@ Detokenizer::Detokenizer(const Tokenizer& tokenizer, const StoredTokenizer& stor
                          bool tidies_spaces)
     : tokenizer_(tokenizer), stored_(stored), tidies_spaces_(tidies_spaces), context_(stored.without_special(context)) {
   context_.erase(context_.begin(), context_.end() - std::min(context_.size(), kContextTokens));
-  if (!context_.empty()) context_text_ = tokenizer_.decode(context_);
+  // It has to start with a whole character, or its stray bytes would spoil those of the answer.
+  while (!context_.empty() && (context_text_ = tokenizer_.decode(context_)).starts_with(kReplacement)) {
+    context_.erase(context_.begin());
+    context_text_.clear();
+  }
 }
 
 Symbols Detokenizer::add(Token token) {
