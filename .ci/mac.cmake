@@ -18,7 +18,7 @@ targets: [ arm64-macos ]
 install-name: '/usr/lib/libz.1.dylib'
 exports:
   - targets: [ arm64-macos ]
-    symbols: [ _crc32_z ]
+    symbols: [ _crc32_z, _uncompress ]
 ...
 ]])
 
