@@ -43,7 +43,7 @@ def each_way() -> Iterator[str]:
     if sys.platform == "darwin":
         yield "on Metal"
         return
-    for switch, name in (("1", "a Mac's calls"), ("0", "Linux kernels")):
+    for switch, name in (("1", "Metal code path"), ("0", "Linux kernels")):
         os.environ["POMONA_MLX_LIKE_METAL"] = switch
         yield name
 

@@ -31,7 +31,7 @@ class Model:
         folder = Path(self.path.parent if sidecar_dir is None else sidecar_dir).absolute()
         load_model = native().Model
         try:
-            with shutdown.waiting_for_it:
+            with shutdown.exit_guard:
                 self._native = load_model(self.path, folder, unit)
                 if SHARDS in self._native.methods and "forward" not in self._native.methods:
                     self._native = load_model(self._own_shard(folder), folder, unit)
@@ -83,19 +83,19 @@ class Model:
     def run(self, method: str, /, *inputs: Any, **named: Any) -> Any:
         """Run a method. The result has eager's structure, and its tensors are the caller's to keep."""
         found = self._find(method)
-        with shutdown.waiting_for_it:
+        with shutdown.exit_guard:
             leaves = found.leaves(inputs, named)
             return found.result(self._native.run(method, found.inputs(leaves)), leaves)
 
     def reset(self) -> None:
         """Restore every mutated buffer, such as a KV cache, to the value that it was exported with."""
-        with shutdown.waiting_for_it:
+        with shutdown.exit_guard:
             self._native.reset()
 
     def fork(self) -> "Model":
         """Another model on the same weights, with its own copy of the state as it is now."""
         twin = object.__new__(type(self))
-        with shutdown.waiting_for_it:
+        with shutdown.exit_guard:
             vars(twin).update(vars(self), _native=self._native.fork())
         return twin
 

@@ -34,7 +34,7 @@ class _Call:
                 threading.Event().wait()
 
 
-waiting_for_it = _Call()
+exit_guard = _Call()
 
 
 def check() -> None:

@@ -15,6 +15,6 @@ def embed(model: Model, texts: str | Sequence[str], **options: str | None) -> np
     `prompt_name` picks one of the model's prompts to put before each text, such as "query", and `prompt` gives another.
     """
     engine, is_single = engine_of(model), isinstance(texts, str)
-    with shutdown.waiting_for_it:
+    with shutdown.exit_guard:
         rows = engine.embed(to_json([texts] if is_single else texts, "A text"), to_json(options, "An option"))
     return rows[0] if is_single else rows

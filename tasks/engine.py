@@ -26,7 +26,7 @@ def engine_of(model: Model, assumed_context: int | None = None) -> Any:
     if model not in _ENGINES:
         has_tokenizer = tokenizer.METHOD in model.methods
         codec = TextCodec(tokenizer.Tokenizer.from_tensor(model.run(tokenizer.METHOD))) if has_tokenizer else None
-        with shutdown.waiting_for_it:
+        with shutdown.exit_guard:
             name = str(model.path).encode(errors="replace").decode()
             _ENGINES[model] = native().generation.Engine(model.native, name, codec, assumed_context)
     return _ENGINES[model]
@@ -36,7 +36,7 @@ def steps_of(source: Any) -> Generator[dict[str, Any], None, None]:
     """Pull from a native stream or transcriber. One that is dropped gives its KV cache back at once."""
 
     def pull() -> str | None:
-        with shutdown.waiting_for_it:
+        with shutdown.exit_guard:
             return source.next()
 
     try:

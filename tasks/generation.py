@@ -99,7 +99,7 @@ class Stream(Iterator[str]):
             given: object = read_audio(cast(Audio, prompt), engine.sampling_rate())
         else:
             given = to_json(prompt, "The prompt or the system message")
-        with shutdown.waiting_for_it:
+        with shutdown.exit_guard:
             self._native = native().generation.Stream(
                 engine, given, options_to_json(settings), draft and engine_of(draft), images
             )

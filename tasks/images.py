@@ -126,7 +126,7 @@ def _prepared(model: Model, source: ImageSource, use_processor: bool, kwargs: Ma
         return _PREPARERS[model](engine, image, kwargs)
     if kwargs:
         raise PomonaError("processor_kwargs go with neither use_processor=False nor a file of one --image-size.")
-    with shutdown.waiting_for_it:
+    with shutdown.exit_guard:
         return engine.image_of_pixels(np.ascontiguousarray(image))
 
 

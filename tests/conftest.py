@@ -46,7 +46,7 @@ def entry_point(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def mlx_calls(request, monkeypatch):
-    """Whatever the choice, harness.check also runs a model with dynamic shapes or state on a Mac's calls."""
+    """Whatever the choice, harness.check also runs a model with dynamic shapes or state on the Metal code path."""
     choice, name = request.config.getoption("--mlx-calls"), request.node.nodeid
     is_in_share = bool(re.search("state|thread|fork|dynamic|test_model", name)) or zlib.crc32(name.encode()) % 4 == 0
     monkeypatch.setenv(metal.SWITCH, str(int(is_in_share if choice == "share" else choice == "mac")))

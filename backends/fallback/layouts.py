@@ -9,7 +9,7 @@ from pomona.backends.fx.nodes import aten, is_tensor, overloads, val
 from pomona.backends.fx.programs import placeholders
 from pomona.backends.fx.shapes import is_contiguous, memory_order
 from pomona.backends.passes import Rewriter, rule
-from pomona.backends.passes.engine import mend
+from pomona.backends.passes.engine import apply_required
 from pomona.backends.passes.rewriter import provenance
 
 _FORMATS = {(0, 2, 3, 1): torch.channels_last, (0, 2, 3, 4, 1): torch.channels_last_3d}
@@ -38,7 +38,7 @@ def allow_copy(rewriter: Rewriter, node: Node) -> Node:
 def make_row_major(program: ExportedProgram) -> bool:
     """Inputs and stored tensors keep their layout, and are copied. If it returns True, trace the program again."""
     formats = {node: found for node in program.graph.find_nodes(op="placeholder") if (found := memory_format(node))}
-    if not mend(program, _drop_format) and not formats:
+    if not apply_required(program, _drop_format) and not formats:
         return False
     rewriter, output = Rewriter(program.graph_module), program.graph.output_node()
     for node in formats:

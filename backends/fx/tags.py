@@ -13,15 +13,15 @@ _BY_HAND = Reason(Kind.TAGGED, "it is tagged do_not_delegate")
 
 def do_not_delegate(node: Node, reason: str = _BY_HAND) -> None:
     """Keep `node`, and all that it decomposes into, outside every pomona delegate."""
-    set_lasting(node, DO_NOT_DELEGATE_TAG, reason)
+    set_custom_meta(node, DO_NOT_DELEGATE_TAG, reason)
 
 
-def set_lasting(node: Node, key: str, value: object) -> None:
+def set_custom_meta(node: Node, key: str, value: object) -> None:
     """Put a mark on `node` that survives decomposition, as only meta["custom"] does."""
     node.meta["custom"] = {**node.meta.get("custom", {}), key: value}  # Copies of a graph share the old dict.
 
 
-def lasting(node: Node, key: str) -> Any:
+def custom_meta(node: Node, key: str) -> Any:
     return node.meta.get("custom", {}).get(key)
 
 

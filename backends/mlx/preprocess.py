@@ -83,8 +83,8 @@ def _lower(g: Graph, part: Part, store: WeightStore) -> dict[str, object]:
     for node, target in programs.placeholders(program, *programs.STORED).items():
         tensor = programs.tensor_named(program, target)
         if node in states:
-            light = not tensor.dtype.is_floating_point
-            values[node] = g.value(tensor.dtype, tensor.shape, light=light)
+            host_computable = not tensor.dtype.is_floating_point
+            values[node] = g.value(tensor.dtype, tensor.shape, host_computable=host_computable)
             initial[values[node]], names[target] = (states[node], tensor), states[node]
         else:
             values[node] = g.once(("weight", programs.identity(tensor)), functools.partial(g.constant, tensor))
@@ -116,7 +116,9 @@ def _inputs(g: Graph, program: ExportedProgram, values: dict[Node, Operand]) -> 
     for index, node in enumerate(nodes):
         example = node.meta["val"]
         if isinstance(example, torch.Tensor):
-            x = declared[node.name] = g.value(example.dtype, example.shape, light=not example.dtype.is_floating_point)
+            x = declared[node.name] = g.value(
+                example.dtype, example.shape, host_computable=not example.dtype.is_floating_point
+            )
             for axis, size in enumerate(x.shape):
                 if not isinstance(size, int):
                     actual[index, axis], traced[index, axis] = g.define("size", x, axis), size

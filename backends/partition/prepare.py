@@ -15,7 +15,7 @@ from pomona.backends.partition.exclusions import Exclusions
 from pomona.backends.partition.plan import Plan, calls, is_scalar, with_bodies
 from pomona.backends.partition.unrunnable import without_kernel
 from pomona.backends.passes import Rewriter, Rule
-from pomona.backends.passes.engine import fuse, mend
+from pomona.backends.passes.engine import apply_required, fuse
 from pomona.backends.private.of_torch import OpOverload
 from pomona.backends.table import OperatorTable
 from pomona.backends.tracing.decompose import decompose, standard_decompositions
@@ -31,13 +31,13 @@ def every_call(program: ExportedProgram) -> list[Node]:
 
 def functionalized(program: ExportedProgram, exclusions: Exclusions) -> ExportedProgram:
     """With no write in place, and a tag on each node that the user keeps outside."""
-    mend(program, rules.drop_metadata_check, rules.separate_written_value, rules.copy_transposed_result)
+    apply_required(program, rules.drop_metadata_check, rules.separate_written_value, rules.copy_transposed_result)
     _tag(program, exclusions)
     fuse(program, [stored.DensifyPass()])
     allow_size_one(program)
-    mend(program, rules.make_loop, rules.write_out_flex_attention)
+    apply_required(program, rules.make_loop, rules.write_out_flex_attention)
     program = run_decompositions(program, {})
-    mend(program, rules.drop_metadata_check, rules.root_strided_view)
+    apply_required(program, rules.drop_metadata_check, rules.root_strided_view)
     _tag(program, exclusions)
     return program
 
@@ -53,13 +53,13 @@ def _keep_outside(reasons: dict[Node, str]) -> None:
 
 def decomposed(program: ExportedProgram, table: OperatorTable, make_plan: Planner) -> tuple[ExportedProgram, Plan]:
     """With each node in a form that the backend takes, or else in one that ExecuTorch's kernels get right."""
-    mend(program, rules.index_by_tensor, rules.let_few_boxes_survive)
+    apply_required(program, rules.index_by_tensor, rules.let_few_boxes_survive)
     is_row_major = False
     while True:
-        mend(program, layouts.allow_copy, rules.separate_data_readers)
+        apply_required(program, layouts.allow_copy, rules.separate_data_readers)
         program = decompose(program, table)
         fuse(program, [detours.DropDetoursPass(), stored.DecodeFloat8Pass()])
-        mend(
+        apply_required(
             program, rules.drop_metadata_check, rules.drop_copy_hint, rules.keep_scalar_exact, rules.copy_viewed_operand
         )
         plan = make_plan(program)
@@ -78,7 +78,7 @@ def _guarded(program: ExportedProgram, plan: Plan, make_plan: Planner) -> Plan:
     """The plan, once no node outside can end the process."""
     risky = {node: why for node, why in _outside(plan).items() if rules.may_divide_by_minus_one(node)}
     _keep_outside(risky)
-    return make_plan(program) if risky and mend(program, rules.guard_floor_divisions(risky)) else plan
+    return make_plan(program) if risky and apply_required(program, rules.guard_floor_divisions(risky)) else plan
 
 
 def _checked(program: ExportedProgram, plan: Plan, make_plan: Planner) -> Plan:
@@ -86,7 +86,7 @@ def _checked(program: ExportedProgram, plan: Plan, make_plan: Planner) -> Plan:
     claimed = {inner for nodes in plan.partitions for node in nodes for inner in with_bodies(node)}
     left = [node for node in every_call(program) if node not in claimed and checks.is_check_of_data(node)]
     reasons = {node: plan.reasons.get(node, "it checks a value that is computed outside") for node in left}
-    return make_plan(program) if left and mend(program, checks.run_checks(reasons)) else plan
+    return make_plan(program) if left and apply_required(program, checks.run_checks(reasons)) else plan
 
 
 def _outside(plan: Plan) -> dict[Node, str]:
@@ -119,7 +119,7 @@ def drop_gradients(program: ExportedProgram) -> None:
 
 def with_reshapes(program: ExportedProgram) -> ExportedProgram:
     """Ready to be traced again, though a delegate's results are row-major where its nodes' may not have been."""
-    mend(program, layouts.allow_copy)
+    apply_required(program, layouts.allow_copy)
     return program
 
 
@@ -134,7 +134,7 @@ def shield(program: ExportedProgram, claimed: Iterable[Node]) -> None:
         return node
 
     if foreign:
-        mend(program, Rule({node.target for node in foreign}, substitute, required=True))
+        apply_required(program, Rule({node.target for node in foreign}, substitute, required=True))
 
 
 def _is_foreign(node: Node) -> bool:

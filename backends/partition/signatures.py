@@ -14,7 +14,7 @@ from torch.utils._pytree import TreeSpec, tree_leaves
 from pomona.backends.fx.guards import conditions
 from pomona.backends.fx.programs import mutated_buffers, user_inputs, user_outputs
 from pomona.backends.fx.sizes import SYMBOLIC, linear_form, to_expression
-from pomona.backends.fx.tags import lasting
+from pomona.backends.fx.tags import custom_meta
 from pomona.backends.partition.state import WRITE_SIDE
 from pomona.backends.private.of_torch import PythonPrinter
 from pomona.compile_specs.signature import OPTIONAL_KEY, Guard, Signature, Slot, Symbol, Tree
@@ -98,7 +98,7 @@ def method_signature(exported: ExportedProgram, program: ExportedProgram, guards
         outside_buffers=[name for node, name in state.items() if "delegation_tag" not in node.meta],
         guards=guards,
         tied_inputs=_tied_inputs(exported),
-        optional_inputs=[index for index, node in enumerate(originals) if lasting(node, OPTIONAL_KEY)],
+        optional_inputs=[index for index, node in enumerate(originals) if custom_meta(node, OPTIONAL_KEY)],
     )
 
 

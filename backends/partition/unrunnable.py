@@ -5,7 +5,7 @@ from torch.fx import Node
 
 from pomona.backends.fallback.table import TABLE, why_not_held
 from pomona.backends.fx.operators import example_arguments, functional, operator_name
-from pomona.backends.fx.tags import lasting, set_lasting
+from pomona.backends.fx.tags import custom_meta, set_custom_meta
 from pomona.backends.partition.plan import Plan, calls, is_scalar, with_bodies
 from pomona.backends.partition.refusals import Refusal
 from pomona.backends.reasons import Reason, kind_of
@@ -39,13 +39,13 @@ def without_kernel(node: Node) -> Node | None:
 def mark(plan: Plan) -> None:
     """Mark the nodes that cannot run, unless another partitioner of ours has taken them or will."""
     for node, reason in plan.reasons.items():
-        if lasting(node, _STUCK) is None:
+        if custom_meta(node, _STUCK) is None:
             culprit = without_kernel(node)
-            set_lasting(node, _STUCK, _in_users_terms(culprit, reason) if culprit else _not_held(node))
+            set_custom_meta(node, _STUCK, _in_users_terms(culprit, reason) if culprit else _not_held(node))
     for nodes in plan.partitions:
         inside = set(nodes)
         for node in nodes:
-            set_lasting(node, _STUCK, (not inside.issuperset(node.users) and _not_held(node)) or False)
+            set_custom_meta(node, _STUCK, (not inside.issuperset(node.users) and _not_held(node)) or False)
 
 
 def _not_held(node: Node) -> Refusal | None:
@@ -66,5 +66,5 @@ def _in_users_terms(node: Node, reason: str) -> Refusal:
 
 
 def require_none(program: ExportedProgram) -> None:
-    if refusals := [refusal for node in calls(program.graph) if (refusal := lasting(node, _STUCK))]:
+    if refusals := [refusal for node in calls(program.graph) if (refusal := custom_meta(node, _STUCK))]:
         raise StuckError(refusals)

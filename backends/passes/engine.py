@@ -114,7 +114,7 @@ def _run(
     return modified
 
 
-def mend(program: ExportedProgram, *rules: Rule) -> bool:
+def apply_required(program: ExportedProgram, *rules: Rule) -> bool:
     """Apply `required` rules to `program`, in place. Return whether anything changed."""
     return _run(program.graph_module, [rules])
 

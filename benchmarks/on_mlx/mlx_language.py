@@ -116,7 +116,7 @@ def in_float32(model: pomona.Model, short: pomona.Model, prompt: list[int], text
     (mine, bare), same = loops(lambda: generate_tokens(model, prompt, 20), lambda: bare_calls(model, prompt, 20))
     assert same
     report(
-        f"A token in generate's loop, time against the bare call, {way}",
+        f"A token in generate's loop, time against a plain call of forward, {way}",
         mine / bare,
         f"{mine * 1e3:.1f} ms",
         at_most=1.05,

@@ -153,7 +153,7 @@ def _in_batches(module: nn.Module) -> Iterator[None]:
 
 def _reader(module: CachedLanguageModel, context: int) -> CachedLanguageModel:
     """The same model with a state that takes the batch size of its first call."""
-    twin = CachedLanguageModel(module.model, context, module.habits)
+    twin = CachedLanguageModel(module.model, context, module.convention)
     twin.state = State(context)
     return twin
 

@@ -95,7 +95,7 @@ class Function:
             yield name, array.dtype, [-1 if size is None else size for size in array.shape], is_state
 
     def __call__(self, inputs: dict[str, torch.Tensor | NDArray], states: dict[str, NDArray]) -> dict[str, Memory]:
-        with shutdown.waiting_for_it, self._model.turn:
+        with shutdown.exit_guard, self._model.turn:
             arrays: Any = {name: x if isinstance(x, NDArray) else make_state(x) for name, x in inputs.items()}
             return {name: memory_of(x) for name, x in loop.run(self._function(arrays, states)).items()}
 

@@ -43,8 +43,8 @@ class Builder:
             metal_lacks_it = is_double or (primitive.startswith("scatter") and dtype.itemsize == 8)
             step = self.statement(primitive, *arguments)
             step.on_host = metal_lacks_it
-            light = not dtype.is_floating_point and all(source.light for source in sources)
-            step.results.append(self.value(dtype, shape, step=step, light=light))
+            host_computable = not dtype.is_floating_point and all(source.host_computable for source in sources)
+            step.results.append(self.value(dtype, shape, step=step, host_computable=host_computable))
             self._known[key] = step.results[0]
         return self._known[key]
 
@@ -62,7 +62,9 @@ class Builder:
         return self._known[key]
 
     def constant(self, tensor: torch.Tensor) -> Value:
-        return self.value(tensor.dtype, tensor.shape, constant=tensor, light=not tensor.dtype.is_floating_point)
+        return self.value(
+            tensor.dtype, tensor.shape, constant=tensor, host_computable=not tensor.dtype.is_floating_point
+        )
 
     def scalar(self, number: Number, dtype: torch.dtype) -> Value:
         """A Python number or a symbolic one, as an array of rank 0."""
@@ -92,8 +94,8 @@ class Builder:
         return self.once(("item", x), lambda: self.define("item", self.for_host(x), like=like, integer=integer))
 
     def for_host(self, x: Value) -> Value:
-        """Have the CPU compute `x`, if it is light, so that reading it does not wait for the GPU."""
-        pending = [x] if x.light else []
+        """Have the CPU compute `x`, if the host can, so that reading it does not wait for the GPU."""
+        pending = [x] if x.host_computable else []
         while pending:
             step = pending.pop().step
             if step and not step.on_host:

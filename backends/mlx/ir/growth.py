@@ -70,7 +70,7 @@ def _axis(g: Graph, step: Step, states: Container[Value]) -> int | None:
     else:
         _, (at, *_), _, axes = step.arguments
         source = _indices(g, at)
-        axes = axes if source.light and (source.step is None or source.step.on_host) else []
+        axes = axes if source.host_computable and (source.step is None or source.step.on_host) else []
     return axes[0] if len(axes) == 1 else None
 
 

@@ -33,7 +33,7 @@ class Value:
     step: "Step | None" = None
     constant: torch.Tensor | None = None
     # Computed from integer inputs and state alone, so the host can read it without waiting for the GPU.
-    light: bool = False
+    host_computable: bool = False
 
     @property
     def ndim(self) -> int:

@@ -87,7 +87,7 @@ def _with_dead_rows_zero(g: Graph, result: Value, mask: Value) -> Value:
             g.move_axis(g.emit("where", test, rows, g.cast(0, rows.dtype), dtype=rows.dtype, shape=rows.shape), 1, 2)
         ]
 
-    if not (mask.light and mask.shape[2] == 1 != result.shape[2]):
+    if not (mask.host_computable and mask.shape[2] == 1 != result.shape[2]):
         return zeroed()[0]
     # A mask of padding is so small that the host can tell, once for all layers.
     return g.cond(g.item(g.reduce("all", alive, range(4), keep=False)), lambda: [result], zeroed)[0]

@@ -49,7 +49,7 @@ def within(g: Graph, x: Value, low: Size, end: Size, what: str, noun: str, limit
     """`x`, with a check that low <= x < end. The words make the message."""
     if isinstance(end, int) and low <= (span := limits(x))[0] and span[1] < end:
         return x
-    if x.light:
+    if x.host_computable:
         source, message = g.underlying(x), f"{what}: the {noun} {{}} is out of range for {limit} {{}}."
         g.once(
             ("indices", source, low, end), lambda: g.statement("check_indices", g.for_host(source), low, end, message)

@@ -83,7 +83,7 @@ def constrain_range(g: Graph, number: Number, *, min: int | None = None, max: in
 
 @lowering(aten._assert_async.msg)
 def assert_tensor(g: Graph, holds: Value, message: str) -> None:
-    if holds.light:  # The host can tell, with no wait for the GPU.
+    if holds.host_computable:  # The host can tell, with no wait for the GPU.
         g.require(_truth(g.item(g.cast(holds, torch.bool))), message)
     else:
         g.check(~g.cast(holds, torch.bool), message)

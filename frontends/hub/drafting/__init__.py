@@ -102,7 +102,7 @@ def _distilled(
         template = Template.of(read_tokenizer(folder), loaded.decoding.stop_ids)
     ids = loaded.tokenizer.backend.encode(text, add_special_tokens=False).ids if text and loaded.tokenizer else []
     model = training.on_fastest_device(module.model)
-    model.set_attn_implementation(module.habits.own_attention or ("sdpa" if model._supports_sdpa else "eager"))
+    model.set_attn_implementation(module.convention.own_attention or ("sdpa" if model._supports_sdpa else "eager"))
     model.set_experts_implementation("eager")
     with reported_as("Distilling a draft head failed"):
         made = training.distill(model, template, ids, loaded.decoding.context, minutes, progress)

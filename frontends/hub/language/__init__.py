@@ -17,7 +17,7 @@ from pomona.frontends.hub import rotary
 from pomona.frontends.hub.checkpoint import Pretrained, Processor, read_tokenizer
 from pomona.frontends.hub.generation.settings import Settings
 from pomona.frontends.hub.generation.tool_calls import chat_tokenizer
-from pomona.frontends.hub.language.cached import CachedLanguageModel, Habits
+from pomona.frontends.hub.language.cached import CachedLanguageModel, CallConvention
 from pomona.frontends.hub.language.interfaces import NeedsOwnAttentionError
 from pomona.frontends.hub.language.state import ROLLBACK, State
 from pomona.frontends.hub.language.window import ImageUse, ImageWindow
@@ -41,13 +41,13 @@ def prepare(
     settings, model = Settings(name, model), _text_half(model)
     limit = max(getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", 0) or 0, 0) or None
     chunk = limits.context(limit)
-    habits, state = _habits(model, chunk)
+    convention, state = _call_convention(model, chunk)
     if not state.layers:
         raise PomonaError(f"{type(model).__name__} keeps no state in transformers' cache, so it cannot read on.")
-    context = limits.max_context or _default_context(model, state, habits, limit)
+    context = limits.max_context or _default_context(model, state, convention, limit)
     if images and not limits.max_context:
         context = max(context, min(_CONTEXT_FOR_IMAGES, limit or _CONTEXT_FOR_IMAGES))
-    if images and images.bidirectional and habits.own_attention:
+    if images and images.bidirectional and convention.own_attention:
         raise PomonaError("it attends within an image in both directions, and with attention code of its own")
     theirs = theirs or read_tokenizer(name)
     ids = random_ids(model, 1, context)
@@ -63,7 +63,7 @@ def prepare(
         rotary.use_one_grid(model)
     _use_linears(model)
     model.set_experts_implementation("batched_mm")
-    module = CachedLanguageModel(model, context, habits, rotary.rotate_both_ways(model)).eval()
+    module = CachedLanguageModel(model, context, convention, rotary.rotate_both_ways(model)).eval()
     if images:
         module.images = ImageWindow(images, min(_IMAGE_WINDOW, chunk), model.get_input_embeddings().weight)
     ring, is_recurrent = module.state.ring, module.state.is_recurrent
@@ -91,7 +91,7 @@ def _text_half(model: Pretrained) -> Pretrained:
     return half if is_equal else model
 
 
-def _habits(model: Pretrained, context: int) -> tuple[Habits, State]:
+def _call_convention(model: Pretrained, context: int) -> tuple[CallConvention, State]:
     """Try the model out, and leave it as it was. Also return the state that it made."""
     ids, own = random_ids(model, 1, 2), model.config._attn_implementation
     takes_positions = "position_ids" in inspect.signature(model.forward).parameters and torch.equal(
@@ -101,15 +101,19 @@ def _habits(model: Pretrained, context: int) -> tuple[Habits, State]:
     try:
         # Our stand-in for a mask is no tensor, so a model that computes with it fails in several ways.
         with contextlib.suppress(NeedsOwnAttentionError, AttributeError, TypeError):
-            return (habits := Habits(takes_positions)), CachedLanguageModel(model, context, habits).state
-        return (habits := Habits(takes_positions, own)), CachedLanguageModel(model, context, habits).state
+            return (convention := CallConvention(takes_positions)), CachedLanguageModel(
+                model, context, convention
+            ).state
+        return (convention := CallConvention(takes_positions, own)), CachedLanguageModel(
+            model, context, convention
+        ).state
     finally:
         model.set_attn_implementation(own)
 
 
-def _default_context(model: Pretrained, state: State, habits: Habits, limit: int | None) -> int:
+def _default_context(model: Pretrained, state: State, convention: CallConvention, limit: int | None) -> int:
     """The most tokens that cost little memory, and no time. `state` is for the least that the model would get."""
-    if habits.own_attention:  # It may compute with the whole cache, however little is filled.
+    if convention.own_attention:  # It may compute with the whole cache, however little is filled.
         return state.context
     token = sum(size for span, size in state.token_bytes.items() if span.size is None)
     rings = [(span.size + ROLLBACK, size) for span, size in state.token_bytes.items() if span.size]

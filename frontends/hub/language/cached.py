@@ -16,7 +16,7 @@ _PROBE_TOKENS = 2
 
 
 @dataclass(frozen=True)
-class Habits:
+class CallConvention:
     """How a model has to be called."""
 
     takes_positions: bool  # If not, it counts them from the cache's length, in its own way.
@@ -29,13 +29,15 @@ class CachedLanguageModel(nn.Module):
     It takes `model` over. From position `long_from` on, the logits are those of the second row of a batch of two.
     """
 
-    def __init__(self, model: Pretrained, context: int, habits: Habits, long_from: int | None = None) -> None:
+    def __init__(
+        self, model: Pretrained, context: int, convention: CallConvention, long_from: int | None = None
+    ) -> None:
         super().__init__()
-        self.model, self.state, self.habits, self.long_from = model, State(context), habits, long_from
+        self.model, self.state, self.convention, self.long_from = model, State(context), convention, long_from
         self.images: ImageWindow | None = None
         self.draft_head: DraftHead | None = None
-        model.set_attn_implementation(habits.own_attention or interfaces.ATTENTION)
-        if not habits.own_attention and model.config._attn_implementation != interfaces.ATTENTION:
+        model.set_attn_implementation(convention.own_attention or interfaces.ATTENTION)
+        if not convention.own_attention and model.config._attn_implementation != interfaces.ATTENTION:
             raise interfaces.NeedsOwnAttentionError  # transformers only warns.
         self.make_buffers()
 
@@ -57,8 +59,8 @@ class CachedLanguageModel(nn.Module):
         return torch.where(positions[-1:] < self.long_from, both[:1], both[1:])
 
     def _run(self, input_ids: Tensor, call: Call, keep: int) -> Tensor:
-        cache = (interfaces.WholeCache if self.habits.own_attention else interfaces.Cache)(self.model.config, call)
-        given: dict[str, object] = {"position_ids": call.positions[None]} if self.habits.takes_positions else {}
+        cache = (interfaces.WholeCache if self.convention.own_attention else interfaces.Cache)(self.model.config, call)
+        given: dict[str, object] = {"position_ids": call.positions[None]} if self.convention.takes_positions else {}
         given |= {"output_hidden_states": True} if self.draft_head else {}
         outer = interfaces.current.set(cache)
         try:

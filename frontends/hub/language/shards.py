@@ -53,7 +53,9 @@ def trace(name: str, loaded: Traceable, count: int, recipe: Recipe | None) -> li
     for rank in range(count):
         with reported_as(f"{name} fails when it is split by transformers' plan"), torch.no_grad():
             with _Collectives(lambda x: [x] * count):  # Its first call only finds the shapes of the state.
-                module = CachedLanguageModel(split.model_of(rank), whole.state.context, whole.habits, whole.long_from)
+                module = CachedLanguageModel(
+                    split.model_of(rank), whole.state.context, whole.convention, whole.long_from
+                )
             program = torch.export.export(module.eval(), loaded.example, dynamic_shapes=loaded.dynamic)
         shards.append(Shard(program, {f"model.{key}": cut for key, cut in split.cuts(rank).items()}))
     _require_faithful_together(f"{name} in {count} shards", shards, loaded)

@@ -262,7 +262,7 @@ std::vector<Value> Model::run(const std::string& name, std::vector<Value> inputs
 }
 
 std::unique_lock<std::timed_mutex> Model::lock() const {
-  birthplace_.require("this model");  // A forked process may have inherited the lock held.
+  fork_guard_.require("this model");  // A forked process may have inherited the lock held.
   std::unique_lock held(file_->mutex, std::try_to_lock);
   while (!held && !held.try_lock_for(std::chrono::milliseconds(50))) check_interruption_in_wait();
   return held;

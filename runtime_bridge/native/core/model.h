@@ -45,7 +45,7 @@ class Model {
   Method& find(const std::string& name) const;
   std::shared_ptr<Method> load(const std::string& name);
 
-  Birthplace birthplace_;
+  ForkGuard fork_guard_;
   std::shared_ptr<File> file_;
   Session session_;
   std::map<std::string, std::shared_ptr<Method>> methods_;

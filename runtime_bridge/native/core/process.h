@@ -11,7 +11,7 @@
 namespace pomona {
 
 // The process in which something was started. A fork inherits its memory and its locks, but none of its threads.
-class Birthplace {
+class ForkGuard {
  public:
   bool is_inherited() const { return forks() != forks_; }
 

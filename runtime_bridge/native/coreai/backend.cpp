@@ -7,8 +7,8 @@
 namespace pomona::coreai {
 namespace {
 
-const Birthplace& birthplace() {
-  static const Birthplace first_use;
+const ForkGuard& fork_guard() {
+  static const ForkGuard first_use;
   return first_use;
 }
 
@@ -23,7 +23,7 @@ class Backend final : public et::BackendInterface {
 
   et::Result<et::DelegateHandle*> init(et::BackendInitContext& context, et::FreeableBuffer* payload,
                                        et::ArrayRef<et::CompileSpec> specs) const override try {
-    birthplace().require("Core AI");
+    fork_guard().require("Core AI");
     Membership membership(context, specs);
     auto* delegate = new Delegate{membership, {bytes_of(*payload), context.get_named_data_map(), membership.session()}};
     payload->Free();
@@ -34,7 +34,7 @@ class Backend final : public et::BackendInterface {
 
   et::Error execute(et::BackendExecutionContext&, et::DelegateHandle* handle,
                     et::Span<et::EValue*> arguments) const override try {
-    birthplace().require("Core AI");
+    fork_guard().require("Core AI");
     auto* delegate = static_cast<Delegate*>(handle);
     delegate->engine.execute(arguments, delegate->membership.session());
     return et::Error::Ok;
@@ -55,6 +55,6 @@ et::Error register_backend(const PomonaDriver& table) {
   return result;
 }
 
-bool is_inherited() { return birthplace().is_inherited(); }
+bool is_inherited() { return fork_guard().is_inherited(); }
 
 }  // namespace pomona::coreai

@@ -15,7 +15,7 @@ constexpr std::chrono::milliseconds kUninterruptedTime{50};
 
 // Made when MLX is first used, and never destroyed, because a model may outlive main().
 struct Streams {
-  Birthplace birthplace;
+  ForkGuard fork_guard;
   std::mutex lock;  // They serve one thread at a time.
   std::mutex dropped_lock;
   std::vector<std::unique_ptr<Delegate>> dropped;
@@ -41,7 +41,7 @@ struct Turn {
   Streams& streams = Streams::get();
 
   Turn() {
-    streams.birthplace.require("MLX");
+    streams.fork_guard.require("MLX");
     streams.lock.lock();
   }
   Turn(const Turn&) = delete;
@@ -77,7 +77,7 @@ class Backend final : public et::BackendInterface {
   // It never waits for a call: under Python the caller holds the GIL, and every other thread would wait too.
   void destroy(et::DelegateHandle* handle) const override {
     Streams& streams = Streams::get();
-    if (streams.birthplace.is_inherited()) return;
+    if (streams.fork_guard.is_inherited()) return;
     {
       std::lock_guard guard(streams.dropped_lock);
       streams.dropped.emplace_back(static_cast<Delegate*>(handle));

@@ -12,7 +12,7 @@ from harness import assert_same, export, lower
 from torch.export import Dim
 
 from pomona import PomonaError
-from pomona.frontends.hub.language.cached import CachedLanguageModel, Habits
+from pomona.frontends.hub.language.cached import CachedLanguageModel, CallConvention
 
 LAYERS, HEADS, CONTEXT = 2, 4, 300
 
@@ -27,7 +27,7 @@ def llama(compute, **options):
     heads = {"num_attention_heads": HEADS, "num_key_value_heads": 2, "num_hidden_layers": LAYERS}
     config = transformers.LlamaConfig(vocab_size=50, hidden_size=64, intermediate_size=96, **heads)
     source = transformers.LlamaForCausalLM(config).half().eval().requires_grad_(False)
-    model = CachedLanguageModel(source, CONTEXT, Habits(takes_positions=True))
+    model = CachedLanguageModel(source, CONTEXT, CallConvention(takes_positions=True))
     length, eager = Dim("n", min=1, max=CONTEXT), copy.deepcopy(model).float()
     exported = export(model, tokens(0, 1, 2), [{1: length}, {0: length}])
     lowered = lower("coreai", exported, compute=compute, **options)

@@ -10,7 +10,7 @@ from torch import nn, randn
 from torch.export import Dim, ExportedProgram, default_decompositions
 
 from pomona.backends.fallback.rules import drop_metadata_check
-from pomona.backends.passes.engine import mend
+from pomona.backends.passes.engine import apply_required
 from pomona.backends.tracing import distinct
 from pomona.backends.tracing.isolation import isolated
 
@@ -76,7 +76,7 @@ def test_it_equals_the_whole_trace(name, monkeypatch):
     monkeypatch.setattr(ExportedProgram, "run_decompositions", lambda p, table: traced.append(p) or run(p, table))
 
     program = isolated(exported)
-    mend(program, drop_metadata_check)
+    apply_required(program, drop_metadata_check)
     result = distinct.run_decompositions(program, dict(default_decompositions().items()))
     assert (program in traced) == (name in WHOLE)
     assert operators(result) == operators(expected)

@@ -159,6 +159,11 @@ def where(g: Graph, test: Value, x: Value, y: Value) -> Value:
     """A choice between whole arrays that the host can make, as by a position, needs no kernel and no copy."""
     test, (x, y) = g.cast(test, torch.bool), promoted(g, x, y)
     shape = broadcast_shapes(test.shape, x.shape, y.shape)
-    if not test.light or numel(test.shape) != 1 or not isinstance(size := numel(shape), int) or size < _WORTH_A_READ:
+    if (
+        not test.host_computable
+        or numel(test.shape) != 1
+        or not isinstance(size := numel(shape), int)
+        or size < _WORTH_A_READ
+    ):
         return g.where(test, x, y)
     return g.cond(g.item(test), lambda: [g.broadcast(x, shape)], lambda: [g.broadcast(y, shape)])[0]

@@ -108,7 +108,7 @@ class DecoderPool : public std::enable_shared_from_this<DecoderPool> {
   std::shared_ptr<Decoder> borrow(const Model& model, const Decoding& decoding);
 
  private:
-  Birthplace fork_guard_;
+  ForkGuard fork_guard_;
   std::mutex mutex_;
   std::unique_ptr<Decoder> idle_;
 };

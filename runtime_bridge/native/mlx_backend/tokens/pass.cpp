@@ -53,7 +53,7 @@ Pass::Pass(Model& model, const std::string& method, std::vector<Value> inputs, c
 }
 
 int64_t Pass::token() {
-  birthplace_.require("this answer");
+  fork_guard_.require("this answer");
   Arrays wanted{chosen_->token, *largest_};
   for (const auto& fault : faults_) wanted.push_back(fault.failed);
   evaluate(std::move(wanted));

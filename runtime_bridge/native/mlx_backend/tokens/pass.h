@@ -32,7 +32,7 @@ class Pass final : public generation::QueuedPass {
     std::string message;
   };
 
-  Birthplace birthplace_;
+  ForkGuard fork_guard_;
   std::string first_input_;
   std::optional<Chosen> earlier_, chosen_;
   mx::array seen_;
