@@ -25,7 +25,8 @@ def prepare(name: str, model: Pretrained, limits: Limits) -> Traceable:
     with reported_as("its processor cannot be loaded"):
         processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
     token_id = getattr(model.config, "image_token_id", getattr(processor, "image_token_id", None))
-    if token_id is None or not getattr(processor, "image_token", None) or not hasattr(model, "get_image_features"):
+    has_encoder = any(hasattr(each, "get_image_features") for each in (model, model.base_model))
+    if token_id is None or not getattr(processor, "image_token", None) or not has_encoder:
         raise PomonaError("it does not put the features of an image encoder in place of placeholder tokens")
     files = files_of(processor, model.config)
     with reported_as("its processor fails on a sample image"):
