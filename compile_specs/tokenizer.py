@@ -113,7 +113,7 @@ class Tokenizer:
 
 def _one_template(tokenizer: Any) -> str:
     """A model may have another template for tools. Jinja drops a line end after a tag, and one that ends a template."""
-    plain, with_tools = (tokenizer.get_chat_template(tools=tools) for tools in (None, []))
+    plain, with_tools = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])
     if plain == with_tools:
         return plain
     plain, with_tools = plain.removesuffix("\n"), with_tools.removesuffix("\n")

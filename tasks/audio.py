@@ -104,7 +104,7 @@ def _decoded(path: Path, media: "av.container.InputContainer", track: "av.stream
     except av.FFmpegError:
         is_broken = True
     stated = ((media.start_time or 0) + (media.duration or 0)) / av.time_base
-    has_unread_bytes = media.size - read > 2 * largest + _CONTAINER_BLOCK
+    has_unread_bytes = (media.size or 0) - read > 2 * largest + _CONTAINER_BLOCK
     if failed > _PACKETS_AT_A_CUT or (has_unread_bytes and (is_broken or stated - reached > 5 * _JITTER)):
         raise _damaged(path, seconds)
 

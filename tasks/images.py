@@ -144,7 +144,8 @@ class Album:
         if not isinstance(kwargs, Mapping):
             raise PomonaError(f"processor_kwargs must be a dictionary, not {type(kwargs).__name__}.")
         spare = [] if given is None else [*given] if isinstance(given, list | tuple) else [given]
-        held, images = {}, []
+        held: dict[int, tuple[object, ImageSource, object]] = {}
+        images = []
 
         def taken(part: Any) -> Any:
             if not isinstance(part, Mapping) or part.get("type") not in ("image", "image_url"):

@@ -11,7 +11,7 @@ from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import Model
 from pomona.tasks.chat import Chat, Content
 from pomona.tasks.engine import engine_of
-from pomona.tasks.generation import Generation, Options, Prompt, Stream, stream
+from pomona.tasks.generation import Generation, Message, Options, Prompt, Stream, stream
 from pomona.tools.calling import signature_of
 from pomona.tools.reports import Report, counted, printable
 
@@ -95,7 +95,7 @@ def answer(
     if engine.takes_audio:
         raise PomonaError(f"{model.path} takes audio, and no text. Use `pomona transcribe`.")
     if engine.has_chat_template and chat:
-        opening = [] if system is None else [{"role": "system", "content": system}]
+        opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         prompt = [*opening, {"role": "user", "content": _content(text, images)}]
     elif system is not None:
         raise PomonaError("A system message needs the chat template, and this model has none or it is turned off.")
@@ -114,7 +114,7 @@ def converse(
 ) -> Conversation:
     """Each line that is not blank is a message. The images go with the first."""
     _engine(model)
-    chat, answers = Chat(model, system), []
+    chat, answers = Chat(model, system), list[Answer]()
     for line in filter(str.strip, lines):
         answers.append(_shown(chat.stream(_content(line, [] if answers else images), **options), options, screen))
     return Conversation(chat.messages, answers)

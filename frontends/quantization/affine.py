@@ -70,7 +70,8 @@ class _Editor:
         placeholders = self._graph.find_nodes(op="placeholder")
         self._specs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
         self._nodes = {spec.target: node for node, spec in self._specs.items()}
-        self._fake_mode = next(x.meta["val"].fake_mode for x in placeholders if isinstance(x.meta["val"], Tensor))
+        example: Any = next(x.meta["val"] for x in placeholders if isinstance(x.meta["val"], Tensor))
+        self._fake_mode = example.fake_mode
 
     def users(self, names: list[str]) -> list[Node]:
         return sorted({user for name in names if name in self._nodes for user in self._nodes[name].users})

@@ -33,7 +33,7 @@ class PackedTensor(Tensor):
     ) -> "PackedTensor":
         *leading, rows, columns = matrix.shape
         shape = (*leading, columns, rows) if is_transposed else matrix.shape
-        self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         self.matrix, self.is_transposed, self.order = matrix, is_transposed, order
         return self
 

@@ -45,7 +45,7 @@ def _sizes(given: Iterable[SupportsIndex]) -> list[int]:
     return sizes
 
 
-def by_symbol(program: ExportedProgram, enumerations: Enumerations | None) -> dict[str, list[int]]:
+def by_symbol(program: ExportedProgram, enumerations: Sequence[Mapping[int, list[int]]] | None) -> dict[str, list[int]]:
     if enumerations is None:
         return {}
     inputs, ranges = user_inputs(program), {symbol.name: symbol for symbol in symbols(program)}

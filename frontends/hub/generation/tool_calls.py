@@ -52,7 +52,9 @@ def tool_format(tokenizer: Processor, stop_ids: Sequence[int]) -> dict[str, Any]
     learned = _learned(tokenizer, [tokenizer.convert_ids_to_tokens(each) for each in stop_ids])
     if learned is None and "<tool_call>" in prompt and '"arguments"' in prompt:
         learned = ToolFormat([_HERMES], ValueSyntax())
-    return learned and asdict(replace(learned, forms=learned.forms + _other_forms(learned.forms[0], tokenizer)))
+    if learned is None:
+        return None
+    return asdict(replace(learned, forms=learned.forms + _other_forms(learned.forms[0], tokenizer)))
 
 
 def _learned(tokenizer: Processor, stops: list[str | None]) -> ToolFormat | None:

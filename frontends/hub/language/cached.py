@@ -1,7 +1,8 @@
 """A transformers causal language model as `forward(input_ids, cache_position)`, with its state in buffers."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +52,9 @@ class CachedLanguageModel(nn.Module):
 
     def logits(self, input_ids: Tensor, positions: Tensor, keep: int) -> Tensor:
         """The logits of the last `keep` positions, or of all for 0."""
-        shown = self.images.shown_to(self.model, input_ids, positions) if self.images else nullcontext((input_ids, {}))
+        shown: AbstractContextManager[Any] = nullcontext((input_ids, {}))
+        if self.images:
+            shown = self.images.shown_to(self.model, input_ids, positions)
         with shown as (ids, ahead):
             if self.long_from is None:
                 return self._run(ids, Call(self.state, positions, ahead), keep)

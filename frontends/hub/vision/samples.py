@@ -31,7 +31,8 @@ class Samples:
         self._all_sizes = self._processed
         if has_grid:  # The model is run on the two that differ most, apart from the large one.
             ranked = sorted(zip(self._images[:-1], self._processed, strict=False), key=lambda x: self._tokens(x[1]))
-            self._images, self._processed = map(list, zip(ranked[0], ranked[-1], strict=True))
+            ends = ranked[0], ranked[-1]
+            self._images, self._processed = [image for image, _ in ends], [processed for _, processed in ends]
         tile = None if has_grid else self._tile_size()
         if not (has_grid or tile or self.is_fixed):
             raise PomonaError(f"its encoder takes neither tiles of one size nor a grid of patches. {ONE_SIZE}")
@@ -88,7 +89,7 @@ class Samples:
         """The engine adds up the offsets of each image alone."""
         if not seen.use.axes:
             return
-        expected, shift = torch.zeros_like(seen.offsets[:, 1:]), 0
+        expected, shift = torch.zeros_like(seen.offsets[:, 1:]), torch.tensor(0, dtype=torch.int32)
         places = seen.is_image.nonzero()[:, 0].split([self._tokens(each) for each in self._shown])
         for processed, own in zip(self._shown, places, strict=True):
             offsets = self.host.rope_offsets(processed, self._token_id).int() + shift

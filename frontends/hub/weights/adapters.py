@@ -121,7 +121,7 @@ class _Peft(Adapter):
                 f"The adapter {self.name} has the peft_type {method!r}, a method that peft does not know."
             )
         with reported_as(f"{ADAPTER_CONFIG} of {self.name} cannot be read"):
-            config = peft.PeftConfig.from_peft_type(**{**self.settings, "inference_mode": True})
+            config: Any = peft.PeftConfig.from_peft_type(**{**self.settings, "inference_mode": True})
         if unknown := [key for key, value in self.settings.items() if value and not hasattr(config, key)]:
             logger.warning("The adapter %s has settings that peft does not know: %s.", self.name, ", ".join(unknown))
         config.base_model_name_or_path = None  # Or peft warns that it differs from the loaded model's.
@@ -156,7 +156,7 @@ class _Peft(Adapter):
         except ValueError as error:
             raise self._for_another_base(base, str(error).partition(". Please")[0]) from error
         try:
-            found = peft.set_peft_model_state_dict(tuned, dict(self.tensors))
+            found: Any = peft.set_peft_model_state_dict(tuned, dict(self.tensors))
         except (RuntimeError, KeyError) as error:
             raise self._for_another_base(base, str(error).strip().splitlines()[-1].strip().rstrip(".")) from error
         if found.unexpected_keys:

@@ -1,6 +1,7 @@
 """Undo how mlx-lm renames and reshapes the weights of a transformers model."""
 
 import re
+from typing import Any
 
 import torch
 import transformers
@@ -44,7 +45,8 @@ def config_for(name: str, config: Config) -> Config:
             f"{text.model_type}. Export the original checkpoint, with --quantize for small weights."
         )
     if text is not config:
-        text.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(text)].__name__]
+        kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(text)]
+        text.architectures = [kind.__name__]
     return text
 
 

@@ -24,7 +24,7 @@ mx::array attention(mx::Stream stream, mx::array q, mx::array k, mx::array v, fl
 mx::array attention_with_sinks(mx::Stream stream, mx::array q, mx::array k, mx::array v, float scale, bool causal,
                                MaybeArray mask, MaybeArray sinks);
 // Without biases, the weights are MXFP4.
-mx::array quantized_matmul(mx::Stream stream, mx::array x, mx::array packed, mx::array scales,
-                           MaybeArray biases, int group, int bits);
+mx::array quantized_matmul(mx::Stream stream, mx::array x, mx::array packed, mx::array scales, MaybeArray biases,
+                           int group, int bits);
 
 }  // namespace pomona::mlx
