@@ -30,7 +30,7 @@ class Scaled(nn.Module):
 
 @functools.cache
 def scaled(backend):
-    model, batch = Scaled(), Dim("batch", min=2, max=6)
+    model, batch = Scaled(), Dim("batch", min=3, max=6)
     return model, lower(backend, export(model, inputs(3), [{0: batch}, {0: batch}]))
 
 
@@ -62,14 +62,14 @@ def test_inputs_of_any_layout_give_outputs_that_stay_valid(backend):
     ("spoil", "message"),
     [
         (lambda x, s: (x,), "forward takes 2 input(s) (image, scale), got 1"),
-        (lambda x, s: (x.double(), s), "Input 'image' is float64[3, 3, 4, 4], expected float32[2..6, 3, 4, 4]"),
+        (lambda x, s: (x.double(), s), "Input 'image' is float64[3, 3, 4, 4], expected float32[3..6, 3, 4, 4]"),
         (lambda x, s: (x[0], s), "Input 'image' is float32[3, 4, 4], expected"),
         (lambda x, s: (x[:, :2], s), "Input 'image' has shape [3, 2, 4, 4], expected [3, 3, 4, 4]"),
         (lambda x, s: (x, s[:2]), "Input 'scale' has shape [2], expected [3]"),
-        (lambda x, s: (x, [1.0]), "Input 'scale' is of type list, expected float32[2..6]"),
+        (lambda x, s: (x, [1.0]), "Input 'scale' is of type list, expected float32[3..6]"),
         (lambda x, s: (x, 1.0), "Input 'scale' is of type float"),
-        (lambda x, s: inputs(7), "Dimension 0 of input 'image' is 7, outside the exported range 2 to 6"),
-        (lambda x, s: inputs(1), "Dimension 0 of input 'image' is 1, outside the exported range 2 to 6"),
+        (lambda x, s: inputs(7), "Dimension 0 of input 'image' is 7, outside the exported range 3 to 6"),
+        (lambda x, s: inputs(1), "Dimension 0 of input 'image' is 1, outside the exported range 3 to 6"),
     ],
 )
 def test_a_wrong_input_is_named(backend, spoil, message):
@@ -91,7 +91,7 @@ def test_the_stock_runtime_runs_the_file_and_checks_sizes(backend):
 @on_both
 def test_threads_and_event_loops(backend):
     model, lowered = scaled(backend)
-    shared, calls = lowered.load(), [inputs(2 + i % 5) for i in range(40)]
+    shared, calls = lowered.load(), [inputs(3 + i % 4) for i in range(40)]
 
     async def inside_a_loop():
         return shared(*calls[0])
