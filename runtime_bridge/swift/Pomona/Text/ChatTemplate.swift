@@ -11,7 +11,19 @@
       // Jinja reads any line end as a newline, and drops one at the end of the template.
       var source = source.replacing("\r\n", with: "\n")
       if source.hasSuffix("\n") { source.removeLast() }
-      template = try Template(source, with: .init(lstripBlocks: true, trimBlocks: true))
+      template = try Template(Self.renamingCall(source), with: .init(lstripBlocks: true, trimBlocks: true))
+    }
+
+    /// Jinja lets a variable be named `call`, as loops over tool calls do, but swift-jinja reserves that word.
+    private static func renamingCall(_ source: String) throws -> String {
+      if source.contains("endcall") { return source }
+      let string = #"'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*""#
+      let tag = try Regex(#"(?s)\{[{%](?:\#(string)|[^'"])*?[%}]\}"#).matchingSemantics(.unicodeScalar)
+      let word = try Regex(#"(?s)\#(string)|\.?\w+"#).matchingSemantics(.unicodeScalar)
+      return source.replacing(tag) { match in
+        let code = String(source[match.range])
+        return code.replacing(word) { code[$0.range] == "call" ? "pomona_call" : code[$0.range] }
+      }
     }
 
     func render(_ variables: JSON) throws -> String {
