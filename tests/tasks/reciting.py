@@ -51,7 +51,7 @@ class _Script(torch.nn.Module):
         return torch.where(token < 0, torch.nan, logits)[None, None]
 
 
-class _Loader(torch.nn.Module):
+class ScriptLoader(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
         self.register_buffer("script", model.script)
@@ -70,7 +70,7 @@ class Reciter:
         length, example = torch.export.Dim("tokens", min=1, max=CONTEXT), (torch.ones(1, 3).long(), torch.arange(3))
         methods = {
             "forward": torch.export.export(model, example, dynamic_shapes=({1: length}, {0: length})),
-            "load": torch.export.export(_Loader(model), (model.script.clone(),)),
+            "load": torch.export.export(ScriptLoader(model), (model.script.clone(),)),
         }
         constants = {"tokenizer": stored.to_tensor(), **Task(TEXT_GENERATION, decoding=decoding).constant_methods()}
         lowered = to_edge_transform_and_lower(methods, partitioner=[partitioner("mlx")], constant_methods=constants)

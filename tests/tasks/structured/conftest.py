@@ -10,6 +10,7 @@ import pomona
 from pomona.compile_specs.task import TEXT_GENERATION, Decoding, Task
 from pomona.frontends.hub.generation.tool_calls import chat_tokenizer
 
+from ..reciting import ScriptLoader
 from .families import FAMILIES
 
 CONTEXT, ROWS = 4096, 256
@@ -39,16 +40,6 @@ class _Scripted(torch.nn.Module):
         return (self.noise[(cache_position + input_ids[0]) % ROWS] + 50 * wanted)[None]
 
 
-class _Loader(torch.nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.register_buffer("script", model.script)
-
-    def forward(self, script):
-        self.script.copy_(script + 0 * self.script)
-        return script.sum()
-
-
 class Speaker:
     """A model with that tokenizer, which is random unless it is told what to say."""
 
@@ -57,7 +48,7 @@ class Speaker:
         self.stop_ids = tokenizer.convert_tokens_to_ids(stops)
         length, example = torch.export.Dim("tokens", min=1, max=CONTEXT), (torch.ones(1, 3).long(), torch.arange(3))
         forward = torch.export.export(module, example, dynamic_shapes=({1: length}, {0: length}))
-        load = torch.export.export(_Loader(module), (module.script.clone(),))
+        load = torch.export.export(ScriptLoader(module), (module.script.clone(),))
         task = Task(TEXT_GENERATION, decoding=Decoding(CONTEXT, CONTEXT, stop_ids=self.stop_ids))
         constants = {"tokenizer": chat_tokenizer(tokenizer, self.stop_ids).to_tensor(), **task.constant_methods()}
         lowered = to_edge_transform_and_lower(
