@@ -51,6 +51,22 @@ def drop_metadata_check(rewriter: Rewriter, node: Node) -> Node:
     return node
 
 
+@rule({aten.sym_stride.int}, required=True)
+def multiply_sizes(rewriter: Rewriter, node: Node) -> Node | None:
+    """Tracing reads a size such as `4 * n` from a stride that happens to equal it, and no runtime has strides."""
+    x, factor, axes = operand(node), to_sympy(val(node)), []
+    for axis, size in enumerate(map(to_sympy, val(x).shape)):
+        if not isinstance(size, int) and (factor / size).as_numer_denom()[1] == 1:
+            factor, axes = factor / size, [*axes, axis]
+    if not axes or not factor.is_Integer:
+        return None
+    product: Any = int(factor)
+    for axis in axes:
+        product = rewriter.emit(operator.mul, rewriter.emit(aten.sym_size.int, x, axis), product)
+    rewriter.replace(node, product)
+    return node
+
+
 @rule(overloads("copy_"), required=True)
 def separate_written_value(rewriter: Rewriter, node: Node) -> Node | None:
     """torch cannot functionalize a program that copies one value into two buffers, so give each its own."""

@@ -24,6 +24,14 @@ from pomona.backends.tracing.size_one import allow_size_one
 
 Planner = Callable[[ExportedProgram], Plan]
 
+_AFTER_TRACING = (
+    rules.drop_metadata_check,
+    rules.drop_copy_hint,
+    rules.multiply_sizes,
+    rules.keep_scalar_exact,
+    rules.copy_viewed_operand,
+)
+
 
 def every_call(program: ExportedProgram) -> list[Node]:
     return [node for part in graphs(program.graph_module) for node in calls(part.graph)]
@@ -59,9 +67,7 @@ def decomposed(program: ExportedProgram, table: OperatorTable, make_plan: Planne
         apply_required(program, layouts.allow_copy, rules.separate_data_readers)
         program = decompose(program, table)
         fuse(program, [detours.DropDetoursPass(), stored.DecodeFloat8Pass()])
-        apply_required(
-            program, rules.drop_metadata_check, rules.drop_copy_hint, rules.keep_scalar_exact, rules.copy_viewed_operand
-        )
+        apply_required(program, *_AFTER_TRACING)
         plan = make_plan(program)
         if stored.fold_refused(program, plan.reasons, table):
             plan = make_plan(program)

@@ -12,9 +12,9 @@ from torch.fx import Node
 
 from pomona.backends.coreai.emitter import emit_function, sources_of
 from pomona.backends.coreai.ir.bindings import authoring, ir, operations, register_should_const_folding_hook, save_asset
+from pomona.backends.coreai.ir.duplicates import merge_duplicates
 from pomona.backends.coreai.ir.graph import Graph, Shared
-from pomona.backends.coreai.ir.products import reveal_products
-from pomona.backends.coreai.ir.twins import merge_twins
+from pomona.backends.coreai.ir.hiding import hide_constant_arithmetic, reveal
 from pomona.backends.coreai.ir.weights import should_fold
 from pomona.backends.coreai.neural_engine.prologue import hoist_prologue
 from pomona.backends.coreai.shapes.caches import CacheUse, cache_uses, distinct
@@ -63,8 +63,9 @@ def build_asset(partitions: Sequence[Partition], options: AssetOptions, path: Pa
             with program._module, ir.Location.unknown():  # Leaving this runs Core AI's own optimizations.
                 variants = [_variants(shared, partition, taken) for partition in partitions]
                 _name_composites(shared.module, taken)
-            reveal_products(shared.module)
-            merge_twins(shared.module)
+                hide_constant_arithmetic(shared.module)
+            reveal(shared.module)
+            merge_duplicates(shared.module)
             shared.weights.lay_out(shared.module)
             shared.weights.rename_folded(shared.module)
             if options.compute == Compute.NEURAL_ENGINE:

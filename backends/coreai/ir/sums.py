@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from pomona.backends.coreai.ir.bindings import HALVES, ops
-from pomona.backends.coreai.ir.products import hidden_product
+from pomona.backends.coreai.ir.hiding import hidden_matmul
 from pomona.backends.coreai.ir.values import Size, Value
 
 # The most terms that are added in one go. Each costs up to 1e-8 of the sum, and a half keeps only 1e-3 of it.
@@ -85,7 +85,7 @@ def long_product(a: Value, b: Value, terms: int) -> Value:
     """a @ b in float32, for two matrices or two equal batches of them. Each element has at most `terms` terms."""
     g, batch, rows, columns = a.g, a.g.sizes(a)[:-2], a.g.size(a, -2), a.g.size(b, -1)
     left, right = (_in_blocks(x.to(torch.float32), a.ndim - 2, _PRODUCT_BLOCK) for x in (g.transpose(a), b))
-    parts = g.transpose(left).map(hidden_product, right)
+    parts = g.transpose(left).map(hidden_matmul, right)
     return g.reshape(Axes({1: -(-terms // _PRODUCT_BLOCK)}).sum_in_blocks(parts), [*batch, rows, columns])
 
 

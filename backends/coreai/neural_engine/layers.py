@@ -9,7 +9,7 @@ import torch
 
 from pomona.backends.coreai.ir.bindings import ops, unsigned
 from pomona.backends.coreai.ir.graph import Graph
-from pomona.backends.coreai.ir.products import hidden_product
+from pomona.backends.coreai.ir.hiding import hidden_matmul
 from pomona.backends.coreai.ir.sums import Axes, is_long_product
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.neural_engine.layouts import along, permute, reshape, swapped
@@ -116,10 +116,10 @@ def _head_by_head(g: Graph, q: Value, k: Value, v: Value, mask: Value | None, sc
     heads = []
     for head in range(q.shape[1]):
         shared = head // (q.shape[1] // k.shape[1])
-        scores = g.slice(keys, 1, shared, 1).map(hidden_product, g.slice(queries, 1, head, 1))
+        scores = g.slice(keys, 1, shared, 1).map(hidden_matmul, g.slice(queries, 1, head, 1))
         if additive is not None:
             scores = scores + g.slice(additive, 1, head % additive.shape[1], 1)
-        heads.append(g.slice(values, 1, shared, 1).map(hidden_product, scores.map(ops.softmax, 2)))
+        heads.append(g.slice(values, 1, shared, 1).map(hidden_matmul, scores.map(ops.softmax, 2)))
     result = g.concat(heads, 1) if alive is None else g.concat(heads, 1) * alive
     return reshape(g, permute(g, result.to(q.dtype), [0, 1, 3, 2]), g.result_shape)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pomona.backends.coreai.ir.bindings import ops
 from pomona.backends.coreai.ir.graph import Graph
-from pomona.backends.coreai.ir.products import hidden_product
+from pomona.backends.coreai.ir.hiding import hidden_matmul
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.table import aten, floats_only, is_static, lowering
 from pomona.backends.fx.fused_ops import CACHED_ATTENTION, ROPE_AT
@@ -155,10 +155,10 @@ def _attend(
 def _grouped_product(g: Graph, x: Value, y: Value) -> Value:
     """x @ y, where several heads of `x` may share one of `y`. Those are stacked, so that `y` is not repeated."""
     if x.shape[1] == y.shape[1]:
-        return x.map(hidden_product, y)
+        return x.map(hidden_matmul, y)
     batch, heads, length, width = g.sizes(x)
     stacked = g.reshape(x, [batch, y.shape[1], length * (x.shape[1] // y.shape[1]), width])
-    return g.reshape(stacked.map(hidden_product, y), [batch, heads, length, g.size(y, 3)])
+    return g.reshape(stacked.map(hidden_matmul, y), [batch, heads, length, g.size(y, 3)])
 
 
 def _static_width(x: Tensor, positions: Tensor, inv_freq: Tensor, scale: float) -> str | None:

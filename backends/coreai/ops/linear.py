@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pomona.backends.coreai.ir.bindings import ops, tensor_type, unsigned
 from pomona.backends.coreai.ir.graph import Graph
-from pomona.backends.coreai.ir.products import hidden_product
+from pomona.backends.coreai.ir.hiding import hidden_matmul
 from pomona.backends.coreai.ir.sums import is_long_product, long_product
 from pomona.backends.coreai.ir.values import Operand, Value
 from pomona.backends.coreai.ops.reductions import reduce
@@ -29,7 +29,7 @@ def matmul(g: Graph, a: Value, b: Value) -> Value:
         return long_product(a, b, terms)
     # On a CPU Core AI sums a float16 product in float16. The loader widens those of a graph that is shaped otherwise.
     dtype = torch.float32 if a.dtype == torch.float16 and g.compute == Compute.CPU else a.dtype
-    return a.to(dtype).map(hidden_product, b.to(dtype))
+    return a.to(dtype).map(hidden_matmul, b.to(dtype))
 
 
 def _plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> str | None:

@@ -304,3 +304,15 @@ def test_a_check_outside_gives_its_message():
         loaded(-torch.ones(2))
     loaded.reset()
     assert_same(loaded(torch.ones(2)), model(torch.ones(2)))
+
+
+@on_both
+@every_entry_point
+@pytest.mark.parametrize("exclude", [(), ["aten.unflatten.int"]])
+def test_a_size_that_equals_a_stride_of_an_input(backend, exclude):
+    def model(x, y):
+        return x + 1, torch.cat([y, y, y, y]).unflatten(0, (-1, 1))
+
+    size = torch.export.Dim("size", max=8)
+    calls = [(torch.randn(2, 4, n), torch.randn(n)) for n in (3, 5)]
+    check(backend, model, *calls, dynamic=[{2: size}, {0: size}], whole=not exclude, exclude=exclude)

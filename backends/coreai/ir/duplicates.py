@@ -8,7 +8,7 @@ from typing import Any
 from pomona.backends.coreai.ir.bindings import Module, ir
 
 
-def merge_twins(module: Module) -> None:
+def merge_duplicates(module: Module) -> None:
     """Each is visited after its operands, so what becomes equal by a merge is merged too."""
     first: dict[object, Any] = {}
     merged = []
@@ -19,9 +19,9 @@ def merge_twins(module: Module) -> None:
         if is_pure and all(isinstance(each.type, ir.RankedTensorType) for each in values):
             attributes = [(each.name, each.attr) for each in operation.attributes]
             key = operation.name, *operation.operands, *(each.type for each in operation.results), *attributes
-            twin = first.setdefault((operation.block, *key), operation)
-            if twin != operation:
-                for own, kept in zip(operation.results, twin.results, strict=True):
+            earlier = first.setdefault((operation.block, *key), operation)
+            if earlier != operation:
+                for own, kept in zip(operation.results, earlier.results, strict=True):
                     own.replace_all_uses_with(kept)
                 merged.append(operation)
         return ir.WalkResult.ADVANCE
