@@ -65,6 +65,9 @@ ROWWISE = {
     *("constant_pad_nd", "nn.functional.max_pool2d", "nn.functional.avg_pool2d", "nn.functional.layer_norm"),
 }
 
+# A larger sample repeats its rows, and so is no longer sorted, positive definite or far from singular.
+NOT_GROWN = {"searchsorted", "bucketize", "linalg.cholesky_ex", "linalg.tensorsolve"}
+
 # Eager runs these in place of operators that export keeps, or decomposes in another way.
 _EAGER_KERNELS = {"native_batch_norm", "resize", "_local_scalar_dense", "__lshift", "__rshift", "_fused_rms_norm"}
 _EAGER_KERNELS |= {"_linalg_solve_ex", "_linalg_check_errors"}
@@ -151,21 +154,21 @@ class DynamicSample(Sample):
     def grown(self, fakes):
         """The sample with each dynamic size one larger, if export and eager both allow that."""
         sizes = [size.node for fake in fakes for size in fake.shape if not isinstance(size, int)]
-        if not sizes:
+        if not sizes or self.info.name in NOT_GROWN:
             return self
         known, own = sizes[0].shape_env, {symbol for size in sizes for symbol in size.expr.free_symbols}
         values = {symbol: value + (symbol in own) for symbol, value in known.backed_var_to_val.items()}
         assumed = [known.replace(guard.expr).xreplace(values) for guard in known.guards]
         if sympy.false in assumed or any(values[symbol] not in known.var_to_range[symbol] for symbol in own):
             return self
-        twin = copy.copy(self)
-        twin.tensors = []
+        larger = copy.copy(self)
+        larger.tensors = []
         for x, fake in zip(self.tensors, fakes, strict=True):
             for axis, size in enumerate(fake.shape):
                 if not isinstance(size, int):
                     x = x.index_select(axis, torch.arange(int(size.node.expr.xreplace(values))) % x.shape[axis])
-            twin.tensors.append(x + torch.rand_like(x) / 8 if x.dtype == torch.float32 else x)  # No two rows are equal.
-        return twin if twin.eager() else self
+            larger.tensors.append(x + torch.rand_like(x) / 8 if x.dtype == torch.float32 else x)  # No two rows are equal.
+        return larger if larger.eager() else self
 
 
 def dynamic_samples(backend, name):
@@ -296,6 +299,7 @@ class Outcome:
     whole: int = 0  # Samples that were delegated whole.
     partly: int = 0  # Samples that ran with portable kernels.
     refused: int = 0  # Samples that got a PomonaError at lowering, because nothing can run them.
+    unexported: int = 0  # Samples that torch.export itself fails on.
     resized: int = 0  # Samples that also ran at other sizes than the example's.
     faults: list[str] = field(default_factory=list)
 
@@ -308,7 +312,7 @@ def run(backend, batch, **options):
     if not (exported := _exported(batch)):
         kept = [sample for sample in batch if _exported([sample])]
         assert len(kept) < len(batch)
-        return run(backend, kept, **options) if kept else Outcome()
+        return Outcome(unexported=len(batch) - len(kept)) + (run(backend, kept, **options) if kept else Outcome())
     calls = [batch, _grown(batch, exported)] if isinstance(batch[0], DynamicSample) else [batch]
     try:
         lowered = lower(backend, exported, **options)

@@ -123,7 +123,7 @@ def pdist(x: Tensor, p: float = 2) -> Tensor:
     count = x.shape[0]
     rows, pairs = torch.arange(count), torch.arange(count * (count - 1) // 2)
     starts = rows * (2 * count - 1 - rows) // 2  # Of each row's pairs with the rows after it.
-    first = (starts[1:] <= pairs[:, None]).sum(1)
+    first = (starts <= pairs[:, None]).sum(1) - 1
     return _length(x[first] - x[pairs - starts[first] + first + 1], p)
 
 

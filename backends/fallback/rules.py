@@ -51,6 +51,15 @@ def drop_metadata_check(rewriter: Rewriter, node: Node) -> Node:
     return node
 
 
+@rule({aten.std_mean.dim}, required=True)
+def name_correction(rewriter: Rewriter, node: Node) -> Node:
+    """With dynamic sizes, torch cannot trace the overload that takes `unbiased`."""
+    given = arguments(node)
+    node.target, node.args = aten.std_mean.correction, (operand(node), given["dim"])
+    node.kwargs = {"correction": int(given["unbiased"]), "keepdim": given["keepdim"]}
+    return node
+
+
 @rule({aten.sym_stride.int}, required=True)
 def multiply_sizes(rewriter: Rewriter, node: Node) -> Node | None:
     """Tracing reads a size such as `4 * n` from a stride that happens to equal it, and no runtime has strides."""

@@ -43,7 +43,7 @@ def functionalized(program: ExportedProgram, exclusions: Exclusions) -> Exported
     _tag(program, exclusions)
     fuse(program, [stored.DensifyPass()])
     allow_size_one(program)
-    apply_required(program, rules.make_loop, rules.write_out_flex_attention)
+    apply_required(program, rules.make_loop, rules.write_out_flex_attention, rules.name_correction)
     program = run_decompositions(program, {})
     apply_required(program, rules.drop_metadata_check, rules.root_strided_view)
     _tag(program, exclusions)

@@ -10,6 +10,7 @@ from harness import on_both
 SLICES = 40
 BATCH = 50
 MOST_REFUSED = 0.15  # Of a slice's samples.
+MOST_UNEXPORTED = 0.25
 # Nothing runs complex32 or a pseudo-inverse, and their many samples would use up that share.
 NEVER_RUN = ("chalf", "linalg.pinv")
 
@@ -33,7 +34,11 @@ def dynamic_sweep(backend, part):
 def run(backend, found, batch, **options):
     batches = (found[start : start + batch] for start in range(0, len(found), batch))
     outcome = sum((opinfo.run(backend, each, **options) for each in batches), opinfo.Outcome())
-    print(f"Samples: {outcome.whole} delegated whole, {outcome.partly} not, {outcome.refused} refused.")
+    print(
+        f"Samples: {outcome.whole} fully delegated, {outcome.partly} with a fallback, {outcome.refused} refused, "
+        f"{outcome.unexported} that torch cannot export, {outcome.resized} also run at another size."
+    )
+    assert outcome.unexported <= MOST_UNEXPORTED * len(found), "So many would leave operators untested."
     assert not outcome.faults, "\n".join(outcome.faults)
     assert outcome.refused <= MOST_REFUSED * len(found), "So many refusals would hide a fault."
     return outcome

@@ -12,6 +12,7 @@ from pomona.backends.mlx.ir.values import Number, Value
 from pomona.backends.mlx.ops.indexing import checked, limits
 from pomona.backends.mlx.ops.quantized import packed_parts, quantized_product
 from pomona.backends.mlx.table import aten, lowering
+from pomona.backends.reasons import Kind
 from pomona.backends.table import Unsupported
 
 
@@ -72,6 +73,8 @@ def convolution(
     rank = weight.ndim - 2
     if not x.dtype.is_floating_point:
         raise Unsupported("MLX convolves only floats")
+    if transposed and not all(isinstance(size, int) for size in weight.shape[2:]):
+        raise Unsupported("the size of its kernel is dynamic", Kind.DYNAMIC)
     if rank == 3 and groups != 1:  # Metal has no such kernel.
         parts = zip(_split(g, x, 1, groups), _split(g, weight, 0, groups), strict=True)
         ys = [convolution(g, a, b, None, stride, padding, dilation, transposed, output_padding, 1) for a, b in parts]

@@ -53,3 +53,19 @@ def test_a_standard_deviation_over_a_dynamic_size(backend):
         [randn(2, 9)],
         dynamic=[{1: Dim("n", min=2, max=9)}],
     )
+
+
+@on_both
+def test_statistics_whose_decompositions_could_fix_a_dynamic_size(backend):
+    def model(x):
+        return *torch.std_mean(x, 1, True, True), nn.functional.pdist(x, p=1)
+
+    sizes = dict.fromkeys((0, 1), Dim.AUTO(max=9))
+    check(backend, model, [randn(5, 6)], [randn(3, 9)], [randn(7, 3)], dynamic=[sizes])
+
+
+def test_a_transposed_convolution_with_a_kernel_of_dynamic_size_falls_back():
+    calls = [(randn(1, 2, 4), randn(2, 3, size)) for size in (3, 4)]
+    dynamic = [None, {2: Dim("size", min=2, max=5)}]
+    lowered = check("mlx", lambda x, w: torch.conv_transpose1d(x, w, padding=1), *calls, dynamic=dynamic, whole=False)
+    assert "the size of its kernel is dynamic" in str(*lowered.refusals)
