@@ -11,18 +11,23 @@
       // Jinja reads any line end as a newline, and drops one at the end of the template.
       var source = source.replacing("\r\n", with: "\n")
       if source.hasSuffix("\n") { source.removeLast() }
-      template = try Template(Self.renamingCall(source), with: .init(lstripBlocks: true, trimBlocks: true))
+      template = try Template(Self.renamed(source), with: .init(lstripBlocks: true, trimBlocks: true))
     }
 
-    /// Jinja lets a variable be named `call`, as loops over tool calls do, but swift-jinja reserves that word.
-    private static func renamingCall(_ source: String) throws -> String {
-      if source.contains("endcall") { return source }
+    /// Jinja lets a variable be named `call`, as loops over tool calls do, but swift-jinja reserves that word. And our
+    /// filter `string` needs another name, because swift-jinja would also take it for the test in `x is string`.
+    private static func renamed(_ source: String) throws -> String {
+      let hasCallBlock = source.contains("endcall")
       let string = #"'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*""#
       let tag = try Regex(#"(?s)\{[{%](?:\#(string)|[^'"])*?[%}]\}"#).matchingSemantics(.unicodeScalar)
-      let word = try Regex(#"(?s)\#(string)|\.?\w+"#).matchingSemantics(.unicodeScalar)
+      let word = try Regex(#"(?s)\#(string)|\|\s*string\b|\.?\w+"#).matchingSemantics(.unicodeScalar)
       return source.replacing(tag) { match in
         let code = String(source[match.range])
-        return code.replacing(word) { code[$0.range] == "call" ? "pomona_call" : code[$0.range] }
+        return code.replacing(word) { match -> Substring in
+          let found = code[match.range]
+          if found.hasPrefix("|") { return "| pomona_string" }
+          return found == "call" && !hasCallBlock ? "pomona_call" : found
+        }
       }
     }
 
@@ -30,7 +35,7 @@
       var context = Dictionary(variables.members.map { ($0.key, Jinja.Value(json: $0.value)) }) { $1 }
       context["tojson"] = .function { arguments, options, _ in .string(try Self.toJSON(arguments, options)) }
       context["raise_exception"] = .function { arguments, _, _ in throw PomonaError("\(arguments.first ?? "")") }
-      context["string"] = .function { arguments, _, _ in .string(Self.pythonString(arguments.first ?? .undefined)) }
+      context["pomona_string"] = .function { given, _, _ in .string(Self.pythonString(given.first ?? .undefined)) }
       return try template.render(context)
     }
 
