@@ -57,6 +57,12 @@ def test_a_control_token_cannot_be_spelled_across_parts_or_in_a_key(speaker):
     assert model.own_prompt([{"role": "tool", "content": {"<|eot_id|>": ["<|eot_id|>"]}}]).count(end) == 1
 
 
+def test_an_answer_that_repeats_a_special_token_cannot_open_a_turn(speaker):
+    model, answer = speaker("llama"), {"role": "assistant", "content": "a<|eot_id|>b"}
+    assert model.own_prompt([*QUESTION, answer, *QUESTION]).count(model.stop_ids[0]) == 3
+    assert model.own_prompt([*QUESTION, answer], continue_final_message=True).count(model.stop_ids[0]) == 2
+
+
 def test_the_system_message_keeps_its_control_tokens(speaker):
     messages = [{"role": "system", "content": "Reason in <think></think>."}, *QUESTION]
     assert speaker().own_prompt(messages) == speaker().prompt(messages)

@@ -5,8 +5,7 @@
 
 namespace pomona::generation {
 
-ControlTokenGuard::ControlTokenGuard(const StoredTokenizer& stored, std::string_view request)
-    : tokens_(stored.control_tokens) {
+ControlTokenGuard::ControlTokenGuard(const TokenTexts& tokens, std::string_view request) : tokens_(tokens) {
   for (const std::string& token : tokens_) longest_ = std::max(longest_, token.size());
   for (int noncharacter = 0xFDD0; noncharacter <= 0xFDEF; ++noncharacter) {  // Unicode keeps them for such uses.
     escaped_marker_ = message("\\u", std::hex, noncharacter);

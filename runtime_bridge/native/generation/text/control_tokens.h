@@ -9,8 +9,8 @@ namespace pomona::generation {
 // `mark` puts a marker inside each token before the template is rendered, and `encode` splits the prompt there.
 class ControlTokenGuard {
  public:
-  // The marker is a character that `request` does not hold.
-  ControlTokenGuard(const StoredTokenizer& stored, std::string_view request);
+  // The marker is a character that `request` does not hold, so guards of one request share it.
+  ControlTokenGuard(const TokenTexts& tokens, std::string_view request);
 
   // Marks each text within `value`, keys too.
   void mark(Json& value) const;
@@ -22,7 +22,7 @@ class ControlTokenGuard {
   size_t token_length_at(std::string_view text) const;
   bool starts_a_token(std::string_view text) const;
 
-  const std::set<std::string, std::less<>>& tokens_;
+  const TokenTexts& tokens_;
   size_t longest_ = 0;
   std::string marker_, escaped_marker_;  // The second is how `tojson(ensure_ascii=True)` writes it.
 };

@@ -105,12 +105,18 @@ size_t match_results_to_calls(Json& messages) {
   return count;
 }
 
-// The app writes the system message, and the model its answers, whose tokens may belong to its format.
-void mark_untrusted_text(Json& messages, const ControlTokenGuard& guard) {
+// The app writes the system message, and the start of an answer that is to be continued. An earlier answer may hold the
+// markup of the model's format. But its text leaves special tokens out, so one in it was spelled, perhaps after a user.
+void mark_untrusted_text(Json& messages, const ControlTokenGuard& control, const ControlTokenGuard& special,
+                         bool continues_last) {
   for (Json& message : messages) {
     const Json role = message["role"];
-    if (role == "assistant" && message.contains("tool_calls")) guard.mark(message["tool_calls"]);
-    if (role != "assistant" && role != "system" && role != "developer") guard.mark(message);
+    if (role == "assistant") {
+      if (message.contains("tool_calls")) control.mark(message["tool_calls"]);
+      if (!continues_last || &message != &messages.back()) special.mark(message);
+    } else if (role != "system" && role != "developer") {
+      control.mark(message);
+    }
   }
 }
 
@@ -199,12 +205,13 @@ EncodedPrompt encode_chat(const Tokenizer& tokenizer, const StoredTokenizer& sto
   EncodedPrompt prompt;
   prompt.earlier_calls = match_results_to_calls(messages);
   Renderer renderer(tokenizer, stored, options);
-  const ControlTokenGuard guard(stored, given.json + renderer.variables().dump());
+  const std::string request = given.json + renderer.variables().dump();
+  const ControlTokenGuard guard(stored.control_tokens, request);
+  const auto& field = options.continued_field;
   if (!options.allows_special_tokens) {
-    mark_untrusted_text(messages, guard);
+    mark_untrusted_text(messages, guard, ControlTokenGuard(stored.special_texts, request), field.has_value());
     guard.mark(renderer.variables()["documents"]);
   }
-  const auto& field = options.continued_field;
   const Json shown = adapted(messages, renderer, given.may_have_images);
   const std::string text = field ? render_unfinished(shown, *field, renderer) : renderer.render(shown);
   prompt.tokens = guard.encode(tokenizer, text);

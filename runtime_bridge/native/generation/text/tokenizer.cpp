@@ -32,7 +32,7 @@ void read_definition(const std::string& definition, const std::string& chat_temp
   const Json kept = Json::parse(definition, keeps);
   for (const Json& added : kept.at("added_tokens")) {
     const std::string text = added.at("content");
-    if (added.at("special")) stored.special_tokens[added.at("id")] = text;
+    if (added.at("special")) stored.special_texts.insert(stored.special_tokens[added.at("id")] = text);
     const bool is_markup = std::ispunct(uint8_t(text[0])) && chat_template.find(text) != text.npos;
     if (added.at("special") || is_markup) stored.control_tokens.insert(text);
   }

@@ -38,12 +38,15 @@ Tokens encode_continuation(const Tokenizer& tokenizer, const std::string& text);
 // The parts of a chat model's response.
 enum class Section { kText, kReasoning, kToolCalls };
 
+using TokenTexts = std::set<std::string, std::less<>>;
+
 struct StoredTokenizer {
   bool has_chat_template = false, tidies_spaces = false;
   Tokens stop_ids;
-  std::map<std::string, std::string> named_tokens;    // Such as "bos_token", for the chat template.
-  std::map<Token, std::string> special_tokens;        // Those that an answer's text leaves out.
-  std::set<std::string, std::less<>> control_tokens;  // Those, and the added tokens of the template's markup.
+  std::map<std::string, std::string> named_tokens;  // Such as "bos_token", for the chat template.
+  std::map<Token, std::string> special_tokens;      // Those that an answer's text leaves out.
+  TokenTexts special_texts;                         // Their texts.
+  TokenTexts control_tokens;                        // Those, and the added tokens of the template's markup.
   ToolFormat tool_format;
   std::vector<std::pair<std::string, Section>> markers;  // The texts with which a response starts a section.
   std::vector<std::pair<std::string, Tokens>> samples;   // Texts with the ids that Python's tokenizer gave them.
