@@ -10,6 +10,8 @@ import PIL.Image
 import pytest
 import torch
 import transformers
+from harness import on_both
+from sklearn.datasets import load_sample_image
 from small_vision import greedy, picture, question, saved
 
 import pomona
@@ -63,6 +65,19 @@ def tiled(exported):
 def test_several_images_get_transformers_answer_from_fully_delegated_methods(each):
     assert each.report.task.name == "image-text-to-text" and each.report.operators_outside == 0
     each.assert_answers([question("Look at", WIDE, "and", TALL, "What differs?")])
+
+
+@pytest.mark.slow
+@on_both
+def test_smolvlm_gives_transformers_answer_about_a_photo(backend, tmp_path):
+    name, photo = "HuggingFaceTB/SmolVLM-256M-Instruct", PIL.Image.fromarray(load_sample_image("china.jpg"))
+    report = pomona.export(name, tmp_path / "model.pte", backend=backend, dtype="float32")
+    assert report.ok and report.task.name == "image-text-to-text" and report.operators_outside == 0
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    messages = [question(photo.crop((0, 110, 640, 270)), "What is in this picture?")]
+    tokens, logprobs = greedy(model, transformers.AutoProcessor.from_pretrained(name), messages, 16)
+    answer = pomona.generate(pomona.load(report.file), messages, max_tokens=16, logprobs=True)
+    assert answer.tokens == tokens and answer.logprobs == pytest.approx(logprobs, abs=1e-3)
 
 
 def test_a_text_after_an_image_is_answered_as_if_there_had_been_none(each):

@@ -55,7 +55,7 @@ class Setting:
         other = Setting(self.resizing, self.kwargs | {"do_resize": False})
         try:
             other.process(host)
-        except (RuntimeError, ValueError, TypeError, KeyError):
+        except (RuntimeError, ValueError, TypeError, KeyError, UnboundLocalError):
             return self
         return other
 

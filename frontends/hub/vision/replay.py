@@ -71,6 +71,9 @@ class _Mode(TorchFunctionMode):
                 return args[0].flatten(0, index[0].ndim - 1)
             parts = [known(lambda x=x: x.nonzero().unbind(1)) if _is_mask(x) else [as_number(x)] for x in index]  # type: ignore[misc]
             args = (args[0], tuple(each for part in parts for each in part), *args[2:])
+        elif name == "repeat_interleave" and any(isinstance(x, Tensor) for x in (*args[1:], kwargs.get("repeats"))):
+            dim = kwargs.get("dim", args[2] if args[2:] else 0)
+            kwargs = {**kwargs, "output_size": known(lambda: func(*args, **kwargs).shape[dim or 0])}
         elif name == "split" and len(args) > 1 and isinstance(args[1], list) and len(args[1]) == 1:
             return (args[0],)  # The one image's size may then differ from call to call.
         elif (

@@ -105,7 +105,10 @@ class Samples:
         """With the names of its inputs, and two calls with what the decoder got for them in transformers."""
         first, rows = self._processed[0], seen.embeddings[seen.is_image]
         if self.has_tiles:
-            encoder, names = Encoder(model, {}, first.outputs[PIXELS].ndim), [PIXELS]
+            stack = first.outputs[PIXELS]
+            # What the processor tells of each tile, such as that it is no padding.
+            flags = {name: x[:1, :1] for name, x in first.outputs.items() if x.shape == stack.shape[:-3]}
+            encoder, names = Encoder(model, flags if stack.ndim == 5 else {}, stack.ndim), [PIXELS]
             tiles = torch.cat([self.inputs(each, names)[PIXELS] for each in self._shown]).split(1)
             calls = [((tile,), own) for tile, own in zip(tiles, rows.chunk(len(tiles)), strict=True)]
         else:
