@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
+#include "core/error.h"
 #include "core/kernels.h"
 #include "core/model.h"
 #include "generation/json.h"
@@ -25,6 +26,9 @@ class RecordedTokenizer final : public Tokenizer {
   Tokens encode(const std::string& text, bool adds) const override { return find({"encode", text, adds}); }
   std::string decode(TokenSpan ids) const override { return find({"decode", Tokens(ids.begin(), ids.end())}); }
   std::string render(const std::string& variables) const override { return find({"render", variables}); }
+  std::unique_ptr<GrammarCompiler> grammar_compiler(const std::vector<std::string>&, TokenSpan) const override {
+    pomona::fail("No request here has a grammar.");
+  }
 
  private:
   const Json& find(Json::initializer_list_t call) const { return results_.at(Json::array(call)); }

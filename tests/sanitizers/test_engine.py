@@ -103,7 +103,7 @@ def program(sanitizers):
 
 @pytest.mark.parametrize("kind", REQUESTS)
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
-def test_threads_share_an_engine_with_no_finding(recorded, sanitizers, kind, on_a_mac, tmp_path):
+def test_threads_share_an_engine_with_no_finding(recorded, sanitizers, kind, on_metal_path, tmp_path):
     given, expected = recorded(kind)
     Path(suppressions := tmp_path / "suppressions").write_text(NOT_OURS)
     settings = {**os.environ, metal.SWITCH: "1", "TSAN_OPTIONS": f"suppressions={suppressions}"}
