@@ -6,6 +6,19 @@ CPP := $(shell find runtime_bridge examples tests -name '*.cpp' -o -name '*.h')
 # A worker for each core, so each computes on one thread. A file's tests stay together, since they share fixtures.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 VECLIB_MAXIMUM_THREADS=1 $(BIN)/pytest -n auto --dist loadfile
 
+# The groups of slow tests, with pytest's arguments for each. `make test-hub` runs one.
+GROUPS := lowering hlo hub tasks tools runtime opinfo families sweeps
+tests.lowering := tests/backends
+tests.hlo := tests/frontends/hlo
+tests.hub := tests/frontends --ignore=tests/frontends/hlo
+tests.tasks := tests/tasks
+tests.tools := tests/tools
+tests.runtime := tests $(addprefix --ignore=tests/,backends frontends tasks tools sweeps runtime_bridge/swift)
+tests.opinfo := tests/sweeps/test_opinfo.py --dist load
+tests.families := tests/sweeps/test_families.py --dist load
+tests.sweeps := tests/sweeps --dist load $(addprefix --ignore=tests/sweeps/,test_opinfo.py test_families.py)
+
+.PHONY: $(GROUPS:%=test-%) test-mlx-paths
 .PHONY: demo test test-all swift swift-package test-swift check-mac lint format docs bench bench-device bench-device-quick clean
 
 demo: $(INSTALLED)
@@ -16,9 +29,13 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(PYTEST)
 
-test-all: $(INSTALLED)
-	$(PYTEST) -m '' --mlx-calls=linux
-	$(PYTEST) -m '' --mlx-calls=mac -k 'not coreai and not swift'
+test-all: test $(GROUPS:%=test-%) test-mlx-paths test-swift
+
+$(GROUPS:%=test-%): test-%: $(INSTALLED)
+	$(PYTEST) -m slow $(tests.$*)
+
+test-mlx-paths: $(INSTALLED)
+	$(PYTEST) -k 'not coreai' --mlx-path=other
 
 swift: $(INSTALLED)
 	$(BIN)/python .ci/swift_package.py

@@ -19,10 +19,11 @@ os.environ["POMONA_COMPILE_ON_LOAD"] = "0"
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--mlx-calls",
-        choices=["share", "mac", "linux"],
-        default="share",
-        help="Which calls MLX gets. `share` is a Mac's for the tests of state and threads, and a quarter of the rest.",
+        "--mlx-path",
+        choices=["mixed", "other", "metal", "linux"],
+        default="mixed",
+        help="The Metal code path, or our Linux kernels. `mixed` gives those a quarter of the tests with no state, and "
+        "`other` gives each test the path that `mixed` does not.",
     )
     parser.addoption("--entry-point", choices=harness.ENTRY_POINTS, default="lower", help="How harness.lower lowers.")
     parser.addoption("--virtual-gpu", action="store_true", help="Skip a test when Metal lacks its bfloat16 kernel.")
@@ -45,23 +46,24 @@ def entry_point(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def mlx_calls(request, monkeypatch):
+def mlx_path(request, monkeypatch):
     """Whatever the choice, harness.check also runs a model with dynamic shapes or state on the Metal code path."""
-    choice, name = request.config.getoption("--mlx-calls"), request.node.nodeid
-    is_in_share = bool(re.search("state|thread|fork|dynamic|test_model", name)) or zlib.crc32(name.encode()) % 4 == 0
-    monkeypatch.setenv(metal.SWITCH, str(int(is_in_share if choice == "share" else choice == "mac")))
+    choice, name = request.config.getoption("--mlx-path"), request.node.nodeid
+    by_default = bool(re.search("state|thread|fork|dynamic|test_model", name)) or zlib.crc32(name.encode()) % 4 < 3
+    on_metal = {"mixed": by_default, "other": not by_default, "metal": True, "linux": False}[choice]
+    monkeypatch.setenv(metal.SWITCH, str(int(on_metal)))
     with metal.watched():
         yield
 
 
 @pytest.fixture
-def on_a_mac(mlx_calls, monkeypatch):
+def on_metal_path(mlx_path, monkeypatch):
     monkeypatch.setenv(metal.SWITCH, "1")
 
 
 @pytest.fixture(params=[False, True], ids=["cpu", "like_metal"])
-def like_metal(request, mlx_calls, monkeypatch):
-    """Runs a test on our CPU kernels, and on the calls to MLX that a Mac makes."""
+def like_metal(request, mlx_path, monkeypatch):
+    """Runs a test on our Linux kernels, and on the Metal code path."""
     monkeypatch.setenv(metal.SWITCH, str(int(request.param)))
     return request.param
 

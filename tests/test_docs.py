@@ -123,3 +123,10 @@ def test_the_example_of_several_methods_runs(tmp_path, monkeypatch):
     assert names["model"].run("total").tolist() == [2] * 4
     assert names["model"].run("clear") is None
     assert not names["model"].run("total").any()
+
+
+def test_the_nightly_workflow_runs_each_group_of_test_all_and_the_docs_list_it():
+    groups = re.search(r"^GROUPS := (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1].split()
+    groups += ["mlx-paths", "swift"]
+    assert f"group: [{', '.join(groups)}]" in (ROOT / ".github/workflows/nightly.yml").read_text()
+    assert re.findall(r"^\| `make test-(?!all)(.*?)`", (ROOT / "docs/architecture.md").read_text(), re.M) == groups

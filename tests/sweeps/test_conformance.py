@@ -4,6 +4,7 @@ import copy
 import importlib
 import itertools
 import pkgutil
+import random
 import types
 import unittest
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 from harness import Function, assert_same, export, lower, on_both
 
-pytestmark = pytest.mark.slow
+RUNNABLE, MOST_SPLIT = 425, {"mlx": 0, "coreai": 5}
 
 
 class Collector:
@@ -55,15 +56,26 @@ def verdict(backend, test, parameters):
     return "whole" if lowered.calls == (1, 0) else "split"
 
 
-@on_both
-def test_no_result_is_wrong_and_nearly_all_are_delegated_whole(backend):
+def judged(backend, cases):
     names = {"whole": [], "split": [], "not run": [], "failed": []}
-    for name, test, parameters in suite():
+    for name, test, parameters in cases:
         try:
             names[verdict(backend, test, parameters)].append(name)
         except Exception as error:
             names["failed"].append(f"{name}: {error!r}")
     print({kind: len(found) for kind, found in names.items()}, names["split"], names["not run"])
     assert not names["failed"]
-    assert len(names["whole"]) > 410
-    assert len(names["whole"]) >= {"mlx": 0.95, "coreai": 0.9}[backend] * (len(names["whole"]) + len(names["split"]))
+    return names
+
+
+@on_both
+def test_a_seeded_sample_is_right_and_delegated_whole(backend):
+    assert len(judged(backend, random.Random(0).sample(list(suite()), 4))["whole"]) == 4
+
+
+@pytest.mark.slow
+@on_both
+def test_no_result_is_wrong_and_nearly_all_are_delegated_whole(backend):
+    names = judged(backend, suite())
+    assert len(names["whole"]) + len(names["split"]) >= RUNNABLE
+    assert len(names["split"]) <= MOST_SPLIT[backend], names["split"]
