@@ -39,7 +39,7 @@ def lowered(exported: ExportedProgram | dict[str, ExportedProgram], constants: A
 
 
 def each_way() -> Iterator[str]:
-    """Models that are loaded in a turn of this loop make its calls to MLX. It yields what a row says of them."""
+    """Models that are loaded in an iteration of this loop take its code path. It yields the path's name."""
     if sys.platform == "darwin":
         yield "on Metal"
         return

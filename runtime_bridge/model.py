@@ -94,10 +94,10 @@ class Model:
 
     def fork(self) -> "Model":
         """Another model on the same weights, with its own copy of the state as it is now."""
-        twin = object.__new__(type(self))
+        forked = object.__new__(type(self))
         with shutdown.exit_guard:
-            vars(twin).update(vars(self), _native=self._native.fork())
-        return twin
+            vars(forked).update(vars(self), _native=self._native.fork())
+        return forked
 
     def __deepcopy__(self, memo: object) -> "Model":
         return self.fork()

@@ -147,7 +147,7 @@ def check(backend, model, *calls, dynamic=None, whole=True, tolerance=None, **op
     if whole:
         assert lowered.calls == (1, 0), [str(refusal) for refusal in lowered.refusals]
     if backend == "mlx" and (dynamic or exported.graph_signature.buffers):
-        with metal.calls_of_a_mac(True):
+        with metal.code_path(True):
             loaded = lowered.load()
             if dynamic:  # A first call at size 1, where everything broadcasts, must not decide the later ones.
                 with contextlib.suppress(pomona.PomonaError):

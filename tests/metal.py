@@ -1,4 +1,4 @@
-"""Makes the calls to MLX that a Mac makes, and reads them for what Metal would refuse and what they would cost."""
+"""Runs the Metal code path on a CPU, and reads its calls for what Metal would refuse and what they would cost."""
 
 import contextlib
 import importlib.metadata
@@ -74,9 +74,9 @@ def read(function, *arguments):
     return Calls()
 
 
-def calls_of_a_mac(wanted):
-    """Models that are loaded in this context make a Mac's calls, or those of Linux. On a Mac it changes nothing."""
-    return mock.patch.dict(os.environ, {SWITCH: str(int(wanted))})
+def code_path(like_metal):
+    """Models that are loaded in this context run the Metal code path, or our Linux kernels. A Mac always has Metal."""
+    return mock.patch.dict(os.environ, {SWITCH: str(int(like_metal))})
 
 
 def quick_compiler(folder):

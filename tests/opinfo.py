@@ -167,7 +167,9 @@ class DynamicSample(Sample):
             for axis, size in enumerate(fake.shape):
                 if not isinstance(size, int):
                     x = x.index_select(axis, torch.arange(int(size.node.expr.xreplace(values))) % x.shape[axis])
-            larger.tensors.append(x + torch.rand_like(x) / 8 if x.dtype == torch.float32 else x)  # No two rows are equal.
+            larger.tensors.append(
+                x + torch.rand_like(x) / 8 if x.dtype == torch.float32 else x
+            )  # No two rows are equal.
         return larger if larger.eager() else self
 
 

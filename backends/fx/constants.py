@@ -136,7 +136,7 @@ class Constants:
         if not self.is_stored(node):
             return False
         allowed = set(users)
-        return all(allowed.issuperset(readers(twin)) for twin in self._at_address[_address(self._tensors[node])])
+        return all(allowed.issuperset(readers(alias)) for alias in self._at_address[_address(self._tensors[node])])
 
     def recipe(self, node: Node, limit: int | None = None) -> list[Node] | None:
         """`node` and all that it is computed from, in order, or None when that is over `limit` nodes."""

@@ -1,4 +1,4 @@
-"""The fused operators in the `pomona` namespace, each with its twin in plain ATen operators."""
+"""The fused operators in the `pomona` namespace, each with its equivalent in plain ATen operators."""
 
 from collections.abc import Callable
 from typing import TypeAlias

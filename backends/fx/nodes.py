@@ -19,7 +19,7 @@ def overloads(*names: str) -> frozenset[Operator]:
 
 
 def with_copies(*names: str) -> frozenset[Operator]:
-    """The named view operators, and the `_copy` twins that stand for them in an edge graph."""
+    """The named view operators, and the `_copy` variants that stand for them in an edge graph."""
     parts = [name.partition(".") for name in names]
     return overloads(*names, *(f"{packet}_copy{dot}{overload}" for packet, dot, overload in parts))
 
@@ -35,7 +35,7 @@ MAY_COPY_VIEWS = overloads("reshape", "flatten.using_ints")
 RESHAPES = SIZED_VIEWS | MAY_COPY_VIEWS | SQUEEZES | with_copies("unsqueeze") | overloads("unflatten.int")
 SLICES = with_copies("slice.Tensor")
 EXPANDS = with_copies("expand")
-PRODUCTS = overloads("matmul", "bmm")
+MATMULS = overloads("matmul", "bmm")
 DROPOUTS = overloads("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 # Each of these passes its input's values through whenever it keeps the shape and the dtype.
 MAYBE_IDENTITIES = CASTS | CLONES | RESHAPES | SLICES | EXPANDS | DROPOUTS
@@ -123,7 +123,7 @@ def permutation(node: Node) -> list[int]:
 
 
 def is_copy(op: OpOverload) -> bool:
-    """Whether a view-like operator is the `_copy` twin, which never aliases its input."""
+    """Whether a view-like operator is the `_copy` variant, which never aliases its input."""
     return op._opname.endswith("_copy")
 
 

@@ -31,14 +31,14 @@ _ORIGINALS: dict[object, OpOverload] = {
 
 @functools.cache
 def shielded(op: OpOverload) -> OpOverload:
-    """A twin of `op` in the pomona namespace, which ExecuTorch neither decomposes nor rejects."""
+    """A variant of `op` in the pomona namespace, which ExecuTorch neither decomposes nor rejects."""
     name = op.__name__.replace(".", "_").strip("_") + "_whole"
     schema = str(op._schema)
     _LIBRARY.define(name + schema[schema.index("(") :])
     _LIBRARY.impl(name, op, "CompositeExplicitAutograd")
-    twin = getattr(torch.ops.pomona, name).default
-    _ORIGINALS[twin] = op
-    return twin
+    variant = getattr(torch.ops.pomona, name).default
+    _ORIGINALS[variant] = op
+    return variant
 
 
 def in_aten(target: object) -> Any:

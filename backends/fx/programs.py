@@ -32,13 +32,13 @@ def with_graph(
 
     `root` has the targets of the graph's `get_attr` nodes, if `program` does not. Nothing is verified, to save time.
     """
-    twin, targets = copy.copy(program), {spec.target for spec in signature.input_specs}
-    twin._graph_module = LazyGraphModule(program.graph_module if root is None else dict(root), graph)
-    twin._graph_module.meta.update(program.graph_module.meta)
-    twin._graph_signature = signature
-    twin._state_dict = {name: tensor for name, tensor in program.state_dict.items() if name in targets}
-    twin._constants = {name: tensor for name, tensor in program.constants.items() if name in targets}
-    return twin
+    copied, targets = copy.copy(program), {spec.target for spec in signature.input_specs}
+    copied._graph_module = LazyGraphModule(program.graph_module if root is None else dict(root), graph)
+    copied._graph_module.meta.update(program.graph_module.meta)
+    copied._graph_signature = signature
+    copied._state_dict = {name: tensor for name, tensor in program.state_dict.items() if name in targets}
+    copied._constants = {name: tensor for name, tensor in program.constants.items() if name in targets}
+    return copied
 
 
 def attribute(node: Node) -> Any:

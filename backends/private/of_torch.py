@@ -52,10 +52,10 @@ def untraced(args: object, kwargs: object) -> Iterator[tuple[tuple, dict]]:
 
 def copy_of_shape_env(shape_env: ShapeEnv) -> ShapeEnv:
     """One that knows the same about the same symbols, and keeps to itself what it learns from now on."""
-    twin = copy.copy(shape_env)
+    copied = copy.copy(shape_env)
     for name, value in vars(shape_env).items():
         if isinstance(value, dict | list | set | OrderedSet):
-            setattr(twin, name, type(value)(value))
-    twin.deferred_runtime_asserts = {key: list(checks) for key, checks in shape_env.deferred_runtime_asserts.items()}
-    twin.fake_tensor_cache, twin._symop_cache = {}, {}
-    return twin
+            setattr(copied, name, type(value)(value))
+    copied.deferred_runtime_asserts = {key: list(checks) for key, checks in shape_env.deferred_runtime_asserts.items()}
+    copied.fake_tensor_cache, copied._symop_cache = {}, {}
+    return copied

@@ -24,7 +24,7 @@ from pomona.frontends.hub.seq2seq.halves import Decoder
 from pomona.frontends.hub.traceable import Traceable
 from pomona.frontends.progress import Progress, silent
 from pomona.frontends.quantization import affine, corpus
-from pomona.frontends.quantization.calibration import AsQuantized, WideProducts, calibrate, quantized
+from pomona.frontends.quantization.calibration import AsQuantized, WideMatmuls, calibrate, quantized
 from pomona.frontends.quantization.loss import SAMPLE, Loss, Outputs
 from pomona.frontends.quantization.packed_tensor import PackedTensor
 from pomona.frontends.quantization.recipe import Recipe
@@ -69,7 +69,7 @@ def quantize(
         packed = quantized(weights, run, progress)
         progress("Measuring the loss")
         text, texts = _held_out(loaded, task, calibration)
-        calls = ((_under(WideProducts(), loaded, ids), _under(AsQuantized(packed), loaded, ids), ids) for ids in texts)
+        calls = ((_under(WideMatmuls(), loaded, ids), _under(AsQuantized(packed), loaded, ids), ids) for ids in texts)
         loss = _loss(task, calls, text)
     for program in programs:
         affine.replace_weights(program, packed)
@@ -110,14 +110,12 @@ def compress(
     """`change` works on the module in place. If it makes `tables`, the weights are first calibrated for those."""
     text, texts = _held_out(loaded, task, calibration)
     with _in_batches(loaded.module), reported_as("Calibrating failed"):
-        before = [_under(WideProducts(), loaded, ids) for ids in texts]
+        before = [_under(WideMatmuls(), loaded, ids) for ids in texts]
         if tables and (parts := _passages(loaded, calibration, progress)):
             calibrate(tables.of(loaded.module), _call(loaded, torch.cat([*parts.values()])), progress)
     change(loaded.module)
     with _in_batches(loaded.module):
-        return _loss(
-            task, zip(before, (_under(WideProducts(), loaded, ids) for ids in texts), texts, strict=True), text
-        )
+        return _loss(task, zip(before, (_under(WideMatmuls(), loaded, ids) for ids in texts), texts, strict=True), text)
 
 
 def _loss(task: Task, calls: Iterable[tuple[Outputs, Outputs, Tensor | None]], text: str | None) -> Loss:
@@ -153,9 +151,9 @@ def _in_batches(module: nn.Module) -> Iterator[None]:
 
 def _reader(module: CachedLanguageModel, context: int) -> CachedLanguageModel:
     """The same model with a state that takes the batch size of its first call."""
-    twin = CachedLanguageModel(module.model, context, module.convention)
-    twin.state = State(context)
-    return twin
+    copied = CachedLanguageModel(module.model, context, module.convention)
+    copied.state = State(context)
+    return copied
 
 
 def _under(mode: AbstractContextManager[object], loaded: Traceable, ids: Tensor | None) -> Outputs:
@@ -187,7 +185,7 @@ def _written(loaded: Traceable, count: int, length: int, progress: Progress = si
     ids = torch.randint(known, (count, length), generator=seeded)
     ids[:, : len(before)] = torch.tensor(before)
     start = 0
-    with WideProducts():
+    with WideMatmuls():
         for end in range(len(before) + 1, length):
             progress("Writing text to calibrate on", end / length)
             logits = reader.logits(ids[:, start:end], torch.arange(start, end), keep=1)[:, 0, :known]

@@ -25,17 +25,17 @@ class _DoneError(Exception):
     """The last weight has been seen. Its result, such as the logits of every token, would only take memory."""
 
 
-class WideProducts(TorchFunctionMode):
+class WideMatmuls(TorchFunctionMode):
     """Computes linears in float32, for which every CPU has fast kernels."""
 
     def __torch_function__(self, func: Function, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if func is linear and len(args) > 1 and args[1].ndim == 2:
-            return self.product(*args, **kwargs or {})
+            return self.matmul(*args, **kwargs or {})
         if func in _MATMULS and len(args) == 2 and args[1].ndim == 2:
-            return self.product(args[0], args[1].T)
+            return self.matmul(args[0], args[1].T)
         return func(*args, **kwargs or {})
 
-    def product(self, x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    def matmul(self, x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
         if x.dtype not in (torch.float16, torch.bfloat16) or not matrix.numel():
             return linear(x, matrix, bias)
         wide, result = x.float(), x.new_empty(*x.shape[:-1], len(matrix))
@@ -46,7 +46,7 @@ class WideProducts(TorchFunctionMode):
         return result
 
 
-class _Calibrating(WideProducts):
+class _Calibrating(WideMatmuls):
     """Quantizes each matrix as its inputs arrive, and goes on with the result. So only one layer's are ever held."""
 
     def __init__(self, packed: Mapping[Weight, Packed | Tabled], report: Callable[[float], object]) -> None:
@@ -64,9 +64,9 @@ class _Calibrating(WideProducts):
         self._done += matrix.numel()
         self._report(self._done / self._total)
 
-    def product(self, x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    def matmul(self, x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
         if place(matrix) not in self._known or not x.numel():
-            return super().product(x, matrix, bias)
+            return super().matmul(x, matrix, bias)
         weight, _, packed = self._known[place(matrix)]
         if self.pending.pop(place(matrix), None):
             if not self._last or self._last[0] is not x or weight.is_looked_up:  # Q, K and V share theirs.
@@ -74,7 +74,7 @@ class _Calibrating(WideProducts):
             self.pack(matrix, packed, self._last[1])
         if weight is self.final and weight.rows.ndim == 2:
             raise _DoneError
-        return super().product(x, packed.unpack(), bias)
+        return super().matmul(x, packed.unpack(), bias)
 
     @functools.cached_property
     def final(self) -> Weight | None:
@@ -101,7 +101,7 @@ def calibrate(packed: Mapping[Weight, Packed | Tabled], run: Callable[[], object
         calibrating.pack(matrix, into)
 
 
-class AsQuantized(WideProducts):
+class AsQuantized(WideMatmuls):
     """Whatever reads one of these weights gets its quantized values. Only the last few are ever held unpacked."""
 
     def __init__(self, packed: Mapping[Weight, Packed]) -> None:

@@ -1,4 +1,4 @@
-"""Round a matrix to a few bits in groups: to the nearest step, or so that its products with given inputs move least.
+"""Round a matrix to a few bits in groups: to the nearest step, or so that its matmuls with given inputs move least.
 
 The second is GPTQ (Frantar et al., 2022), in the form that needs no inverse (LDLQ, Chee et al., 2023).
 """
@@ -14,7 +14,7 @@ from torch import Tensor
 _SEARCHED_AT_ONCE = 2**16  # Elements, so that the search stays in the processor's cache.
 ROUNDED_AT_ONCE = 2**23  # Elements, which bounds the memory.
 _UNPACKED_AT_ONCE = 2**20
-_BLOCK = 64  # Columns whose errors are passed on in one product.
+_BLOCK = 64  # Columns whose errors are passed on in one matmul.
 _CLIPPED_STEPS = (0, 0.5, 1, 1.5, 2.5)  # How much of a group's range may lie beyond the ends of its grid.
 _LOOKUP_SHARE = 0.3  # What an error costs in a tied embedding's lookups, against its cost in the head.
 
@@ -73,7 +73,7 @@ class Packed:
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """How errors in a matrix's columns add up in its products with some inputs."""
+    """How errors in a matrix's columns add up in its matmuls with some inputs."""
 
     order: Tensor  # The columns, with those that matter most last. They are rounded from the last to the first.
     feedback: Tensor  # [j, k] in that order: how much of column j's error column k < j can make up for.

@@ -17,7 +17,7 @@ from pomona.frontends.quantization.recipe import Recipe, matches
 aten = torch.ops.aten
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_PRODUCTS = (aten.bmm.default, aten.matmul.default)
+_MATMULS = (aten.bmm.default, aten.matmul.default)
 _CHOICES = (aten.topk.default, aten.argmax.default, aten.max.dim, aten.sort.default)
 _MOST_NAMED = 4
 
@@ -160,17 +160,17 @@ def _expert_sides(node: Node) -> set[int]:
     """0 where the program has `weights[chosen] @ x`, and 1 for `x @ weights[chosen]`."""
     gathers = _readers([node], aten.index.Tensor, 0) if node.meta["val"].ndim == 3 else []
     gathers = [each for each in gathers if len(each.args[1]) == 1]  # type: ignore[arg-type]
-    return {side for op in _PRODUCTS for side in (0, 1) if _readers(gathers, op, side)}
+    return {side for op in _MATMULS for side in (0, 1) if _readers(gathers, op, side)}
 
 
 def _leads_to_a_choice(linear: Node) -> bool:
-    """Before any other product."""
+    """Before any other matmul."""
     seen, pending = set[Node](), list(linear.users)
     while pending:
         node = pending.pop()
         if node.target in _CHOICES:
             return True
-        if node not in seen and node.target not in (aten.linear.default, *_PRODUCTS):
+        if node not in seen and node.target not in (aten.linear.default, *_MATMULS):
             seen.add(node)
             pending += node.users
     return False

@@ -1,7 +1,7 @@
-"""Make a CPU sum half-precision products in float32, as the GPU does.
+"""Make a CPU sum half-precision matmuls in float32, as the GPU does.
 
 Core AI's CPU runtime sums some in their own type, which in float16 loses 0.6% over 1,536 terms, and takes 70 times as
-long. An asset cannot ask for a wider sum, except by casts that would keep the product off the Neural Engine and slow
+long. An asset cannot ask for a wider sum, except by casts that would keep the matmul off the Neural Engine and slow
 the GPU. Only the compiler's private bindings can edit one.
 """
 
@@ -18,42 +18,42 @@ from pomona.compile_specs.files import folder_size, require_room
 
 
 def widened(source: Path, target: Path) -> Path:
-    """The asset to load: a copy at `target`, or `source` if that has no such product."""
+    """The asset to load: a copy at `target`, or `source` if that has no such matmul."""
     with Context(), ir.Location.unknown():
-        program, products = AIModelAsset.load(source).program, []
+        program, matmuls = AIModelAsset.load(source).program, []
 
         def note(operation: Any) -> Any:
             if _sums_narrowly(operation):
-                products.append(operation)
+                matmuls.append(operation)
             return ir.WalkResult.ADVANCE
 
         program._module._mlir_module.operation.walk(note)
-        if not products:
+        if not matmuls:
             return source
-        for product in products:
-            _widen(product)
+        for matmul in matmuls:
+            _widen(matmul)
     require_room(target.parent, 2 * folder_size(source))  # Or the writer aborts.
     program.save_asset(target)
     return target
 
 
 def _sums_narrowly(operation: Any) -> bool:
-    is_product = operation.name.endswith("batch_matmul")
-    if not is_product and operation.name != "coreai.conv_transpose2d":
+    is_matmul = operation.name.endswith("batch_matmul")
+    if not is_matmul and operation.name != "coreai.conv_transpose2d":
         return False
     if operation.result.type.element_type == ir.BF16Type.get():  # Only where a batch is broadcast.
         left, right = (each.type.shape[:-2] for each in [*operation.operands][:2])
-        return is_product and left != right
+        return is_matmul and left != right
     return operation.result.type.element_type == ir.F16Type.get()
 
 
-def _widen(product: Any) -> None:
+def _widen(matmul: Any) -> None:
     def wide(value: Any) -> Any:
         return ir.RankedTensorType.get(value.type.shape, ir.F32Type.get())
 
-    with ir.InsertionPoint(product):
-        left, right, *settings = product.operands
+    with ir.InsertionPoint(matmul):
+        left, right, *settings = matmul.operands
         operands = [*(ops.CastOp(wide(each), each).result for each in (left, right)), *settings]
-        result = ir.Operation.create(product.name, [wide(product.result)], operands).result
-        product.result.replace_all_uses_with(ops.CastOp(product.result.type, result).result)
-    product.erase()
+        result = ir.Operation.create(matmul.name, [wide(matmul.result)], operands).result
+        matmul.result.replace_all_uses_with(ops.CastOp(matmul.result.type, result).result)
+    matmul.erase()

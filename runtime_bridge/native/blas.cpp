@@ -1,4 +1,4 @@
-// On Linux, MLX ships with a reference BLAS. Loaded globally before it, this library sends its products to OpenBLAS.
+// On Linux, MLX ships with a reference BLAS. Loaded globally before it, this library sends its matmuls to OpenBLAS.
 
 extern "C" {
 

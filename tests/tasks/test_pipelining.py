@@ -17,15 +17,15 @@ SAMPLINGS = [
 ]
 
 
-def loaded(path, on_a_mac):
-    with metal.calls_of_a_mac(on_a_mac):
+def loaded(path, on_metal_path):
+    with metal.code_path(on_metal_path):
         model = pomona.load(path)
         pomona.generate(model, [1], max_tokens=1)
     return model
 
 
 @pytest.mark.parametrize("kind", ["full", "sliding", "recurrent"])
-def test_the_queue_runs_empty_only_at_an_answers_ends(exported, kind, on_a_mac):
+def test_the_queue_runs_empty_only_at_an_answers_ends(exported, kind, on_metal_path):
     file = exported(kind)
     expected, drains = file.greedy(PROMPT, 40), []
     for count in (8, 40):
@@ -46,7 +46,7 @@ def test_the_device_chooses_the_tokens_that_the_host_does(exported, options):
 
 
 @pytest.mark.parametrize("kind", ["full", "sliding", "recurrent"])
-def test_an_answer_that_is_left_with_a_pass_queued_can_be_carried_on(exported, kind, on_a_mac):
+def test_an_answer_that_is_left_with_a_pass_queued_can_be_carried_on(exported, kind, on_metal_path):
     file = exported(kind)
     model, whole = pomona.load(file.path), file.greedy(PROMPT, 40)
     for count in (3, 30):

@@ -47,23 +47,23 @@ def exported(tmp_path_factory):
 )
 def test_drafts_change_no_token_whether_they_are_right_or_wrong(exported, kind, backend):
     source, path = exported(kind, backend)
-    model, twin, other = pomona.load(path), pomona.load(path), pomona.load(exported("full", "mlx")[1])
+    model, second, other = pomona.load(path), pomona.load(path), pomona.load(exported("full", "mlx")[1])
     greedy = source.generate(torch.tensor([PROMPT]), max_new_tokens=50, do_sample=False)[0, len(PROMPT) :].tolist()
     for options in ({}, {"temperature": 0.7, "top_k": 4, "repetition_penalty": 1.1, "seed": 3}):
         plain = pomona.generate(model, PROMPT, speculate=False, **options)
         assert plain.passes >= len(plain.tokens) == 50
         assert options or plain.tokens == greedy
-        for draft in (None, twin, other):
+        for draft in (None, second, other):
             drafted = pomona.generate(model, PROMPT, draft=draft, num_draft_tokens=7, **options)
             assert drafted.tokens == plain.tokens
-            assert options or draft is not twin or drafted.passes < 15
+            assert options or draft is not second or drafted.passes < 15
 
 
 def test_an_answer_that_ends_inside_a_draft_can_be_carried_on(exported):
     path = exported("sliding", "mlx")[1]
-    model, twin = pomona.load(path), pomona.load(path)
-    whole = pomona.generate(twin, PROMPT, speculate=False).tokens
-    first = pomona.generate(model, PROMPT, draft=twin, num_draft_tokens=7, max_tokens=21).tokens
+    model, second = pomona.load(path), pomona.load(path)
+    whole = pomona.generate(second, PROMPT, speculate=False).tokens
+    first = pomona.generate(model, PROMPT, draft=second, num_draft_tokens=7, max_tokens=21).tokens
     assert first + pomona.generate(model, PROMPT + first).tokens == whole
 
 

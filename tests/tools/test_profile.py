@@ -27,19 +27,19 @@ def saved(path, backend, model, inputs):
     return pomona.load(path)
 
 
-def test_the_kernels_of_a_graph_that_starts_early_all_count(tmp_path, on_a_mac):
+def test_the_kernels_of_a_graph_that_starts_early_all_count(tmp_path, on_metal_path):
     x = torch.randn(2, 8)
     model = saved(tmp_path / "m.pte", "mlx", nn.Sequential(*(nn.Linear(8, 8) for _ in range(20))), [x])
     found = pomona.profile(model, x, runs=1)
     assert metal.read(model, x).early_starts and (found.kernels, found.waits) == (20, 1)
 
 
-def test_a_profile_has_each_module_operator_and_line_and_leaves_the_state(tmp_path, on_a_mac):
+def test_a_profile_has_each_module_operator_and_line_and_leaves_the_state(tmp_path, on_metal_path):
     x = torch.randn(2, 8)
     model = saved(tmp_path / "m.pte", "mlx", Lopsided(), [x])
-    twin = model.fork()
+    forked = model.fork()
     found = pomona.profile(model, x, runs=3)
-    assert_same(model(x), twin(x), 0)
+    assert_same(model(x), forked(x), 0)
     calls = metal.read(model, x)
     assert (found.kernels, found.waits) == (calls.kernels.total(), calls.waits) and 0 < found.host_share < 1
     assert sum(each.kernels for each in found.by("module")) == found.kernels
@@ -51,7 +51,7 @@ def test_a_profile_has_each_module_operator_and_line_and_leaves_the_state(tmp_pa
     assert Path(__file__).stem.encode() not in model.path.read_bytes()
 
 
-def test_a_loop_is_one_step_with_the_kernels_of_all_its_turns(tmp_path, on_a_mac):
+def test_a_loop_is_one_step_with_the_kernels_of_all_its_turns(tmp_path, on_metal_path):
     def run(x, count):
         return torch.while_loop(lambda i, y: i < count, lambda i, y: (i + 1, y.softmax(0)), (count * 0, x))[1]
 

@@ -65,14 +65,14 @@ def profile_files(model: Model, method: str, runs: int, files: Sequence[Path]) -
 def _profile(model: Model, method: str, runs: int, args: Sequence[Any], named: dict[str, Any]) -> Profile:
     if not isinstance(runs, int) or runs < 1:
         raise PomonaError(f"runs must be 1 or more, not {runs!r}.")
-    twin, recording, timeline = model.fork(), native().recording, native().timeline
+    forked, recording, timeline = model.fork(), native().recording, native().timeline
 
     def run(by_step: bool) -> _Run:
         given, by_name = tree_map_only(torch.Tensor, torch.clone, (args, named))
         timeline.start(by_step)
         try:
             start = time.perf_counter()
-            twin.run(method, *given, **by_name)
+            forked.run(method, *given, **by_name)
             seconds = time.perf_counter() - start
         finally:
             spans = timeline.stop()

@@ -40,7 +40,7 @@ class Cutter:
         self._stored = programs.placeholders(program, *programs.STORED)
         self._writers = programs.writers(program)
         self._fixed = {*programs.constants(program), *program.graph.find_nodes(op="get_attr")}
-        for node in calls(program.graph):  # Such as a dequantize, which has to stay with its product.
+        for node in calls(program.graph):  # Such as a dequantize, which has to stay with its matmul.
             if node.all_input_nodes and self._fixed.issuperset(node.all_input_nodes):
                 self._fixed.add(node)
         self.operators = [
@@ -59,15 +59,15 @@ class Cutter:
         stored = sorted(node for node in taken if node in self._stored and self._stored[node] not in unwritten)
         inputs = sorted(taken.difference(stored))
         inputs += self._size_givers(inputs)
-        graph, twins = Graph(), {}
+        graph, copies = Graph(), {}
         for node in [*stored, *inputs]:
-            twins[node] = graph.placeholder(node.name)
-            twins[node].target, twins[node].meta["val"] = twins[node].name, _dense(node.meta["val"])
+            copies[node] = graph.placeholder(node.name)
+            copies[node].target, copies[node].meta["val"] = copies[node].name, _dense(node.meta["val"])
         for node in sorted(inside):
-            twins[node] = graph.node_copy(node, twins.__getitem__)
+            copies[node] = graph.node_copy(node, copies.__getitem__)
             if node.target is torch.ops.aten.view.default:  # The inputs no longer have the strides that it relied on.
-                twins[node].target = torch.ops.aten.reshape.default
-        return self._assemble(graph, twins, stored, inputs, outputs)
+                copies[node].target = torch.ops.aten.reshape.default
+        return self._assemble(graph, copies, stored, inputs, outputs)
 
     def _closure(self, own: set[Node]) -> tuple[set[Node], set[Node]]:
         """`own` with the sizes and constants that it computes on the way, and the values that all of these take."""
@@ -96,10 +96,10 @@ class Cutter:
         ]
 
     def _assemble(
-        self, graph: Graph, twins: dict[Node, Node], stored: list[Node], inputs: list[Node], outputs: list[Node]
+        self, graph: Graph, copies: dict[Node, Node], stored: list[Node], inputs: list[Node], outputs: list[Node]
     ) -> Piece:
         def argument(node: Node) -> Any:
-            return (SymIntArgument if is_scalar(node) else TensorArgument)(twins[node].name)
+            return (SymIntArgument if is_scalar(node) else TensorArgument)(copies[node].name)
 
         tensors: dict[str, Any] = {}
         input_specs = []
@@ -113,18 +113,18 @@ class Cutter:
         written = {name: node for name, node in self._writers.items() if name in tensors}
         output_specs = [OutputSpec(OutputKind.BUFFER_MUTATION, argument(node), name) for name, node in written.items()]
         output_specs += [OutputSpec(OutputKind.USER_OUTPUT, argument(node), None) for node in outputs]
-        graph.output(tuple(twins[node] for node in [*written.values(), *outputs]))
+        graph.output(tuple(copies[node] for node in [*written.values(), *outputs]))
 
         example, expected = (copied([self._values[node] for node in nodes]) for nodes in (inputs, outputs))
         trees = tree_structure((tuple(example), {})), tree_structure(tuple(expected))
-        used = {symbol for node in twins for symbol in free_symbols(node.meta.get("val"))}
+        used = {symbol for node in copies for symbol in free_symbols(node.meta.get("val"))}
         program = ExportedProgram(
             self._program.graph_module,
             graph,
             ExportGraphSignature(input_specs, output_specs),
             tensors,
             {symbol: span for symbol, span in self._program.range_constraints.items() if symbol in used},
-            [ModuleCallEntry("", ModuleCallSignature([], [], *trees, [twins[node].name for node in inputs]))],
+            [ModuleCallEntry("", ModuleCallSignature([], [], *trees, [copies[node].name for node in inputs]))],
             (tuple(example), {}),
         )
         program._guards_code = []  # They name the whole model's inputs, which have met them.

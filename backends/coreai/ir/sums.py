@@ -18,8 +18,8 @@ from pomona.backends.coreai.ir.values import Size, Value
 # The most terms that are added in one go. Each costs up to 1e-8 of the sum, and a half keeps only 1e-3 of it.
 _SHORT, _SHORT_IN_HALF = 2**12, 2**15
 _BLOCK = 128
-# A product's blocks each have a whole result, so they are wider, and no model's own width reaches the limit.
-_SHORT_PRODUCT, _PRODUCT_BLOCK = 2**15, 2**11
+# A matmul's blocks each have a whole result, so they are wider, and no model's own width reaches the limit.
+_SHORT_MATMUL, _MATMUL_BLOCK = 2**15, 2**11
 
 
 @dataclass(frozen=True)
@@ -77,16 +77,16 @@ def _running_sum(x: Value, dim: int, most: int) -> Value:
     return g.reshape(g.slice(padded, 1, 0, g.size(x, dim)), g.sizes(x))
 
 
-def is_long_product(terms: int) -> bool:
-    return terms > _SHORT_PRODUCT
+def is_long_matmul(terms: int) -> bool:
+    return terms > _SHORT_MATMUL
 
 
-def long_product(a: Value, b: Value, terms: int) -> Value:
+def long_matmul(a: Value, b: Value, terms: int) -> Value:
     """a @ b in float32, for two matrices or two equal batches of them. Each element has at most `terms` terms."""
     g, batch, rows, columns = a.g, a.g.sizes(a)[:-2], a.g.size(a, -2), a.g.size(b, -1)
-    left, right = (_in_blocks(x.to(torch.float32), a.ndim - 2, _PRODUCT_BLOCK) for x in (g.transpose(a), b))
+    left, right = (_in_blocks(x.to(torch.float32), a.ndim - 2, _MATMUL_BLOCK) for x in (g.transpose(a), b))
     parts = g.transpose(left).map(hidden_matmul, right)
-    return g.reshape(Axes({1: -(-terms // _PRODUCT_BLOCK)}).sum_in_blocks(parts), [*batch, rows, columns])
+    return g.reshape(Axes({1: -(-terms // _MATMUL_BLOCK)}).sum_in_blocks(parts), [*batch, rows, columns])
 
 
 def _in_blocks(x: Value, dim: int, widest: int) -> Value:

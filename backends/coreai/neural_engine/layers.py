@@ -10,7 +10,7 @@ import torch
 from pomona.backends.coreai.ir.bindings import ops, unsigned
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.hiding import hidden_matmul
-from pomona.backends.coreai.ir.sums import Axes, is_long_product
+from pomona.backends.coreai.ir.sums import Axes, is_long_matmul
 from pomona.backends.coreai.ir.values import Value
 from pomona.backends.coreai.neural_engine.layouts import along, permute, reshape, swapped
 from pomona.backends.coreai.ops.attention import causal_mask, filled_part, rotated, rotation, without_dead_rows
@@ -29,7 +29,7 @@ _MOST_POOLED = 256  # Elements of a window. The shares of more would be subnorma
 
 @for_neural_engine(aten.linear.default)
 def linear(g: Graph, x: Value, weight: Value, bias: Value | None = None) -> Form:
-    if is_long_product(x.shape[-1]) or (bias is not None and bias.shape != weight.shape[:1]):
+    if is_long_matmul(x.shape[-1]) or (bias is not None and bias.shape != weight.shape[:1]):
         return NotImplemented
     rows = swapped(g.with_rank(x, 2))
     *batch, width, length = rows.shape

@@ -93,13 +93,13 @@ def cached_attention(
         return _attend(g, q, k, v, shown, scale)
     # The composite has neither.
     queries = q.to(torch.float32) * (q.shape[-1] ** -0.5 if scale is None else scale)
-    scores = _grouped_product(g, queries, g.transpose(k.to(torch.float32)))
+    scores = _grouped_matmul(g, queries, g.transpose(k.to(torch.float32)))
     scores = g.where(shown, scores if softcap is None else (scores / softcap).map(ops.tanh) * softcap, -math.inf)
     if sinks is not None:
         column = g.broadcast(g.unsqueeze(sinks.to(torch.float32), 1, 2), [*g.sizes(q)[:3], 1])
         scores = g.concat([scores, column], 3)
     weights = g.slice(scores.map(ops.softmax, 3), 3, 0, g.size(k, 2))
-    return _grouped_product(g, weights, v.to(torch.float32)).to(q.dtype)
+    return _grouped_matmul(g, weights, v.to(torch.float32)).to(q.dtype)
 
 
 def filled_part(
@@ -138,11 +138,11 @@ def _attend(
     def body(query: Value, key: Value, value: Value, additive: Value | None = None) -> Value:
         dtype = query.dtype
         query, key, value = (each.to(torch.float32) for each in (query, key, value))
-        scores = _grouped_product(g, query * factor, g.transpose(key))
+        scores = _grouped_matmul(g, query * factor, g.transpose(key))
         if square:
             scores = g.where(causal_mask(g, query, key), scores, -math.inf)
         scores = scores if additive is None else scores + additive
-        result = _grouped_product(g, scores.map(ops.softmax, 3), value)
+        result = _grouped_matmul(g, scores.map(ops.softmax, 3), value)
         return g.retype(result, [*query.shape[:3], value.shape[3]]).to(dtype)
 
     attributes = {"is_causal": square, "window_size": 0, "scale": factor}
@@ -152,7 +152,7 @@ def _attend(
     return result if dead is None else g.where(dead, 0, result)
 
 
-def _grouped_product(g: Graph, x: Value, y: Value) -> Value:
+def _grouped_matmul(g: Graph, x: Value, y: Value) -> Value:
     """x @ y, where several heads of `x` may share one of `y`. Those are stacked, so that `y` is not repeated."""
     if x.shape[1] == y.shape[1]:
         return x.map(hidden_matmul, y)

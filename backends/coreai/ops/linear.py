@@ -1,4 +1,4 @@
-"""Matrix products and convolutions."""
+"""Matmuls and convolutions."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from pomona.backends.coreai.ir.bindings import ops, tensor_type, unsigned
 from pomona.backends.coreai.ir.graph import Graph
 from pomona.backends.coreai.ir.hiding import hidden_matmul
-from pomona.backends.coreai.ir.sums import is_long_product, long_product
+from pomona.backends.coreai.ir.sums import is_long_matmul, long_matmul
 from pomona.backends.coreai.ir.values import Operand, Value
 from pomona.backends.coreai.ops.reductions import reduce
 from pomona.backends.coreai.resolvers import resolve
@@ -23,11 +23,11 @@ from pomona.compile_specs.options import Compute
 def matmul(g: Graph, a: Value, b: Value) -> Value:
     if a.is_empty:
         return g.broadcast(g.operand(0, a.dtype), [*g.sizes(a)[:-1], g.size(b, -1)])
-    if not a.dtype.is_floating_point:  # Core AI's own product ends the process where integers would wrap around.
+    if not a.dtype.is_floating_point:  # Core AI's own matmul ends the process where integers would wrap around.
         return reduce(g, ops.reduce_sum, g.unsqueeze(a.to(torch.int32), -1) * g.unsqueeze(b, -3), -2)
-    if is_long_product(terms := g.scalars.most(a.sizes[-1])):
-        return long_product(a, b, terms)
-    # On a CPU Core AI sums a float16 product in float16. The loader widens those of a graph that is shaped otherwise.
+    if is_long_matmul(terms := g.scalars.most(a.sizes[-1])):
+        return long_matmul(a, b, terms)
+    # On a CPU Core AI sums a float16 matmul in float16. The loader widens those of a graph that is shaped otherwise.
     dtype = torch.float32 if a.dtype == torch.float16 and g.compute == Compute.CPU else a.dtype
     return a.to(dtype).map(hidden_matmul, b.to(dtype))
 
@@ -39,7 +39,7 @@ def _plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> str |
 @lowering(aten.linear.default, when=_plain_layer)
 def linear(g: Graph, x: Value, weight: Value, bias: Value | None = None) -> Value:
     # Apple's own graphs keep the batch. But on a CPU, Core AI would sum that in bfloat16, and lose 5% over 2,048 terms.
-    keeps_batch = x.ndim > 2 and x.dtype != torch.bfloat16 and not is_long_product(g.scalars.most(x.sizes[-1]))
+    keeps_batch = x.ndim > 2 and x.dtype != torch.bfloat16 and not is_long_matmul(g.scalars.most(x.sizes[-1]))
     result = matmul(g, x, g.transpose(weight)) if keeps_batch else _of_rows(g, x, weight)
     return result if bias is None else result + bias
 

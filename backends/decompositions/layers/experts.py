@@ -1,4 +1,4 @@
-"""Mixtures of experts: the counts that route tokens, and products by group."""
+"""Mixtures of experts: the counts that route tokens, and matmuls by group."""
 
 from typing import Any
 

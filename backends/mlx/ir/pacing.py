@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from pomona.backends.mlx.ir.values import Body, Step, Value, nested, reads
 
-_PRODUCTS = {"matmul", "addmm", "quantized_matmul", "gather_mm", "gather_qmm", "convolution"}
+_MATMULS = {"matmul", "addmm", "quantized_matmul", "gather_mm", "gather_qmm", "convolution"}
 _MAY_FAIL = {"require", "check", "check_indices", "loop", "scan"}  # A loop, by being interrupted.
-_FIRST_PART = 4  # Products: about one layer of a transformer.
+_FIRST_PART = 4  # Matmuls: about one layer of a transformer.
 
 
 def paced(body: Body, written: Collection[Value]) -> Body:
@@ -17,9 +17,9 @@ def paced(body: Body, written: Collection[Value]) -> Body:
     steps = body.steps
     held_back = max((place for place, step in enumerate(steps) if _may_fail(step)), default=0) if written else 0
     last_read = {x: place for place, step in enumerate(steps) for x in reads(step)}
-    products = [place for place, step in enumerate(steps) if step.name in _PRODUCTS and not step.on_host]
+    matmuls = [place for place, step in enumerate(steps) if step.name in _MATMULS and not step.on_host]
     submits, due, yields = {}, _FIRST_PART, set(body.yields)
-    for count, place in enumerate(products[:-_FIRST_PART], 1):
+    for count, place in enumerate(matmuls[:-_FIRST_PART], 1):
         if count >= due and place > held_back:
             # MLX updates a buffer in place only if no register still holds it.
             spent = [x for x in written if last_read.get(x, len(steps)) < place and x not in yields]

@@ -1,4 +1,4 @@
-"""One RoPE kernel for queries and keys that lie side by side in the result of one product, and one norm before it."""
+"""One RoPE kernel for queries and keys that lie side by side in the result of one matmul, and one norm before it."""
 
 from dataclasses import dataclass, replace
 

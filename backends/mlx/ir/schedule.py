@@ -27,14 +27,14 @@ def schedule(body: Body) -> Body:
 
 
 def _with_sums_folded(steps: list[Step], yields: list[Value]) -> list[Step]:
-    """A product's kernel can add a residual, if nothing else reads the product."""
+    """A matmul's kernel can add a residual, if nothing else reads the matmul."""
     readers, own, folded = Counter([*yields, *(x for step in steps for x in reads(step))]), set(steps), set()
     for step in steps:
-        for product, other in (step.arguments, step.arguments[::-1]) if step.name == "add" else ():
-            is_free = product.step in own and readers[product] == 1 and product.shape == other.shape
-            if is_free and (factors := product.made_by("matmul")):
-                step.name, step.arguments, step.origin = "addmm", (other, *factors), product.step.origin
-                folded.add(product.step)
+        for matmul, other in (step.arguments, step.arguments[::-1]) if step.name == "add" else ():
+            is_free = matmul.step in own and readers[matmul] == 1 and matmul.shape == other.shape
+            if is_free and (factors := matmul.made_by("matmul")):
+                step.name, step.arguments, step.origin = "addmm", (other, *factors), matmul.step.origin
+                folded.add(matmul.step)
                 break
     return [step for step in steps if step not in folded]
 

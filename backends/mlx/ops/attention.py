@@ -81,7 +81,7 @@ def _with_dead_rows_zero(g: Graph, result: Value, mask: Value) -> Value:
     alive = g.reduce("any", mask if mask.dtype == torch.bool else mask.ne(-math.inf), [3])
 
     def zeroed() -> list[Value]:
-        """With the tokens before the heads, as the kernel stores it and the next product wants it."""
+        """With the tokens before the heads, as the kernel stores it and the next matmul wants it."""
         test, rows = (g.move_axis(x, 1, 2) for x in (alive, result))
         return [
             g.move_axis(g.emit("where", test, rows, g.cast(0, rows.dtype), dtype=rows.dtype, shape=rows.shape), 1, 2)

@@ -1,4 +1,4 @@
-"""The gated delta rule: Metal's kernel for the sizes that have one, and else a loop of products."""
+"""The gated delta rule: Metal's kernel for the sizes that have one, and else a loop of matmuls."""
 
 from functools import partial
 

@@ -118,7 +118,7 @@ def packed_parts(weight: Value) -> Sequence[Any] | None:
     return weight.made_by("dequantize")
 
 
-def quantized_product(g: Graph, x: Value, weight: Value) -> Value | None:
+def quantized_matmul(g: Graph, x: Value, weight: Value) -> Value | None:
     """x @ weight.T, if the weight is packed."""
     if (packed := packed_parts(weight)) is None:
         return None

@@ -8,8 +8,8 @@ from torch.fx import Node
 from pomona.backends.fx.nodes import (
     CASTS,
     EXPANDS,
+    MATMULS,
     PERMUTES,
-    PRODUCTS,
     RESHAPES,
     SDPA,
     SLICES,
@@ -39,8 +39,8 @@ _ABSORBING_BIAS = -1e30
 # Adding up to this costs a half-precision score no more than ordinary rounding.
 _HARMLESS_BIAS = 16.0
 
-_PRODUCT = Call(PRODUCTS, Tensor("query"), Tensor("keys"), name="product")
-_SCALED = _PRODUCT * Number("scale") | _PRODUCT / Number("divisor") | _PRODUCT
+_MATMUL = Call(MATMULS, Tensor("query"), Tensor("keys"), name="matmul")
+_SCALED = _MATMUL * Number("scale") | _MATMUL / Number("divisor") | _MATMUL
 _MASKED = (
     _SCALED + Tensor("bias")
     | Call(_MASKED_FILL, _SCALED, Tensor("hidden"), Number("fill"))
@@ -128,9 +128,9 @@ def _attend_with_fill(rewriter: Rewriter, match: Match, scale: float) -> Node | 
     return rewriter.emit(aten.where.self, dead, rewriter.emit(aten.mean.dim, match["values"], [-2], True), result)
 
 
-@fusion(Call(PRODUCTS, _SOFTMAX | Call(CASTS, _SOFTMAX), Tensor("values"), name="result"))
+@fusion(Call(MATMULS, _SOFTMAX | Call(CASTS, _SOFTMAX), Tensor("values"), name="result"))
 def fuse_attention(rewriter: Rewriter, match: Match) -> Node | None:
-    query, keys, values, scores = (val(match[name]) for name in ("query", "keys", "values", "product"))
+    query, keys, values, scores = (val(match[name]) for name in ("query", "keys", "values", "matmul"))
     if query.ndim < 3 or not all(same_shape(query.shape[:-2], other.shape[:-2]) for other in (keys, values)):
         return None
     steps = [val(call) for call in match.calls if call is not match["result"]]

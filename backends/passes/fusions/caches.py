@@ -12,7 +12,7 @@ from pomona.backends.fx.nodes import (
     CASTS,
     EXPANDS,
     INDEX_DTYPES,
-    PRODUCTS,
+    MATMULS,
     SDPA,
     arguments,
     aten,
@@ -174,8 +174,8 @@ def _drops_last(node: Node) -> bool:
     return on_last_axis(node) and [arguments(node)[name] or 0 for name in ("start", "end", "step")] == [0, -1, 1]
 
 
-_PRODUCT = Call(PRODUCTS, Tensor("query"), Tensor("keys"), name="product")
-_WIDE = Call(CASTS, _PRODUCT) | _PRODUCT
+_MATMUL = Call(MATMULS, Tensor("query"), Tensor("keys"), name="matmul")
+_WIDE = Call(CASTS, _MATMUL) | _MATMUL
 _SCALED = _WIDE * Number("scale") | _WIDE
 _CAPPED = Call(overloads("tanh"), _SCALED / Number("cap")) * Number("cap") | _SCALED
 _MASKED = Call(WHERE, Tensor("shown"), _CAPPED, -math.inf, name="scores")
@@ -185,13 +185,13 @@ _WEIGHTS = Call(_SOFTMAX, _MASKED, where=on_last_axis) | Call(
 )
 
 
-@fusion(Call(PRODUCTS, _WEIGHTS | Call(CASTS, _WEIGHTS), Tensor("values")))
+@fusion(Call(MATMULS, _WEIGHTS | Call(CASTS, _WEIGHTS), Tensor("values")))
 def attend_with_cap_or_sinks(rewriter: Rewriter, match: Match) -> Node | None:
     """PyTorch's attention has neither, so a model writes these out."""
     q, cap, sinks, scores = match["query"], match.get("cap"), match.get("sinks"), val(match["scores"])
     if (cap is None and sinks is None) or cap == 0 or val(q).ndim != 4 or scores.dtype != torch.float32:
         return None
-    if not same_shape(scores.shape, val(match["product"]).shape) or val(match["values"]).dtype != val(q).dtype:
+    if not same_shape(scores.shape, val(match["matmul"]).shape) or val(match["values"]).dtype != val(q).dtype:
         return None
     if sinks is not None:
         sinks, heads = rewriter.origin(sinks, is_widening), val(q).shape[1]

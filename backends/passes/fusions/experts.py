@@ -1,4 +1,4 @@
-"""Fuses a product with gathered weights, so that the weights are read where they lie."""
+"""Fuses a matmul with gathered weights, so that the weights are read where they lie."""
 
 import torch
 from torch.fx import Node
@@ -6,8 +6,8 @@ from torch.fx import Node
 from pomona.backends.fx.fused_ops import GATHER_MM
 from pomona.backends.fx.nodes import (
     INDEX_DTYPES,
+    MATMULS,
     PERMUTES,
-    PRODUCTS,
     TRANSPOSES,
     arguments,
     aten,
@@ -27,8 +27,8 @@ _GATHERED = Call(overloads("index.Tensor"), Tensor("weights"), [Tensor("chosen")
 _WEIGHTS = _GATHERED | Call(PERMUTES | TRANSPOSES, _GATHERED, name="swapped", where=lambda n: permutation(n) == _SWAP)
 
 
-@fusion(Call(PRODUCTS, Tensor("rows"), _WEIGHTS) | Call(PRODUCTS, _WEIGHTS, Tensor("columns")))
-def fuse_gathered_product(rewriter: Rewriter, match: Match) -> Node | None:
+@fusion(Call(MATMULS, Tensor("rows"), _WEIGHTS) | Call(MATMULS, _WEIGHTS, Tensor("columns")))
+def fuse_gathered_matmul(rewriter: Rewriter, match: Match) -> Node | None:
     is_mirrored = match.get("rows") is None  # (w @ x) is (x.T @ w.T).T
     x, weights, chosen = match["columns" if is_mirrored else "rows"], match["weights"], match["chosen"]
     if [val(each).ndim for each in (x, weights, chosen)] != [3, 3, 1] or not val(x).is_floating_point():
@@ -49,4 +49,4 @@ def fuse_gathered_product(rewriter: Rewriter, match: Match) -> Node | None:
 class FuseExpertsPass(RulePass):
     """Turns `x @ weights[chosen]`, either way round, into `pomona::gather_mm`."""
 
-    rules = (fuse_gathered_product,)
+    rules = (fuse_gathered_matmul,)

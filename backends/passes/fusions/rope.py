@@ -12,8 +12,8 @@ from pomona.backends.fx.nodes import (
     CASTS,
     EXPANDS,
     INDEX_DTYPES,
+    MATMULS,
     PERMUTES,
-    PRODUCTS,
     SLICES,
     TRANSPOSES,
     arguments,
@@ -99,7 +99,7 @@ _OUTER_PRODUCT = (
     | Call(overloads("outer"), Tensor("positions"), Tensor("row"))
     | Call(
         PERMUTES | TRANSPOSES,
-        Call(PRODUCTS, Tensor("standing"), Tensor("positions")),
+        Call(MATMULS, Tensor("standing"), Tensor("positions")),
         where=lambda node: permutation(node) == [0, 2, 1],
     )
 )

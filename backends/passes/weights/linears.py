@@ -1,4 +1,4 @@
-"""Joins linear layers that read the same input into one product and a split."""
+"""Joins linear layers that read the same input into one matmul and a split."""
 
 import operator
 from collections.abc import Hashable
@@ -113,8 +113,8 @@ def join_siblings(rewriter: Rewriter, node: Node, is_transposed: bool = False) -
         weight = rewriter.emit(aten.permute.default, _stack(rewriter, weights, rows, axis=1), [1, 0])
     else:
         weight = _stack(rewriter, weights, rows)
-    product = rewriter.emit(_LINEAR, x, weight, _stack(rewriter, biases, rows))
-    pieces = rewriter.emit(aten.split_with_sizes.default, product, rows, -1)
+    matmul = rewriter.emit(_LINEAR, x, weight, _stack(rewriter, biases, rows))
+    pieces = rewriter.emit(aten.split_with_sizes.default, matmul, rows, -1)
     results = {}
     for index, sibling in enumerate(siblings):
         # The copy restores a linear's strides. It is gone once the split is in edge dialect and copies by itself.

@@ -1,4 +1,4 @@
-"""Matrix products, convolutions and batch normalisation."""
+"""Matmuls, convolutions and batch normalisation."""
 
 from collections.abc import Sequence
 

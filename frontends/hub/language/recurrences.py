@@ -112,7 +112,7 @@ def _replay_mamba2(state: Tensor, rates: Tensor, x: Tensor, b: Tensor) -> Tensor
 
 
 def _mamba2(mixer: Pretrained, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: Cache, **unused: object) -> Tensor:
-    """A head has one decay, so the recurrence is a product with a triangular matrix, and needs no loop."""
+    """A head has one decay, so the recurrence is a matmul with a triangular matrix, and needs no loop."""
     heads, groups = mixer.num_heads, mixer.n_groups
     dt = functional.softplus(dt + mixer.dt_bias.to(dt.dtype)).clamp(*mixer.time_step_limit).float().transpose(1, 2)
     x = x.float().unflatten(-1, (heads, -1)).transpose(1, 2)  # All are now [batch, heads, tokens, ...].

@@ -100,16 +100,16 @@ class Split:
     def model_of(self, rank: int) -> Pretrained:
         """Its weights are views of the whole model's, and tied ones stay tied."""
         tensors = (*self._model.parameters(), *self._model.buffers())
-        twin = copy.deepcopy(self._model, {id(each): each for each in tensors})
+        copied = copy.deepcopy(self._model, {id(each): each for each in tensors})
         part_of = functools.cache(lambda weight, cut: nn.Parameter(cut.of(weight.detach()), requires_grad=False))
         for name, cut in self.cuts(rank).items():
             owner, _, attribute = name.rpartition(".")
-            setattr(twin.get_submodule(owner), attribute, part_of(self._model.get_parameter(name), cut))
+            setattr(copied.get_submodule(owner), attribute, part_of(self._model.get_parameter(name), cut))
         for piece in self._pieces:
             if piece.adapt:
                 share = Share(piece.extent.span(rank, self.ranks), piece.extent.count * piece.extent.width, self.ranks)
-                piece.adapt(twin.get_submodule(piece.module), share)
-        return twin
+                piece.adapt(copied.get_submodule(piece.module), share)
+        return copied
 
 
 def _pieces(name: str, model: Pretrained, recipe: Recipe | None) -> list[Piece]:
@@ -185,7 +185,7 @@ def _sum_results(module: nn.Module, share: Share) -> None:
 
 
 def _add_up(linear: nn.Module, share: Share) -> None:
-    if share.span.start:  # One rank adds the bias, in its product's own kernel.
+    if share.span.start:  # One rank adds the bias, in its matmul's own kernel.
         linear.register_parameter("bias", None)
     _sum_results(linear, share)
 

@@ -93,10 +93,10 @@ char* pomona_model_load(const char* path, const char* sidecar_dir, const char* c
   return reporting(load, message(path, ": "));
 }
 
-char* pomona_model_fork(const PomonaModel* self, PomonaModel** twin) {
+char* pomona_model_fork(const PomonaModel* self, PomonaModel** forked) {
   return reporting([&] {
     auto held = self->model->lock();
-    *twin = new PomonaModel{self->model->fork()};
+    *forked = new PomonaModel{self->model->fork()};
   });
 }
 

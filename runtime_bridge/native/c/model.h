@@ -29,7 +29,7 @@ char* pomona_register_backends(const PomonaDriver* driver);
 
 // `compute` is empty for the unit that the file asks for.
 char* pomona_model_load(const char* path, const char* sidecar_dir, const char* compute, PomonaModel** loaded);
-char* pomona_model_fork(const PomonaModel*, PomonaModel** twin);
+char* pomona_model_fork(const PomonaModel*, PomonaModel** forked);
 void pomona_model_free(PomonaModel*);
 
 // Each gives texts.

@@ -278,15 +278,15 @@ void Model::reset() {
 }
 
 std::unique_ptr<Model> Model::fork() const {
-  std::unique_ptr<Model> twin(new Model(file_, session_.fork()));
-  Session::Scope scope(twin->session_);
+  std::unique_ptr<Model> forked(new Model(file_, session_.fork()));
+  Session::Scope scope(forked->session_);
   for (const auto& [name, method] : methods_) {
-    auto& own = twin->methods_[name] = method->may_hold_state() ? twin->load(name) : method;
+    auto& own = forked->methods_[name] = method->may_hold_state() ? forked->load(name) : method;
     if (own == method) continue;
     auto source = method->arenas.begin();
     for (Arena& arena : own->arenas) arena.copy_from(*source++);
   }
-  return twin;
+  return forked;
 }
 
 }  // namespace pomona

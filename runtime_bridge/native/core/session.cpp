@@ -57,16 +57,16 @@ void Session::reset() {
 
 Session Session::fork() const {
   require_whole();
-  Session twin;
-  twin.sidecar_dir = sidecar_dir;
-  twin.signatures = signatures;
-  twin.coreai = coreai;
-  twin.place = place;
-  twin.history = history;
+  Session forked;
+  forked.sidecar_dir = sidecar_dir;
+  forked.signatures = signatures;
+  forked.coreai = coreai;
+  forked.place = place;
+  forked.history = history;
   for (const auto& [name, buffer] : buffers_) {
-    if (buffer) twin.buffers_[name] = buffer->copy();
+    if (buffer) forked.buffers_[name] = buffer->copy();
   }
-  return twin;
+  return forked;
 }
 
 Session* Session::current() { return active; }

@@ -120,7 +120,7 @@ Answer::Answer(const Engine& engine, Decoder& decoder, Opening opening, const Op
   if (plan.beams.count > 1) {
     search_ = beam_search(decoder, plan, std::move(logits));
   } else {
-    Drafters drafters = drafters_for(options, decoder, plan.prompt, logits.vocabulary);
+    Drafters drafters = drafters_for(options, decoder, plan.prompt, logits.columns);
     if (!drafters.empty()) std::ranges::move(given, std::back_inserter(drafters));
     search_ =
         std::make_unique<DecodeLoop>(decoder, std::move(plan), std::move(logits), std::move(drafters), engine.costs());

@@ -49,14 +49,14 @@ Tokens tokens_of(const Value& tensor) {
   return {elements, elements + array.count()};
 }
 
-Logits rows_of(const Value& tensor) {
+Matrix rows_of(const Value& tensor) {
   std::vector<float> values = floats_of(tensor);
   const Shape& shape = std::get<Array>(tensor).shape;
   if (values.empty() || shape.empty()) fail("The model returns ", written(tensor), ", which has no rows.");
   return {std::move(values), size_t(shape.back())};
 }
 
-Logits call_for_rows(Model& model, const std::string& method, std::vector<Value> inputs) {
+Matrix call_for_rows(Model& model, const std::string& method, std::vector<Value> inputs) {
   return call(model, method, std::move(inputs), [](const auto& results) { return rows_of(results.at(0)); });
 }
 

@@ -17,7 +17,7 @@ Array tensor_of(std::span<const float> values, Shape shape, const std::string& d
 std::vector<float> floats_of(const Value& tensor);
 Tokens tokens_of(const Value& tensor);
 // All axes but the last become rows.
-Logits rows_of(const Value& tensor);
+Matrix rows_of(const Value& tensor);
 
 // Runs a method, and returns what `read` copies from its results.
 template <typename Read>
@@ -26,7 +26,7 @@ auto call(Model& model, const std::string& method, std::vector<Value> inputs, Re
   return read(model.run(method, std::move(inputs)));
 }
 
-Logits call_for_rows(Model& model, const std::string& method, std::vector<Value> inputs);
+Matrix call_for_rows(Model& model, const std::string& method, std::vector<Value> inputs);
 
 // What a constant method returns as a tensor of bytes.
 std::vector<uint8_t> constant_bytes(Model& model, const std::string& method);

@@ -68,7 +68,7 @@ Tokens truncated(const Engine& engine, const std::string& text, size_t most) {
 }
 
 // Spare rows repeat the last text, since a row of padding alone has no mean.
-Logits embed_batch(const Engine& engine, const std::vector<const Tokens*>& texts, size_t rows, size_t length) {
+Matrix embed_batch(const Engine& engine, const std::vector<const Tokens*>& texts, size_t rows, size_t length) {
   const Preprocessing& own = engine.task().preprocessing;
   Tokens ids(rows * length, own.pad_token_id.value_or(0)), mask(ids.size());
   for (size_t row = 0; row < rows; ++row) {
@@ -121,7 +121,7 @@ Embeddings embed(const Engine& engine, const std::vector<std::string>& texts, co
       if (padded - own > kFreePadding + padded / kPaddingDivisor) break;
       members.push_back(&encoded[order[at]]);
     }
-    Logits rows = embed_batch(engine, members, batch.padded(members.size(), 1), padded);
+    Matrix rows = embed_batch(engine, members, batch.padded(members.size(), 1), padded);
     for (size_t row = 0; row < members.size(); ++row)
       std::ranges::copy(rows.row(row), &all.values[order[first++] * width]);
   }

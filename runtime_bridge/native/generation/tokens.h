@@ -12,14 +12,16 @@ using Token = int64_t;
 using Tokens = std::vector<Token>;
 using TokenSpan = std::span<const Token>;
 
-// What a forward pass gives: for each position, a row with the logits of the token that follows it.
-struct Logits {
+struct Matrix {
   std::vector<float> values;
-  size_t vocabulary = 0;
+  size_t columns = 0;
 
-  size_t rows() const { return values.empty() ? 0 : values.size() / vocabulary; }
-  std::span<float> row(size_t index) { return {values.data() + index * vocabulary, vocabulary}; }
+  size_t rows() const { return values.empty() ? 0 : values.size() / columns; }
+  std::span<float> row(size_t index) { return {values.data() + index * columns, columns}; }
 };
+
+// What a forward pass gives: for each position, a row with the logits of the token that follows it.
+using Logits = Matrix;
 
 inline bool contains(TokenSpan tokens, Token token) { return std::ranges::find(tokens, token) != tokens.end(); }
 

@@ -117,9 +117,9 @@ bool is_small(const mx::array& x) { return x.nbytes() * (link().group.size() - 1
 
 // The same memory, held by an array that is no part of the graph.
 mx::array apart(const mx::array& x) {
-  mx::array twin(x.shape(), x.dtype(), nullptr, {});
-  twin.copy_shared_buffer(x);
-  return twin;
+  mx::array alias(x.shape(), x.dtype(), nullptr, {});
+  alias.copy_shared_buffer(x);
+  return alias;
 }
 
 // The engine moves bare bytes, so ranks that are out of step would take each other's for their own. So a stamp goes

@@ -22,7 +22,7 @@ mx::Stream device_stream();
 // Whether steps on `stream` use MLX's own fused operations and its compiler, which are slow on a CPU.
 inline bool works_like_metal(mx::Stream stream) { return stream != host_stream(); }
 
-// While the result lives, this thread's float32 products keep all their bits, unless MLX_ENABLE_TF32 says otherwise.
+// While the result lives, this thread's float32 matmuls keep all their bits, unless MLX_ENABLE_TF32 says otherwise.
 // MLX's own default is TF32, on the chips that have it.
 mx::config::ScopedUpdate whole_float32();
 

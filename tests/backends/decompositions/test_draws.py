@@ -29,7 +29,7 @@ def draws(x, weights):
 
 
 @on_both
-def test_draws(backend, on_a_mac):
+def test_draws(backend, on_metal_path):
     inputs = torch.zeros(COUNT), torch.tensor([0, 1, 0, 3, 6, 0.0])
     lowered = lower(backend, export(draws, inputs))
     outside = {refusal.operator for refusal in lowered.refusals}

@@ -16,9 +16,9 @@ in_each_float = pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=s
 
 
 @pytest.fixture
-def own_kernels(mlx_calls):
+def own_kernels(mlx_path):
     """For what these kernels promise beyond MLX's own."""
-    with metal.calls_of_a_mac(False):
+    with metal.code_path(False):
         yield
 
 
@@ -73,7 +73,7 @@ def test_every_half_precision_number_is_read_exactly(dtype):
 
 
 @in_each_float
-def test_products_join_their_tiles(dtype, like_metal):
+def test_matmuls_join_their_tiles(dtype, like_metal):
     def model(m, x):
         return m.layer(x), F.linear(x[:, :, None, :].expand(-1, -1, 2, -1), m.layer.weight), m.layer(x)[..., :40] @ x.mT
 
@@ -91,7 +91,7 @@ def test_products_join_their_tiles(dtype, like_metal):
         (torch.int4, 32, torch.bfloat16),
     ],
 )
-def test_a_quantized_product_sums_in_float32(weights, group, dtype):
+def test_a_quantized_matmul_sums_in_float32(weights, group, dtype):
     layer = nn.Linear(2048, 300, bias=False).to(dtype)
     nn.init.uniform_(layer.weight, 0, 0.1)  # Terms of one sign, which a sum in half precision would soon drop.
     quantize_(layer, IntxWeightOnlyConfig(weights, PerGroup(group), MappingType.ASYMMETRIC))

@@ -6,7 +6,7 @@ import torch
 from harness import Function, Rejected, check
 from torch.export import Dim
 
-pytestmark = pytest.mark.usefixtures("on_a_mac")
+pytestmark = pytest.mark.usefixtures("on_metal_path")
 
 EDGES = torch.tensor([0, 1, -1, 7, 2**31 - 1, -(2**31), 2**31, 2**63 - 1, -(2**63)])
 

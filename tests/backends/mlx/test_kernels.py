@@ -103,7 +103,7 @@ def test_a_cache_is_read_only_as_far_as_it_is_filled():
     assert kernels(lowered)["check"] == 0
 
 
-def test_compiled_chains_equal_eager(on_a_mac):
+def test_compiled_chains_equal_eager(on_metal_path):
     calls = [(randn(n, 4), randn(4)) for n in (3, 5)]
     lowered = check(
         "mlx", lambda x, y: (F.silu(x + y) * x, x + y), *calls, dynamic=[{0: torch.export.Dim("n", min=2, max=5)}]

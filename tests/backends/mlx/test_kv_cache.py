@@ -72,7 +72,7 @@ def test_a_method_that_needs_the_whole_buffer_gets_it_from_one_that_grows_it():
         assert_same(loaded.run("read", inputs[0]), read(inputs[0]))
 
 
-def test_pipelined_tokens_at_the_start_of_a_large_context_allocate_no_copy_of_the_cache(tmp_path, on_a_mac):
+def test_pipelined_tokens_at_the_start_of_a_large_context_allocate_no_copy_of_the_cache(tmp_path, on_metal_path):
     context, layers = 32768, 2
     tiny_models.language_model(tmp_path, max_position_embeddings=context, head_dim=64, eos_token_id=None)
     imported = import_pretrained(tmp_path, max_context=context)
@@ -93,7 +93,7 @@ def test_a_draft_reaches_the_fused_kernel_in_parts_or_widens_only_the_keys(heads
     sizes, positions = {"width": width, "dtype": torch.float16}, range(16, 16 + queries)[:: 1 if is_in_order else -1]
     calls = [call(each, 2 * heads, 2, **sizes) for each in (range(16), positions)]
     lowered = check("mlx", attention_over_cache(2, **sizes), *calls, dynamic=DYNAMIC)
-    with metal.calls_of_a_mac(True), metal.watched():
+    with metal.code_path(True), metal.watched():
         made = metal.read(lowered.load(), *calls[1])
     assert made.kernels["ScaledDotProductAttention"] == kernels
     matmuls = [each.inputs for one in made.evaluations for each in one.operations if each.name == "Matmul"]

@@ -38,7 +38,7 @@ def test_statistics_equal_those_in_float64(lowered, size, like_metal):
     assert_same(lowered.load()(x), [result.float() for result in statistics(x.double())], 3e-5)
 
 
-def test_a_short_row_is_one_kernel(on_a_mac):
+def test_a_short_row_is_one_kernel(on_metal_path):
     x = torch.randn(3, 1024)
     model = lower("mlx", export(lambda x: (x.sum(1), x.cumsum(1)), [x])).load()
     assert metal.read(model, x).kernels == {"Sum": 1, "CumSum": 1}

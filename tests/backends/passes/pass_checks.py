@@ -50,7 +50,7 @@ def export(model, *inputs, form="functional", dynamic=None):
 
 
 def name_of(node):
-    """One name for an operator and its edge twin."""
+    """One name for an operator and its edge variant."""
     name = getattr(op_of(node), "__name__", "").partition(".")[0]
     casts = {"to": "cast", "_to_copy": "cast", "_to_dim_order_copy": "cast", "_clone_dim_order": "clone"}
     return casts.get(name) or name.removesuffix("_copy")

@@ -133,7 +133,7 @@ class RandomGraph:
         return self.call(op, x, self.random.choice((1, 1.0, True, 0.0, -0.0, x)))
 
     def repeat(self, _):
-        """An earlier call again, or its twin with a literal that Python calls equal."""
+        """An earlier call again, or a variant with a literal that Python calls equal."""
         earlier = self.random.choice(self.values)
         if earlier.op == "placeholder":
             return self.arithmetic(earlier)

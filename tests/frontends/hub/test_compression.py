@@ -84,11 +84,11 @@ def test_experts_are_quantized_and_their_router_is_not(tmp_path, family, backend
 def test_every_kind_of_state_writes_and_reads_a_batch_of_texts(tmp_path, kind):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
     long = {"original_max_position_embeddings": 30, "rope_parameters": rope} if kind not in KINDS else {}
-    model, twin = (small_model(KINDS.get(kind, "phi3"), **long) for _ in range(2))
+    model, second = (small_model(KINDS.get(kind, "phi3"), **long) for _ in range(2))
     loaded = language.prepare(str(tmp_path), model, traceable.Limits(40, 1))
     with compression._in_batches(loaded.module):
         ids = compression._written(loaded, 3, 24)
-        assert_same(compression._call(loaded, ids)(), twin(input_ids=ids, use_cache=False).logits, 2e-4)
+        assert_same(compression._call(loaded, ids)(), second(input_ids=ids, use_cache=False).logits, 2e-4)
     traceable.require_faithful(kind, loaded.module, loaded.trials)
 
 

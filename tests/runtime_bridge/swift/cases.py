@@ -180,7 +180,7 @@ def bundles(folder):
 
 
 def formats(folder, backends):
-    """A stored language model has no eager twin. test_package.py holds its tokens to Python's."""
+    """A stored language model has no eager reference. test_package.py holds its tokens to Python's."""
     shutil.copytree(FORMATS, folder / "formats")
     for path in sorted(folder.glob("formats/*.pte")):
         if path.name.partition("_")[0] not in backends or path.stem.endswith("language"):

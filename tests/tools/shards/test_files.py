@@ -122,7 +122,7 @@ def test_more_ranks_and_families(tmp_path, family, count):
 
 
 @pytest.mark.slow
-def test_quantized_experts_equal_the_whole_model(tmp_path, on_a_mac):
+def test_quantized_experts_equal_the_whole_model(tmp_path, on_metal_path):
     settings = {"hidden_size": 64, "head_dim": 32, "num_key_value_heads": 2, "num_hidden_layers": 1}
     small_families.small_model("qwen3_moe", **settings).save_pretrained(tmp_path)
     imported = import_pretrained(tmp_path, shards=2, max_context=16, quantize="int8", calibration=False)

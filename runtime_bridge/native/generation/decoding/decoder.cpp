@@ -180,7 +180,7 @@ Logits Decoder::read(TokenSpan text, size_t keep) {
     }
     if (stop == keep) kept_ = state_.copy();
   }
-  logits.values.erase(logits.values.begin(), logits.values.end() - logits.vocabulary);
+  logits.values.erase(logits.values.begin(), logits.values.end() - logits.columns);
   return logits;
 }
 
@@ -206,8 +206,8 @@ Logits Decoder::verify(TokenSpan text, TokenSpan draft) {
   ++passes;
   state_.can_rewind = has_method(model(), kRewindMethod);
   if (logits.rows() != padded) fail("The method ", kScoreMethod, " does not give the logits of each token.");
-  logits.values.resize(ids.size() * logits.vocabulary);
-  logits.values.erase(logits.values.begin(), logits.values.end() - (draft.size() + 1) * logits.vocabulary);
+  logits.values.resize(ids.size() * logits.columns);
+  logits.values.erase(logits.values.begin(), logits.values.end() - (draft.size() + 1) * logits.columns);
   return logits;
 }
 

@@ -119,7 +119,7 @@ class DraftModel final : public Drafter {
     while (longer.size() < text.size() + count) {
       Logits logits = decoder_->read(longer);
       require_finite(logits.row(0));
-      longer.push_back(argmax(logits.row(0).first(std::min(vocabulary_, logits.vocabulary))));
+      longer.push_back(argmax(logits.row(0).first(std::min(vocabulary_, logits.columns))));
     }
     return {longer.begin() + text.size(), longer.end()};
   }

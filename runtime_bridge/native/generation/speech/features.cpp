@@ -7,10 +7,10 @@ namespace {
 
 constexpr float kRange = 2;  // How far below the loudest one a feature can lie, which is 80 dB.
 
-Logits log_mel(Model& model, const Speech& speech, std::vector<float> samples) {
+Matrix log_mel(Model& model, const Speech& speech, std::vector<float> samples) {
   samples.resize(speech.window);
-  Logits bins = call_for_rows(model, kLogMelMethod, {tensor_of(samples, {1, int64_t(speech.window)}, "float32")});
-  if (bins.vocabulary != speech.window / speech.hop) fail("The method ", kLogMelMethod, " gives too few frames.");
+  Matrix bins = call_for_rows(model, kLogMelMethod, {tensor_of(samples, {1, int64_t(speech.window)}, "float32")});
+  if (bins.columns != speech.window / speech.hop) fail("The method ", kLogMelMethod, " gives too few frames.");
   return bins;
 }
 
@@ -36,15 +36,15 @@ std::vector<float> Features::slice(size_t first, size_t count) const {
 
 Features features_of(Model& model, const Speech& speech, std::span<const float> samples) {
   if (samples.size() <= speech.window) {
-    Logits bins = log_mel(model, speech, {samples.begin(), samples.end()});
-    return {bins.rows(), bins.vocabulary, std::move(bins.values)};
+    Matrix bins = log_mel(model, speech, {samples.begin(), samples.end()});
+    return {bins.rows(), bins.columns, std::move(bins.values)};
   }
   // The frames at a window's ends read past it. So the windows overlap, and each gives only its inner frames.
   const size_t edge = (speech.reach + speech.hop - 1) / speech.hop, inner = speech.window / speech.hop - 2 * edge;
   Features all{0, samples.size() / speech.hop, {}};
   for (size_t first = 0; first < all.frames; first += inner) {
     check_interruption();
-    Logits bins =
+    Matrix bins =
         log_mel(model, speech, mirrored_window(samples, first * speech.hop, edge * speech.hop, speech.window));
     all.bins = bins.rows();
     all.values.resize(all.bins * all.frames);

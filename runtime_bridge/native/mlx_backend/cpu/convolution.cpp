@@ -1,4 +1,4 @@
-// 2-D convolution, as a matrix product of the windows that the result's pixels see.
+// 2-D convolution, as a matmul of the windows that the result's pixels see.
 
 #include <mlx/ops.h>
 
@@ -45,7 +45,7 @@ mx::array convolution(mx::Stream stream, mx::array x, mx::array weight, std::vec
   bool is_plain = is_planar && groups == 1 && spread == std::vector{1, 1} && weight.dtype() == x.dtype();
   if (!has_kernel(stream, x) || !is_plain || !general.size() || !weight.size() || !can_multiply()) return general;
 
-  // The windows are gathered a few at a time, so that the product finds them in the cache.
+  // The windows are gathered a few at a time, so that the matmul finds them in the cache.
   Windows windows{x.shape(), weight.shape(), general.shape(), stride, low, dilation};
   auto kernel = [windows](const Arrays& inputs, float* result, size_t rows, int width) {
     constexpr size_t kMostRows = 1024;

@@ -43,7 +43,7 @@ MaybeArray layer_norm(mx::Stream stream, mx::array x, MaybeArray weight, MaybeAr
 MaybeArray rope(mx::Stream stream, mx::array x, int dims, mx::array offsets, mx::array periods);
 MaybeArray attention(mx::Stream stream, mx::array q, mx::array k, mx::array v, float scale, bool causal,
                      MaybeArray mask);
-// `general` is MLX's own product, unevaluated. That has checked the arguments, and gives the shape.
+// `general` is MLX's own matmul, unevaluated. That has checked the arguments, and gives the shape.
 MaybeArray quantized_matmul(mx::Stream stream, mx::array x, mx::array packed, mx::array scales, mx::array biases,
                             int group, int bits, const mx::array& general);
 

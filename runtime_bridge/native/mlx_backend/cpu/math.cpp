@@ -43,7 +43,7 @@ POMONA_INLINE float error_function(float x) {
   return size < 1 ? x * near : std::copysign(1 - exponential(far), x);
 }
 
-// The matrix product of whichever BLAS MLX has, which an app then need not link by name.
+// The matmul of whichever BLAS MLX has, which an app then need not link by name.
 auto sgemm() {
   using Product = void(int, int, int, int, int, int, float, const float*, int, const float*, int, float, float*, int);
   static auto* found = reinterpret_cast<Product*>(dlsym(RTLD_DEFAULT, "cblas_sgemm"));

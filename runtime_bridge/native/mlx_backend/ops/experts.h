@@ -1,4 +1,4 @@
-// Products in which each matrix of a batch picks its own weight, and no other weight is read.
+// Matmuls in which each matrix of a batch picks its own weight, and no other weight is read.
 #pragma once
 
 #include "mlx_backend/streams.h"

@@ -23,7 +23,7 @@ def layer(form, dtype=torch.float32):
 
 @on_both
 @pytest.mark.parametrize("form", ["batched_mm", "grouped_mm"])
-def test_a_token_reads_only_its_own_experts(backend, form, on_a_mac):
+def test_a_token_reads_only_its_own_experts(backend, form, on_metal_path):
     lowered = check(backend, layer(form), *[(randn(n, 32),) for n in (3, 1, 70)], dynamic=TOKENS)
     if backend == "mlx":
         calls = metal.read(lowered.load(), randn(1, 32))
@@ -33,7 +33,7 @@ def test_a_token_reads_only_its_own_experts(backend, form, on_a_mac):
 
 
 @on_both
-def test_quantized_experts_stay_packed(backend, on_a_mac):
+def test_quantized_experts_stay_packed(backend, on_metal_path):
     weight = torch.randint(-8, 8, (8, 64, 128), dtype=torch.int8)
     model = Function(
         lambda m, x, chosen: x[:, None].bmm(
@@ -51,7 +51,7 @@ def test_quantized_experts_stay_packed(backend, on_a_mac):
 
 @on_both
 @pytest.mark.slow
-def test_every_form_of_a_grouped_product_in_half_precision(backend):
+def test_every_form_of_a_grouped_matmul_in_half_precision(backend):
     def forward(rows, stack, ends, chosen):
         return (
             torch._grouped_mm(rows, stack, ends),

@@ -42,7 +42,7 @@ def test_the_payload_of_an_lstm_does_not_grow_with_its_length():
 
 @on_both
 @pytest.mark.slow
-def test_scans_of_any_length_with_integers_and_no_wait_in_a_turn(backend, on_a_mac):
+def test_scans_of_any_length_with_integers_and_no_wait_in_a_turn(backend, on_metal_path):
     def forward(x):
         def step(carried, row):
             total, count = carried[0] * 0.5 + row, carried[1] + (row > 0).sum()
@@ -79,7 +79,7 @@ def delta_rule(x, state, repeats=1):
 
 @on_both
 @pytest.mark.parametrize("gates", [1, 4])
-def test_the_gated_delta_rule_is_a_composite_or_a_loop_of_products(backend, gates, on_a_mac):
+def test_the_gated_delta_rule_is_a_composite_or_a_loop_of_products(backend, gates, on_metal_path):
     calls = [(randn(n, 2, 3, 14 + gates), randn(2, 3, 4, 5)) for n in (6, 1)]
     lowered = check(backend, delta_rule, *calls, dynamic=LENGTH)
     if backend == "mlx":
@@ -89,7 +89,7 @@ def test_the_gated_delta_rule_is_a_composite_or_a_loop_of_products(backend, gate
 
 
 @pytest.mark.parametrize(("heads", "repeats", "gates"), [(48, 3, 1), (16, 2, 128)])
-def test_the_gated_delta_rule_reaches_metals_kernel_with_heads_shared_or_repeated(heads, repeats, gates, on_a_mac):
+def test_the_gated_delta_rule_reaches_metals_kernel_with_heads_shared_or_repeated(heads, repeats, gates, on_metal_path):
     """Metal has a kernel for 16 heads of keys with 48 of values, and for 16 with 16, but none for 48 or 8 of keys."""
     calls = [(randn(n, 1, heads, 385 + gates), randn(1, heads, 128, 128)) for n in (3, 1)]
     lowered = check("mlx", lambda x, state: delta_rule(x, state, repeats), *calls, dynamic=LENGTH)

@@ -59,7 +59,7 @@ def test_a_mask_picks_both_parts(backend):
 
 @on_both
 @pytest.mark.slow
-def test_transforms_of_any_length_over_any_axes(backend, on_a_mac):
+def test_transforms_of_any_length_over_any_axes(backend, on_metal_path):
     def forward(x, long, prime):
         spectrum = fft.rfftn(x, dim=(0, 2), norm="ortho")
         back = fft.irfftn(spectrum * 1j, (3, 7), (0, 2))
@@ -87,7 +87,7 @@ def test_a_signal_survives_its_spectrogram_unless_the_windows_leave_gaps(backend
 
 @on_both
 @pytest.mark.slow
-def test_complex_inputs_weights_and_results(backend, on_a_mac):
+def test_complex_inputs_weights_and_results(backend, on_metal_path):
     weight = nn.Parameter(randn(4, 2, dtype=torch.complex64))
     model, z = Function(lambda m, z: (z @ m.weight).exp(), weight=weight), randn(3, 4, dtype=torch.complex64)
     lowered = lower(backend, export(model, [z]))
@@ -97,7 +97,7 @@ def test_complex_inputs_weights_and_results(backend, on_a_mac):
 
 
 @on_both
-def test_a_complex_rope_reaches_the_fused_kernel(backend, on_a_mac):
+def test_a_complex_rope_reaches_the_fused_kernel(backend, on_metal_path):
     def forward(m, x, positions):
         angles = positions[..., None].float() * m.frequencies
         turns = torch.polar(torch.ones_like(angles), angles)

@@ -32,8 +32,8 @@ def test_the_state_goes_back_to_any_accepted_token(tmp_path, family, backend):
     assert_same(model(TEXT[:, start : start + 1], torch.tensor([start])), expected[:, start : start + 1], 1e-3)
 
     # An answer that ends inside a draft leaves the state past its end, and the next one still reuses it all.
-    twin, prompt = pomona.load(tmp_path / "m.pte"), TEXT[0, :6].tolist()
-    whole = pomona.generate(twin, prompt, max_tokens=20, speculate=False).tokens
-    assert pomona.generate(model, prompt, max_tokens=9, draft=twin, num_draft_tokens=7).tokens == whole[:9]
+    second, prompt = pomona.load(tmp_path / "m.pte"), TEXT[0, :6].tolist()
+    whole = pomona.generate(second, prompt, max_tokens=20, speculate=False).tokens
+    assert pomona.generate(model, prompt, max_tokens=9, draft=second, num_draft_tokens=7).tokens == whole[:9]
     later = pomona.generate(model, prompt + whole[:5], max_tokens=15, num_draft_tokens=3)
     assert (later.tokens, later.reused_tokens) == (whole[5:], len(prompt) + 4)

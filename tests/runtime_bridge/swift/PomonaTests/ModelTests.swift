@@ -26,9 +26,9 @@ func aFileGivesEagersResultsAndPythonsErrors(_ saved: Case) async throws {
 func aForkCarriesOnFromItsOwnCopyOfTheState(_ saved: Case) async throws {
   let model = try await Model.load(saved.url)
   try await saved.calls[0].check(on: model)
-  let twin = try await model.fork()
+  let forked = try await model.fork()
   try await model.reset()
-  try await saved.calls[1].check(on: twin)
+  try await saved.calls[1].check(on: forked)
   for call in saved.calls { try await call.check(on: model) }
 }
 

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions. MLX wants the channels of a convolution last, in the input and in the weight."""
+"""Matmuls and convolutions. MLX wants the channels of a convolution last, in the input and in the weight."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from pomona.backends.mlx.ir.dtypes import widened
 from pomona.backends.mlx.ir.graph import Graph, floor_div
 from pomona.backends.mlx.ir.values import Number, Value
 from pomona.backends.mlx.ops.indexing import checked, limits
-from pomona.backends.mlx.ops.quantized import packed_parts, quantized_product
+from pomona.backends.mlx.ops.quantized import packed_parts, quantized_matmul
 from pomona.backends.mlx.table import aten, lowering
 from pomona.backends.reasons import Kind
 from pomona.backends.table import Unsupported
@@ -19,7 +19,7 @@ from pomona.backends.table import Unsupported
 @lowering(aten.mm.default, aten.bmm.default, aten.matmul.default)
 def matmul(g: Graph, x: Value, y: Value, bias: Value | None = None) -> Value:
     transposed = y.made_by("transpose")
-    if transposed and y.ndim == 2 and (product := quantized_product(g, x, transposed[0])):
+    if transposed and y.ndim == 2 and (product := quantized_matmul(g, x, transposed[0])):
         return product if bias is None else product + bias
     rows, columns = g.with_rank(x, 2), y if y.ndim > 1 else g.reshape(y, (*y.shape, 1))
     product = g.matmul(rows, columns, bias)
@@ -51,7 +51,7 @@ def gather_mm(g: Graph, x: Value, weights: Value, chosen: Value) -> Value:
     chosen = checked(g, chosen, count, "index", from_end=True)
     if limits(chosen)[0] < 0:
         chosen = g.where(chosen < 0, chosen + count, chosen)
-    chosen = g.cast(chosen, torch.uint32)  # Or each product would do it.
+    chosen = g.cast(chosen, torch.uint32)  # Or each matmul would do it.
     if packed := packed_parts(g.move_axis(weights, -1, -2)):
         return g.emit("gather_qmm", x, *packed, chosen, dtype=x.dtype, shape=shape)
     return g.emit("gather_mm", x, weights, chosen, dtype=x.dtype, shape=shape)
@@ -98,7 +98,7 @@ def convolution(
     if 0 in x.shape:
         y = g.full(shape, 0, x.dtype)
     elif groups == 1 and set(weight.shape[1:-1]) == set(spread) == {1} and not any([*low, *high]):
-        for axis, step in enumerate(stride, 1):  # A kernel of one element is a matrix product.
+        for axis, step in enumerate(stride, 1):  # A kernel of one element is a matmul.
             x = g.slice(x, axis, 0, x.shape[axis], step)
         y, bias = g.matmul(x, g.transpose(g.reshape(weight, (shape[-1], x.shape[-1])), [1, 0]), bias), None
     else:

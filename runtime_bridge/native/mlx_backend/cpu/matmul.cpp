@@ -1,4 +1,4 @@
-// Matrix products through BLAS. Weights that are not float32 are widened a tile at a time, which stays in the cache.
+// Matmuls through BLAS. Weights that are not float32 are widened a tile at a time, which stays in the cache.
 
 #include <mlx/ops.h>
 
@@ -14,7 +14,7 @@
 namespace pomona::mlx::cpu {
 namespace {
 
-// A product of many rows needs a tall tile to be fast. One of a few is bound by how soon the tile is read again.
+// A matmul of many rows needs a tall tile to be fast. One of a few is bound by how soon the tile is read again.
 int tile_height(size_t rows) { return int(std::min<size_t>(16 * rows, 256)); }
 
 // result = x @ weights.T + kept * result. `tile(first, count)` gives rows of the weights.
@@ -65,20 +65,20 @@ POMONA_VECTORIZED void unpack(const uint32_t* words, const float* scales, const 
   }
 }
 
-bool has_product(mx::Stream stream, const mx::array& x) {
+bool has_matmul(mx::Stream stream, const mx::array& x) {
   return has_kernel(stream, x) && can_multiply() && x.size() / x.shape(-1) <= INT_MAX;
 }
 
 mx::array product(mx::Stream stream, const mx::array& x, const mx::array& y, const MaybeArray& bias) {
-  auto mlx_product = [&](const mx::array& left) { return mlx::product(stream, left, y, bias); };
-  if (!has_product(stream, x) || y.dtype() != x.dtype()) return mlx_product(x);
+  auto mlx_matmul = [&](const mx::array& left) { return mlx::product(stream, left, y, bias); };
+  if (!has_matmul(stream, x) || y.dtype() != x.dtype()) return mlx_matmul(x);
   bool is_layer =
       y.ndim() == 2 && y.size() && y.shape(0) == x.shape(-1) && y.is_available() && y.flags().col_contiguous;
   if (is_layer && bias && !is_vector(*bias, x.dtype(), y.shape(1))) {
     return mx::add(product(stream, x, y, std::nullopt), *bias, stream);
   }
   if (!is_layer) {
-    return mx::astype(mlx_product(mx::astype(x, mx::float32, stream)), x.dtype(), stream);  // It widens the rest.
+    return mx::astype(mlx_matmul(mx::astype(x, mx::float32, stream)), x.dtype(), stream);  // It widens the rest.
   }
   Arrays inputs = {x, transpose(stream, y, {1, 0})};
   if (bias) inputs.push_back(*bias);
@@ -97,7 +97,7 @@ MaybeArray quantized_matmul(mx::Stream stream, mx::array x, mx::array packed, mx
                             int group, int bits, const mx::array& general) {
   bool is_layer = packed.ndim() == 2 && packed.size() && packed.is_available() && packed.flags().row_contiguous;
   bool is_taken = (bits == 2 || bits == 4 || bits == 8) && group % 32 == 0 && general.dtype() == x.dtype();
-  if (!has_product(stream, x) || !is_layer || !is_taken) return std::nullopt;
+  if (!has_matmul(stream, x) || !is_layer || !is_taken) return std::nullopt;
   auto kernel = [group, bits](const Arrays& inputs, float* result, size_t rows, int width) {
     const mx::array& packed = inputs[1];
     Rows scales(inputs[2]), biases(inputs[3]);

@@ -1,4 +1,4 @@
-"""The calls that a Mac makes: its compiled kernels, its attention, its precision, and what each call costs."""
+"""The Metal code path: its compiled kernels, its attention, its precision, and what each call costs."""
 
 import gc
 import math
@@ -23,7 +23,7 @@ from pomona.frontends.hub import export_pretrained
 
 from .test_kernels import kernels
 
-pytestmark = pytest.mark.usefixtures("on_a_mac")
+pytestmark = pytest.mark.usefixtures("on_metal_path")
 
 
 def loaded(model, *inputs, dynamic=None):
@@ -180,22 +180,22 @@ def test_what_metal_lacks_goes_to_the_host():
     assert (calls.on_host["Multiply"], calls.on_host["Scatter Sum"]) == (1, 1)
 
 
-@torch.library.custom_op("mac_calls::misplaced", mutates_args=())
+@torch.library.custom_op("metal_path::misplaced", mutates_args=())
 def misplaced(x: torch.Tensor) -> torch.Tensor:
     return x.index_add(0, x, x)
 
 
-@torch.library.custom_op("mac_calls::scalable", mutates_args=())
+@torch.library.custom_op("metal_path::scalable", mutates_args=())
 def scalable_mask(x: torch.Tensor) -> torch.Tensor:
     return x.clone()
 
 
 misplaced.register_fake(lambda x: torch.empty_like(x))
 scalable_mask.register_fake(lambda x: torch.empty_like(x))
-register_lowering(torch.ops.mac_calls.scalable.default)(scalable)
+register_lowering(torch.ops.metal_path.scalable.default)(scalable)
 
 
-@register_lowering(torch.ops.mac_calls.misplaced.default)
+@register_lowering(torch.ops.metal_path.misplaced.default)
 def _on_the_device(g, x):
     result = g.emit("scatter_add", x, [x], g.reshape(x, (*x.shape, 1)), [0], dtype=x.dtype, shape=x.shape)
     result.step.on_host = False

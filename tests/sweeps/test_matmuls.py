@@ -1,4 +1,4 @@
-"""Matrix products among views and elementwise steps, in sizes that are often equal. Optimizers go by those sizes."""
+"""Matmuls among views and elementwise steps, in sizes that are often equal. Optimizers go by those sizes."""
 
 import random
 
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from harness import Function, export, lower, on_both
 
-PRODUCTS_IN_A_PROGRAM = 12
+MATMULS_IN_A_PROGRAM = 12
 LONG = 1024  # Terms. Summed in half precision, they lose several times what is allowed.
 ALLOWED = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}  # Of the norm: a few roundings.
 
@@ -38,7 +38,7 @@ def operand(draw, shape):
     return torch.randn(shape), steps
 
 
-def product(draw, depths):
+def matmul(draw, depths):
     """Two sources, and the function of them."""
     depth = draw.choice(depths)
     rows, columns = (draw.choice([1, 3, min(depth, 4)]) for _ in range(2))
@@ -63,9 +63,9 @@ def product(draw, depths):
 @on_both
 @pytest.mark.parametrize("dtype", ALLOWED)
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 40))])
-def test_products_equal_eagers_in_float64(backend, dtype, seed):
+def test_matmuls_equal_eagers_in_float64(backend, dtype, seed):
     draw = random.Random(f"{seed} {dtype}")
-    drawn = [product(draw, [1, 3, 3, 4] if dtype == torch.float32 else [LONG]) for _ in range(PRODUCTS_IN_A_PROGRAM)]
+    drawn = [matmul(draw, [1, 3, 3, 4] if dtype == torch.float32 else [LONG]) for _ in range(MATMULS_IN_A_PROGRAM)]
     weights = {f"weight{i}": b.to(dtype) for i, (_, b, _) in enumerate(drawn) if draw.random() < 0.3}
 
     def forward(m, *sources):
