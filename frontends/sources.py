@@ -34,6 +34,7 @@ def open_model(
     tables: Tables | None = None,
     shards: int = 1,
     rank: int | None = None,
+    ring_buffers: bool = True,
 ) -> Imported:
     """A program that is passed in is quantized in place."""
     name = model if isinstance(model, str) else "The program"
@@ -42,7 +43,9 @@ def open_model(
     if rank is not None and Path(name).suffix.lower() not in hlo.SUFFIXES:
         raise PomonaError(f"--rank is for an HLO or StableHLO file, and {name} is none.")
     if isinstance(model, str) and is_pretrained(model):
-        return import_with(model, options, progress, compress=compress, tables=tables, shards=shards)
+        return import_with(
+            model, options, progress, compress=compress, tables=tables, shards=shards, ring_buffers=ring_buffers
+        )
     unused = options.flags_given(
         "task", "max_context", "max_batch", "image_size", "max_seconds", "calibration", "adapter"
     )

@@ -75,7 +75,7 @@ def _cached_attention(
         grouped = q.shape[-3] != k.shape[-3]
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, shown, scale=scale, enable_gqa=grouped)
     k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    scores = q.float() @ k.float().mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = (q @ k.mT).float() * (q.shape[-1] ** -0.5 if scale is None else scale)
     scores = torch.where(shown, scores if softcap is None else (scores / softcap).tanh() * softcap, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)], -1)

@@ -112,6 +112,7 @@ def import_with(
     compress: Callable[[nn.Module], Any] | None,
     tables: Tables | None,
     shards: int,
+    ring_buffers: bool = True,
 ) -> Imported:
     require_extra("hub", "transformers", f"Loading {name} as a Hugging Face model")
     progress(f"Loading {name}")
@@ -128,7 +129,7 @@ def import_with(
         raise PomonaError("--calibration needs --quantize, --palettize or --draft-head distill.")
     source = (options.calibration, read_text(options.calibration)) if options.calibration else None
     batch, dtype = options.max_batch or DEFAULT_BATCH, getattr(torch, options.dtype) if options.dtype else None
-    limits = traceable.Limits(options.max_context, batch, options.image_size, options.max_seconds)
+    limits = traceable.Limits(options.max_context, batch, options.image_size, options.max_seconds, ring_buffers)
     is_lossy = bool(recipe or compress)
     loaded, described, checkpoint = pretrained.load(name, options.task, dtype, limits, options.adapter, is_lossy)
     is_packed = any(

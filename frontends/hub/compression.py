@@ -151,7 +151,7 @@ def _in_batches(module: nn.Module) -> Iterator[None]:
 
 def _reader(module: CachedLanguageModel, context: int) -> CachedLanguageModel:
     """The same model with a state that takes the batch size of its first call."""
-    copied = CachedLanguageModel(module.model, context, module.convention)
+    copied = CachedLanguageModel(module.model, State(context), module.convention)
     copied.state = State(context)
     return copied
 

@@ -31,6 +31,7 @@ class Limits:
     max_batch: int
     image_size: tuple[int, int] | None = None
     max_seconds: float | None = None
+    ring_buffers: bool = True  # For sliding-window layers. They save memory, but each layer then gathers.
 
     def __post_init__(self) -> None:
         if self.max_seconds is not None and not 1 <= self.max_seconds <= 3600:

@@ -21,6 +21,15 @@ def test_export_is_in_float16_by_default_and_says_what_runs_elsewhere(cli):
     assert "will not run on the Neural Engine" not in done.err
 
 
+def test_sliding_windows_keep_no_layer_off_the_neural_engine(tmp_path):
+    model = tiny_models.language_model(tmp_path, "mistral", num_hidden_layers=1, max_position_embeddings=40)
+    report = pomona.export(tmp_path, tmp_path / "m.pte", compute="neural-engine")
+    assert report.ok and [each.partition(",")[0] for each in report.off_neural_engine] == ["lookups"]
+    prompt = torch.randint(2, 288, (1, 27))
+    expected = model.generate(prompt, max_new_tokens=3, do_sample=False, eos_token_id=None)[0, 27:]
+    assert pomona.generate(pomona.load(report.file), prompt[0], max_tokens=3).tokens == expected.tolist()
+
+
 def test_export_picks_the_sizes_and_a_prompt_of_any_length_is_cut_to_them(cli):
     model = tiny_models.language_model("model", num_hidden_layers=1, max_position_embeddings=80)
     tokenizer = tiny_models.byte_tokenizer("model")

@@ -58,7 +58,16 @@ def load_model(
         options = replace(options, dtype=options.dtype or "float32")
     if isinstance(model, ExportedProgram) and options.quantize:
         model = private_copy(model)
-    return open_model(model, options, progress, compress=compress, tables=tables, shards=shards, rank=options.rank)
+    return open_model(
+        model,
+        options,
+        progress,
+        compress=compress,
+        tables=tables,
+        shards=shards,
+        rank=options.rank,
+        ring_buffers=not is_for_neural_engine,
+    )
 
 
 def make_partitioner(

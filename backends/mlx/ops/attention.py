@@ -172,10 +172,8 @@ def _written_out(
     """No kernel caps the scores. The heads that share keys are stacked, so that those are not repeated."""
     count, slots = q.shape[-2], k.shape[-2]
     stacked = (*k.shape[:-2], floor_div(q.shape[-3], k.shape[-3]) * count)
-    queries, keys = g.reshape(q.to(torch.float32), (*stacked, q.shape[-1])), g.move_axis(k.to(torch.float32), -1, -2)
-    scores = g.reshape(g.matmul(queries, keys), (*q.shape[:-1], slots)) * (
-        q.shape[-1] ** -0.5 if scale is None else scale
-    )
+    scores = g.matmul(g.reshape(q, (*stacked, q.shape[-1])), g.move_axis(k, -1, -2)).to(torch.float32)
+    scores = g.reshape(scores, (*q.shape[:-1], slots)) * (q.shape[-1] ** -0.5 if scale is None else scale)
     scores = g.where(shown, scores if cap is None else g.tanh(scores / cap) * cap, -math.inf)
     if sinks is not None:
         column = g.broadcast(g.reshape(sinks.to(torch.float32), (*sinks.shape, 1, 1)), (*q.shape[:-1], 1))

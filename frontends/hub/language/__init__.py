@@ -41,7 +41,7 @@ def prepare(
     settings, model = Settings(name, model), _text_half(model)
     limit = max(getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", 0) or 0, 0) or None
     chunk = limits.context(limit)
-    convention, state = _call_convention(model, chunk)
+    convention, state = _call_convention(model, chunk, limits.ring_buffers)
     if not state.layers:
         raise PomonaError(f"{type(model).__name__} keeps no state in transformers' cache, so it cannot read on.")
     context = limits.max_context or _default_context(model, state, convention, limit)
@@ -63,7 +63,8 @@ def prepare(
         rotary.use_one_grid(model)
     _use_linears(model)
     model.set_experts_implementation("batched_mm")
-    module = CachedLanguageModel(model, context, convention, rotary.rotate_both_ways(model)).eval()
+    state = State(context, limits.ring_buffers)
+    module = CachedLanguageModel(model, state, convention, rotary.rotate_both_ways(model)).eval()
     if images:
         module.images = ImageWindow(images, min(_IMAGE_WINDOW, chunk), model.get_input_embeddings().weight)
     ring, is_recurrent = module.state.ring, module.state.is_recurrent
@@ -91,22 +92,22 @@ def _text_half(model: Pretrained) -> Pretrained:
     return half if is_equal else model
 
 
-def _call_convention(model: Pretrained, context: int) -> tuple[CallConvention, State]:
+def _call_convention(model: Pretrained, context: int, ring_buffers: bool) -> tuple[CallConvention, State]:
     """Try the model out, and leave it as it was. Also return the state that it made."""
     ids, own = random_ids(model, 1, 2), model.config._attn_implementation
     takes_positions = "position_ids" in inspect.signature(model.forward).parameters and torch.equal(
         model(input_ids=ids, use_cache=False).logits,
         model(input_ids=ids, use_cache=False, position_ids=torch.arange(2)[None]).logits,
     )
+
+    def tried(convention: CallConvention) -> tuple[CallConvention, State]:
+        return convention, CachedLanguageModel(model, State(context, ring_buffers), convention).state
+
     try:
         # Our stand-in for a mask is no tensor, so a model that computes with it fails in several ways.
         with contextlib.suppress(NeedsOwnAttentionError, AttributeError, TypeError):
-            return (convention := CallConvention(takes_positions)), CachedLanguageModel(
-                model, context, convention
-            ).state
-        return (convention := CallConvention(takes_positions, own)), CachedLanguageModel(
-            model, context, convention
-        ).state
+            return tried(CallConvention(takes_positions))
+        return tried(CallConvention(takes_positions, own))
     finally:
         model.set_attn_implementation(own)
 
@@ -115,11 +116,14 @@ def _default_context(model: Pretrained, state: State, convention: CallConvention
     """The most tokens that cost little memory, and no time. `state` is for the least that the model would get."""
     if convention.own_attention:  # It may compute with the whole cache, however little is filled.
         return state.context
-    token = sum(size for span, size in state.token_bytes.items() if span.size is None)
-    rings = [(span.size + ROLLBACK, size) for span, size in state.token_bytes.items() if span.size]
+    rings = {span: span.size + ROLLBACK for span in state.token_bytes if span.size and state.ring_buffers}
+
+    def cache_bytes(context: int) -> int:
+        return sum(size * min(rings.get(span, context), context) for span, size in state.token_bytes.items())
+
     budget = min(max(_CACHE_SHARE * sum(each.nbytes for each in model.parameters()), _LEAST_CACHE), _MOST_CACHE)
     ends = [end for end in (limit, rotary.doubles_from(model)) if end]
-    fitting = [n for n in _CONTEXTS if token * n + sum(min(slots, n) * size for slots, size in rings) <= budget]
+    fitting = [n for n in _CONTEXTS if cache_bytes(n) <= budget]
     return max(state.context, min([max(fitting, default=0), *ends]))
 
 

@@ -31,10 +31,10 @@ class CachedLanguageModel(nn.Module):
     """
 
     def __init__(
-        self, model: Pretrained, context: int, convention: CallConvention, long_from: int | None = None
+        self, model: Pretrained, state: State, convention: CallConvention, long_from: int | None = None
     ) -> None:
         super().__init__()
-        self.model, self.state, self.convention, self.long_from = model, State(context), convention, long_from
+        self.model, self.state, self.convention, self.long_from = model, state, convention, long_from
         self.images: ImageWindow | None = None
         self.draft_head: DraftHead | None = None
         model.set_attn_implementation(convention.own_attention or interfaces.ATTENTION)

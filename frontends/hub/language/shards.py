@@ -17,6 +17,7 @@ from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
 from pomona.frontends.hub.language.cached import CachedLanguageModel
 from pomona.frontends.hub.language.splitting import Cut, Split
+from pomona.frontends.hub.language.state import State
 from pomona.frontends.hub.traceable import Traceable, require_faithful
 from pomona.frontends.quantization import affine
 from pomona.frontends.quantization.recipe import Recipe
@@ -54,7 +55,7 @@ def trace(name: str, loaded: Traceable, count: int, recipe: Recipe | None) -> li
         with reported_as(f"{name} fails when it is split by transformers' plan"), torch.no_grad():
             with _Collectives(lambda x: [x] * count):  # Its first call only finds the shapes of the state.
                 module = CachedLanguageModel(
-                    split.model_of(rank), whole.state.context, whole.convention, whole.long_from
+                    split.model_of(rank), State(whole.state.context), whole.convention, whole.long_from
                 )
             program = torch.export.export(module.eval(), loaded.example, dynamic_shapes=loaded.dynamic)
         shards.append(Shard(program, {f"model.{key}": cut for key, cut in split.cuts(rank).items()}))

@@ -67,9 +67,9 @@ class Cursor(Layer):
 class State(nn.Module):
     """All that a model keeps from call to call."""
 
-    def __init__(self, context: int) -> None:
+    def __init__(self, context: int, ring_buffers: bool = True) -> None:
         super().__init__()
-        self.context, self.layers, self.cursor = context, nn.ModuleDict(), Cursor()
+        self.context, self.ring_buffers, self.layers, self.cursor = context, ring_buffers, nn.ModuleDict(), Cursor()
         self.ring: int | None = None  # The slots of the smallest one.
         self.is_recurrent = False
         self.is_recording = False  # The inputs of its recurrences.
@@ -117,7 +117,7 @@ class Call:
     def store(self, span: Span) -> "Store":
         """Where the keys and values of the layers with this span go."""
         if span not in self._stores:
-            slots = span.size - 1 + ROLLBACK if span.size else self.state.context
+            slots = span.size - 1 + ROLLBACK if span.size and self.state.ring_buffers else self.state.context
             if slots < self.state.context:
                 self.state.ring = min(self.state.ring or slots, slots)
             self._stores[span] = Ring(self, span, slots) if slots < self.state.context else Full(self, span)

@@ -13,6 +13,7 @@ from torch.export import Dim
 
 from pomona import PomonaError
 from pomona.frontends.hub.language.cached import CachedLanguageModel, CallConvention
+from pomona.frontends.hub.language.state import State
 
 LAYERS, HEADS, CONTEXT = 2, 4, 300
 
@@ -27,7 +28,7 @@ def llama(compute, **options):
     heads = {"num_attention_heads": HEADS, "num_key_value_heads": 2, "num_hidden_layers": LAYERS}
     config = transformers.LlamaConfig(vocab_size=50, hidden_size=64, intermediate_size=96, **heads)
     source = transformers.LlamaForCausalLM(config).half().eval().requires_grad_(False)
-    model = CachedLanguageModel(source, CONTEXT, CallConvention(takes_positions=True))
+    model = CachedLanguageModel(source, State(CONTEXT), CallConvention(takes_positions=True))
     length, eager = Dim("n", min=1, max=CONTEXT), copy.deepcopy(model).float()
     exported = export(model, tokens(0, 1, 2), [{1: length}, {0: length}])
     lowered = lower("coreai", exported, compute=compute, **options)
@@ -43,16 +44,16 @@ def operators(text):
     return Counter(re.findall(r"= coreai\.(?:decomposable\.broadcasting_)?(\w+)", text))
 
 
-def products(text):
+def matmuls(text):
     return [line for line in text.splitlines() if "batch_matmul" in line]
 
 
-def test_the_gpu_gets_joined_half_products_composites_and_a_slice_for_the_cache():
+def test_the_gpu_gets_joined_half_matmuls_composites_and_a_slice_for_the_cache():
     lowered, loaded = llama("gpu")
     (text,) = functions(lowered).values()
     usual = operators(text)
     assert (usual["batch_matmul"], usual["conv2d"]) == (4 * LAYERS + 1, 0)
-    assert not any("f32" in line for line in products(text))
+    assert not any("f32" in line for line in matmuls(text))
     assert (usual["slice_update"], usual["scatter_along_axis"]) == (2 * LAYERS, 0)
     called = Counter(re.findall(r"invoke @([a-z_]+)_\d", text))
     assert called == {"rms_norm": 2 * LAYERS + 1, "rope": 2 * LAYERS, "scaled_dot_product_attention": LAYERS}
@@ -61,10 +62,10 @@ def test_the_gpu_gets_joined_half_products_composites_and_a_slice_for_the_cache(
         loaded(*tokens(2, 0, 1))
 
 
-def test_the_cpu_gets_one_function_with_wide_products():
+def test_the_cpu_gets_one_function_with_wide_matmuls():
     lowered, _ = llama("cpu")
     assert [variant.function for variant in manifests(lowered)[0].variants] == ["main"]
-    assert all("f16" not in line for line in products(functions(lowered)["main"]))
+    assert all("f16" not in line for line in matmuls(functions(lowered)["main"]))
 
 
 def test_the_neural_engine_gets_static_channels_first_convolutions_and_finite_masks():
