@@ -50,7 +50,7 @@ def compare(path: Path) -> None:
 
 if __name__ == "__main__":
     if not importlib.util.find_spec("mlx_vlm"):  # It has too many dependencies for the dev extra.
-        print("| SmolVLM-256M against mlx-vlm | | | not run | It needs `pip install mlx-vlm==0.7.10`. |")
+        print("| SmolVLM-256M against mlx-vlm | | | not run | It needs `pip install mlx-vlm==0.8.6`. |")
     elif sys.argv[1:]:  # A float32 export that is already there.
         compare(Path(sys.argv[1]))
     else:
