@@ -1,6 +1,5 @@
 """The `pomona` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
-import atexit
 import gc
 import itertools
 import os
@@ -362,7 +361,6 @@ def _doctor(terminal: "Terminal") -> "Report":
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # The process is ours. A full collection walks all that torch and transformers have imported.
         gc.set_threshold(100_000, 50, 100)
-        atexit.register(gc.freeze)
     app(arguments, prog_name="pomona")
 
 

@@ -33,6 +33,13 @@ def test_help_imports_no_heavy_library():
     assert "--backend" in done.stdout and "typer" in imported and not imported & {"torch", "numpy", "executorch"}
 
 
+@pytest.mark.slow
+def test_a_command_prints_nothing_of_its_libraries_even_as_it_exits(stack):
+    command = [sys.executable, "-m", "pomona.tools.cli.app", "explain", stack[1], "--backend", "coreai"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert [line.split()[0].rstrip(":") for line in printed.splitlines()] == ["Loading", "Partitioning"]
+
+
 @on_both
 def test_export_writes_a_checked_file_with_its_sidecar(cli, stack, backend):
     module, source = stack
