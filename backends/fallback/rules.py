@@ -60,6 +60,14 @@ def name_correction(rewriter: Rewriter, node: Node) -> Node:
     return node
 
 
+@rule({aten.pdist.default}, required=True)
+def keep_pdist_whole(rewriter: Rewriter, node: Node) -> Node:
+    """torch's own decomposition fixes a dynamic number of rows."""
+    rows = rewriter.emit(aten.contiguous.default, operand(node))
+    node.target, node.args, node.kwargs = aten._pdist_forward.default, (rows, arguments(node)["p"]), {}
+    return node
+
+
 @rule({aten.sym_stride.int}, required=True)
 def multiply_sizes(rewriter: Rewriter, node: Node) -> Node | None:
     """Tracing reads a size such as `4 * n` from a stride that happens to equal it, and no runtime has strides."""

@@ -23,6 +23,7 @@ from pomona.backends.coreai.ir.bindings import (
     unsigned,
 )
 from pomona.backends.coreai.ir.checks import Checks
+from pomona.backends.coreai.ir.hiding import hidden
 from pomona.backends.coreai.ir.scalars import Scalars
 from pomona.backends.coreai.ir.values import Builder, Operand, Size, Value
 from pomona.backends.coreai.ir.weights import Weights
@@ -92,12 +93,12 @@ class Graph:
 
     def elementwise(self, op: Builder, operands: Sequence[Value], dtype: torch.dtype) -> Value:
         """Apply `op`, and keep track of whether this is still arithmetic on sizes."""
-        # Core AI moves a reshape past an operation whose other operand has a lower rank, and takes its sizes for 1.
-        rank = max(each.ndim for each in operands)
-        operands = [self.with_rank(each, rank) if None in each.shape else each for each in operands]
         whole = not any(each.is_floating_point for each in (dtype, *(operand.dtype for operand in operands)))
         on_sizes = whole and all(each.from_shapes or each.is_literal for each in operands)
-        result = Value(self, op(*(each.raw if on_sizes else each.ir for each in operands)), dtype)
+        raws = [each.raw if on_sizes else each.ir for each in operands]
+        if sum(each.ndim > 0 for each in operands) > 1 and any(None in each.shape for each in operands):
+            raws = [hidden(raw) for raw in raws]
+        result = Value(self, op(*raws), dtype)
         result.is_literal = all(each.is_literal for each in operands)
         result.from_shapes = on_sizes and not result.is_literal
         return result

@@ -5,6 +5,8 @@ It takes reshapes and broadcasts off a matmul's operands wherever the inner size
 
 It rewrites `(x * a) * b` as `x * (a * b)` for constants `a` and `b`, and likewise for sums. If `x` is a constant too,
 that never ends unless the results are folded. It also never ends on `a - (a - x)`, for a constant `x` of any size.
+
+It moves a reshape past an elementwise operation that broadcasts, and in doing so takes dynamic sizes for 1.
 """
 
 from typing import Any
@@ -24,18 +26,22 @@ def hidden_matmul(a: Raw, b: Raw) -> Raw:
     return ir.Operation.create(_MATMUL, [kind], [a, b]).result
 
 
+def hidden(value: Raw) -> Raw:
+    return ir.Operation.create(_IDENTITY, [value.type], [value]).result
+
+
 def hide_constant_arithmetic(module: Module) -> None:
     """Put an identity before each operand of the operations on constants that the optimizer would rewrite for ever."""
     constant: set[Raw] = set()
     differences: set[Raw] = set()  # The constants that come from a subtraction.
-    hidden = []
+    endless = []
 
     def visit(operation: Any) -> Any:
         name, operands = operation.name, list(operation.operands)
         if name == "coreai.constant" or (operands and constant.issuperset(operands)):
             subtracts_difference = name == _SUBTRACTION and operands[1] in differences
             if name.startswith(_BINARY) and (subtracts_difference or not should_fold(operation)):
-                hidden.append(operation)
+                endless.append(operation)
             else:
                 constant.update(operation.results)
                 if name == _SUBTRACTION or differences.intersection(operands):
@@ -43,17 +49,17 @@ def hide_constant_arithmetic(module: Module) -> None:
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(visit)
-    for operation in hidden:
+    for operation in endless:
         with ir.InsertionPoint(operation):
             for place, operand in enumerate(operation.operands):
-                operation.operands[place] = ir.Operation.create(_IDENTITY, [operand.type], [operand]).result
+                operation.operands[place] = hidden(operand)
 
 
 def reveal(module: Module) -> None:
     for identity in operations(module, _IDENTITY):
         identity.result.replace_all_uses_with(identity.operands[0])
         identity.erase()
-    for hidden in operations(module, _MATMUL):
-        with ir.InsertionPoint(hidden):
-            hidden.result.replace_all_uses_with(ops.broadcasting_batch_matmul(*hidden.operands))
-        hidden.erase()
+    for matmul in operations(module, _MATMUL):
+        with ir.InsertionPoint(matmul):
+            matmul.result.replace_all_uses_with(ops.broadcasting_batch_matmul(*matmul.operands))
+        matmul.erase()

@@ -58,10 +58,19 @@ def test_a_standard_deviation_over_a_dynamic_size(backend):
 @on_both
 def test_statistics_whose_decompositions_could_fix_a_dynamic_size(backend):
     def model(x):
-        return *torch.std_mean(x, 1, True, True), nn.functional.pdist(x, p=1)
+        return *torch.std_mean(x, 1, True, True), nn.functional.pdist(x, p=1), nn.functional.pdist(x.T)
 
     sizes = dict.fromkeys((0, 1), Dim.AUTO(max=9))
     check(backend, model, [randn(5, 6)], [randn(3, 9)], [randn(7, 3)], dynamic=[sizes])
+
+
+@on_both
+def test_a_reshaped_operand_broadcasts_over_dynamic_sizes(backend):
+    def model(x, slope):
+        return nn.functional.prelu(x, slope), *nn.functional.adaptive_max_pool1d(x, 4, return_indices=True)
+
+    sizes = dict.fromkeys((0, 1), Dim.AUTO(max=9))
+    check(backend, model, [randn(2, 3, 7), randn(())], [randn(4, 5, 7), randn(())], dynamic=[sizes, None])
 
 
 def test_a_transposed_convolution_with_a_kernel_of_dynamic_size_falls_back():
