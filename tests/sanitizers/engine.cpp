@@ -2,6 +2,7 @@
 // from another thread. It prints each result as a line of JSON, after the request's number.
 
 #include <executorch/runtime/platform/runtime.h>
+#include <pthread.h>
 
 #include <iostream>
 #include <list>
@@ -16,6 +17,11 @@
 
 using namespace pomona::generation;
 using Json = nlohmann::json;
+
+// std::timed_mutex calls this. GCC 12's thread sanitizer does not intercept it, and so would miss such locks.
+extern "C" int pthread_mutex_clocklock(pthread_mutex_t* mutex, clockid_t, const timespec*) {
+  return pthread_mutex_lock(mutex);
+}
 
 // Gives back what Python's tokenizer and template gave for the same arguments, while it ran the same requests.
 class RecordedTokenizer final : public Tokenizer {

@@ -4,8 +4,9 @@
 #include <cstddef>  // Defines __GLIBC__.
 
 // MLX's Linux wheel and this module are built for any x86-64. This adds a version for AVX2, which is chosen at load.
-// Clang makes only one version of a function that a header has declared.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+// Clang makes only one version of a function that a header has declared, and the thread sanitizer crashes in the
+// choice.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
 #define POMONA_VECTORIZED __attribute__((target_clones("avx2", "default")))
 #else
 #define POMONA_VECTORIZED
