@@ -1,5 +1,6 @@
 import Foundation
 import Pomona
+import Synchronization
 import Testing
 
 @Test(arguments: TextCase.named("chat", "translate"))
@@ -57,19 +58,40 @@ func aDraftModelSavesForwardPassesAndChangesNoToken(_ saved: TextCase) async thr
   #expect(answer.passes < answer.tokens.count / 2)
 }
 
+/// Lets a test act in the middle of an `endless` answer, however its threads are scheduled.
+private struct WatchedTokenizer: Tokenizer {
+  let inner: any Tokenizer
+  let onLetter: @Sendable () -> Void
+
+  func encode(_ text: String, addSpecialTokens: Bool) throws -> [Int] {
+    try inner.encode(text, addSpecialTokens: addSpecialTokens)
+  }
+  func decode(_ tokens: [Int]) throws -> String {
+    if tokens.suffix(2) == [70, 70] { onLetter() }
+    return try inner.decode(tokens)
+  }
+  func renderChatTemplate(variables: JSON) throws -> String { try inner.renderChatTemplate(variables: variables) }
+}
+
 @Test(arguments: TextCase.named("chat"))
 func cancellingTheTaskStopsAnAnswerAndKeepsItsStart(_ saved: TextCase) async throws {
-  let chat = Chat(try await saved.load())
+  let doomed = Mutex<Task<Generation, any Error>?>(nil)
+  let watched: TokenizerLoader = { stored in
+    WatchedTokenizer(inner: try testTokenizer(stored)) { doomed.withLock { $0.take() }?.cancel() }
+  }
+  let chat = Chat(try await Model.load(saved.url, tokenizer: watched))
   let streaming = Task {
     for try await _ in chat.stream(prompts[0], options: endless) { withUnsafeCurrentTask { $0!.cancel() } }
   }
   await #expect(throws: CancellationError.self) { try await streaming.value }
   #expect(chat.messages.map(\.role) == ["user", "assistant"] && chat.messages[1].content.count == 1)
 
-  let sending = Task { try await chat.send(prompts[1], options: endless) }
-  while chat.messages.count < 4 { await Task.yield() }
-  sending.cancel()
+  let sending = doomed.withLock {
+    $0 = Task { try await chat.send(prompts[1], options: endless) }
+    return $0!
+  }
   await #expect(throws: CancellationError.self) { try await sending.value }
+  #expect(chat.messages.count == 4)
   #expect(try await chat.send(prompts[0], options: greedy).reusedTokens > 0)
 }
 
