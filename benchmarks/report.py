@@ -95,7 +95,7 @@ def write_report(steps: Sequence[Step], path: Path, total_seconds: float = math.
 
 
 def benchmark_steps() -> Iterator[Step]:
-    patterns = "mlx_*.py", "coreai_*.py", "lowering_*.py", "*_memory.py"
+    patterns = "mlx_*.py", "coreai_*.py", "lowering_*.py", "*_memory.py", "*_time.py"
     for script in sorted(path for pattern in patterns for path in HERE.rglob(pattern)):
         yield Step(RATIOS, [sys.executable, script], 3600)
     yield Step("Passes on a longer graph", [sys.executable, HERE / "pass_scaling.py"], 900)

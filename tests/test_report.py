@@ -35,3 +35,9 @@ def test_steps_past_the_reports_own_time_are_skipped(tmp_path):
     steps = [Step("Slow", ["sleep", "600"], 600), Step("Late", ["true"], 600)]
     write_report(steps, tmp_path / "report.md", total_seconds=0.2)
     assert "the report's time is up" in (tmp_path / "report.md").read_text()
+
+
+def test_every_benchmark_is_a_step():
+    folder = Path(__file__).parents[1] / "benchmarks"
+    scripts = {path for path in folder.rglob("*.py") if "__main__" in path.read_text() and path.parent.name != "device"}
+    assert {step.command[1] for step in report["benchmark_steps"]()} == scripts - {folder / "report.py"}
