@@ -109,7 +109,7 @@ def test_threads_share_an_engine_with_no_finding(recorded, sanitizers, kind, on_
     Path(suppressions := tmp_path / "suppressions").write_text(NOT_OURS)
     settings = {**os.environ, metal.SWITCH: "1", "TSAN_OPTIONS": f"suppressions={suppressions}"}
     done = subprocess.run([program(sanitizers)], input=given, capture_output=True, text=True, env=settings, timeout=600)
-    assert done.returncode == 0, re.findall("SUMMARY: .*", done.stderr) + [done.stderr[:9000]]
+    assert done.returncode == 0, [*re.findall("SUMMARY: .*", done.stderr), done.stderr[:9000]]
     results = [line.partition(" ")[::2] for line in done.stdout.split("\n")[:-1]]
     assert len(results) == 3 * len(expected)
     for number, result in results:

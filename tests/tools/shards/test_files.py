@@ -84,7 +84,7 @@ def test_a_machine_needs_only_its_own_files(llama, tmp_path):
     [
         ([[[3, 0]], [[4, 0]]], True),
         pytest.param([[[3, 0], [4, 1]], [[3, 0], [4, 0]]], False, marks=pytest.mark.slow),
-        pytest.param([[[3, 0], [4, 1]], [[3, 0], None, [4, 1]]], False, marks=pytest.mark.slow),
+        pytest.param([[[3, 0], [4, 0]], [[3, 0], None, [4, 0]]], False, marks=pytest.mark.slow),
     ],
 )
 def test_ranks_with_different_tokens_positions_or_state_are_errors(llama, calls, like_metal):
