@@ -71,7 +71,7 @@ def keep_pdist_whole(rewriter: Rewriter, node: Node) -> Node:
 @rule({aten.sym_stride.int}, required=True)
 def multiply_sizes(rewriter: Rewriter, node: Node) -> Node | None:
     """Tracing reads a size such as `4 * n` from a stride that happens to equal it, and no runtime has strides."""
-    x, factor, axes = operand(node), to_sympy(val(node)), []
+    x, factor, axes = operand(node), to_sympy(val(node)), list[int]()
     for axis, size in enumerate(map(to_sympy, val(x).shape)):
         if not isinstance(size, int) and (factor / size).as_numer_denom()[1] == 1:
             factor, axes = factor / size, [*axes, axis]
