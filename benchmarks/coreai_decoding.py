@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import measuring
 import torch
@@ -30,13 +29,12 @@ def compare(work: str, model: pomona.Model, prompts: Sequence[Any]) -> None:
     tokens, calls, seconds = 0, 0, {True: 0.0, False: 0.0}
     for prompt in prompts:
         pomona.generate(model, prompt, max_tokens=1)  # Now one call reads it.
-        with mock.patch.object(pomona.Model, "run", autospec=True, side_effect=pomona.Model.run) as run:
-            guessed = pomona.generate(model, prompt, **GREEDY)
-        answers = {guesses: pomona.generate(model, prompt, speculate=guesses, **GREEDY) for guesses in seconds}
-        assert answers[True].tokens == answers[False].tokens == guessed.tokens, "The guesses changed a token."
-        tokens, calls = tokens + len(guessed.tokens) - 1, calls + run.call_count - 1
-        for guesses, answer in answers.items():
-            seconds[guesses] += (len(answer.tokens) - 1) / (answer.decode_tokens_per_second or 1)
+        first = pomona.generate(model, prompt, **GREEDY)
+        answers = {drafts: pomona.generate(model, prompt, speculate=drafts, **GREEDY) for drafts in seconds}
+        assert answers[True].tokens == answers[False].tokens == first.tokens, "Drafts changed a token."
+        tokens, calls = tokens + len(first.tokens) - 1, calls + answers[True].passes - 1
+        for drafts, answer in answers.items():
+            seconds[drafts] += (len(answer.tokens) - 1) / (answer.decode_tokens_per_second or 1)
     detail = f"{tokens / seconds[True]:.1f} against {tokens / seconds[False]:.1f} tokens/s, {tokens / calls:.2f} a call"
     measuring.report(
         f"Core AI, {work}, rate against a call for each token", seconds[False] / seconds[True], detail, at_least=1
