@@ -24,7 +24,7 @@ STEPS = {
     "read": lambda a, b, v: v + a * b,
     "fold": lambda a, b, v: v * (a.flip(0) + 1),
     "mask": lambda a, b, v: v.masked_fill(a > 0, 2.0),
-    "split": lambda a, b, v: torch.erf(v + a) * b,
+    "split": lambda a, b, v: torch.erf(v + a / 2) * b,  # With a whole `a`, a second such step would cancel.
     "get": lambda a, b, v: a.clone(),
     "add": lambda a, b, v: a.add_(v).tanh(),
     "set": lambda a, b, v: (a.copy_(v), v)[1],
@@ -102,8 +102,8 @@ def check_file(seed):
         if number == 12:
             model.reset()
             pairs[0] = model, copy.deepcopy(core)
-        one, twin = rng.choice(pairs)
-        compare(one.run, pomona.PomonaError, twin, methods, *call)
+        one, its_eager = rng.choice(pairs)
+        compare(one.run, pomona.PomonaError, its_eager, methods, *call)
 
     program = Runtime.get().load_program(lowered.program.buffer)
     if any(model.signature(name).outside_buffers for name in methods):
