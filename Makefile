@@ -65,6 +65,7 @@ format: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/operator_table.py
+	$(BIN)/python docs/speed_chart.py
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/report.py build/benchmarks.md

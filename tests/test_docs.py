@@ -49,6 +49,11 @@ def test_the_operator_page_is_current_and_a_custom_operator_reaches_both_delegat
     assert printed.count("equals eager, with 0 operators outside") == 2
 
 
+def test_the_speed_chart_is_current():
+    drawing = runpy.run_path(ROOT / "docs/speed_chart.py")
+    assert drawing["chart"]() == drawing["CHART"].read_text(), "Run make docs."
+
+
 def prose(page):
     return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
 
