@@ -26,19 +26,18 @@ def loaded(name: str) -> pomona.Model:
 def compare(work: str, model: pomona.Model, prompts: Sequence[Any]) -> None:
     """The prompt's own calls and its token are left out."""
     pomona.generate(model, prompts[0], **GREEDY)  # Core AI specializes for each shape.
-    tokens, calls, seconds = 0, 0, {True: 0.0, False: 0.0}
+    tokens, passes, seconds = 0, 0, {True: 0.0, False: 0.0}
     for prompt in prompts:
         pomona.generate(model, prompt, max_tokens=1)  # Now one call reads it.
         first = pomona.generate(model, prompt, **GREEDY)
         answers = {drafts: pomona.generate(model, prompt, speculate=drafts, **GREEDY) for drafts in seconds}
         assert answers[True].tokens == answers[False].tokens == first.tokens, "Drafts changed a token."
-        tokens, calls = tokens + len(first.tokens) - 1, calls + answers[True].passes - 1
+        tokens, passes = tokens + len(first.tokens) - 1, passes + answers[True].passes - 1
         for drafts, answer in answers.items():
             seconds[drafts] += (len(answer.tokens) - 1) / (answer.decode_tokens_per_second or 1)
-    detail = f"{tokens / seconds[True]:.1f} against {tokens / seconds[False]:.1f} tokens/s, {tokens / calls:.2f} a call"
-    measuring.report(
-        f"Core AI, {work}, rate against a call for each token", seconds[False] / seconds[True], detail, at_least=1
-    )
+    drafted, plain = tokens / seconds[True], tokens / seconds[False]
+    detail = f"{drafted:.1f} against {plain:.1f} tokens/s, {tokens / passes:.2f} tokens a pass"
+    measuring.report(f"Core AI, {work}, rate against a call for each token", drafted / plain, detail, at_least=1)
 
 
 def main() -> None:
