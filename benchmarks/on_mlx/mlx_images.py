@@ -17,21 +17,26 @@ PHOTO = PIL.Image.fromarray(load_sample_image("china.jpg"))
 PICTURES = {"5 tiles": PHOTO.crop((0, 110, 640, 270)), "13 tiles": PHOTO}
 
 
+def first_token(model: pomona.Model, picture: PIL.Image.Image) -> pomona.Generation:
+    parts = [{"type": "image", "image": picture}, {"type": "text", "text": QUESTION}]
+    return pomona.Chat(model).send(parts, max_tokens=1)  # A new chat has nothing to reuse.
+
+
 def compare(path: Path) -> None:
+    way = next(measuring.each_way())  # The Metal code path.
+    model = pomona.load(path)
+    first_token(model, PICTURES["5 tiles"])  # This loads transformers' processor, before mlx-vlm replaces that.
     import mlx_vlm
 
     peer, processor = mlx_vlm.load(MODEL)
     peer.set_dtype(mx.float32)
     prompt = mlx_vlm.apply_chat_template(processor, peer.config, QUESTION, num_images=1)
-    way = next(measuring.each_way())  # The Metal code path.
-    model = pomona.load(path)
 
     def measure(work: str, picture: PIL.Image.Image) -> None:
         firsts = set()
 
         def ours() -> None:
-            parts = [{"type": "image", "image": picture}, {"type": "text", "text": QUESTION}]
-            answer = pomona.Chat(model).send(parts, max_tokens=1)  # A new chat has nothing to reuse.
+            answer = first_token(model, picture)
             firsts.add((answer.prompt_tokens, answer.tokens[0]))
 
         def theirs() -> None:
