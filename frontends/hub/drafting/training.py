@@ -5,10 +5,12 @@ import itertools
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from pomona.errors import PomonaError
 from pomona.frontends.hub.checkpoint import Pretrained
@@ -17,7 +19,7 @@ from pomona.frontends.hub.drafting.sampling import Sampler, Samples, Template
 from pomona.frontends.progress import Progress
 from pomona.frontends.quantization.packed_tensor import PackedTensor
 
-# The work for each minute of the budget. One core does it in 40 seconds, for a model of 135M parameters.
+# The work for each minute of the budget. For 135M parameters, one core with bfloat16 instructions needs 40 seconds.
 _TOKENS_A_MINUTE, _STEPS_A_MINUTE = 16384, 50
 _WRITING_SHARE = 0.6  # Of the budget, at most.
 _TEXT_LENGTH, _LEAST_LENGTH, _TEXTS_A_BATCH, _HELD_OUT = 160, 24, 256, 32
@@ -111,6 +113,18 @@ def _new_head(model: Pretrained, layers: Sequence[int], samples: Samples) -> Dis
     return head
 
 
+class _InPlaceOfBfloat16(TorchFunctionMode):
+    """Muon always orthogonalizes in bfloat16, which takes 30 times as long on a CPU with no instructions for it."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        return func(*args, **(kwargs | {"dtype": self._dtype} if kwargs.get("dtype") == torch.bfloat16 else kwargs))
+
+
 def _train(
     head: DistilledHead, model: Pretrained, samples: Samples, steps: int, deadline: float, progress: Progress
 ) -> bool:
@@ -131,7 +145,8 @@ def _train(
         _loss(head, model, samples, starts, spread).backward()
         for optimizer, rate in optimizers.items():
             optimizer.param_groups[0]["lr"] = rate * min((step + 1) / _WARMUP, 1 - done)
-            optimizer.step()
+            with _InPlaceOfBfloat16(model.dtype):
+                optimizer.step()
             optimizer.zero_grad()
     return is_whole
 

@@ -105,6 +105,15 @@ def test_a_head_that_cannot_be_made_or_used_is_refused_before_the_work(folder, t
         pomona.export(folder, tmp_path / "m.pte", "mlx", **options)
 
 
+def test_muon_computes_in_float32_on_a_cpu_without_bfloat16(folder, monkeypatch):
+    dtypes, addmm = set(), torch.addmm
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    monkeypatch.setattr(torch, "addmm", lambda x, *args, **kwargs: dtypes.add(x.dtype) or addmm(x, *args, **kwargs))
+    import_pretrained(folder, draft_head="distill", distill_minutes=1)
+    assert dtypes == {torch.float32}
+
+
 def test_an_answer_is_measured_up_to_its_first_repeated_run():
     assert training.before_repeat([*range(20), *range(3, 11), 0]) == 20
     assert training.before_repeat([*range(20), *range(3, 10), 0]) == 28
