@@ -31,7 +31,9 @@ def test_the_devtools_page_runs(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kind", [pomona.MLXPartitioner, pomona.CoreAIPartitioner])
 def test_the_inspector_tells_delegates_from_the_operators_between_them(tmp_path, kind):
-    inspector = runpy.run_path(ROOT / "examples/devtools.py")["profile"](kind(exclude=["aten.tanh.default"]), tmp_path)
+    inspector = runpy.run_path(str(ROOT / "examples/devtools.py"))["profile"](
+        kind(exclude=["aten.tanh.default"]), tmp_path
+    )
     calls = [event for block in inspector.event_blocks for event in block.events if event.name.endswith("_CALL")]
     assert [event.name for event in calls] == ["DELEGATE_CALL", "OPERATOR_CALL", "DELEGATE_CALL"]
     assert calls[1].op_types == ["aten.tanh.default"] and all(event.perf_data.avg > 0 for event in calls)
@@ -50,7 +52,7 @@ def test_the_operator_page_is_current_and_a_custom_operator_reaches_both_delegat
 
 
 def test_the_speed_chart_is_current():
-    drawing = runpy.run_path(ROOT / "docs/speed_chart.py")
+    drawing = runpy.run_path(str(ROOT / "docs/speed_chart.py"))
     assert drawing["chart"]() == drawing["CHART"].read_text(), "Run make docs."
 
 
@@ -97,7 +99,7 @@ def test_the_linked_versions_are_pinned_and_checked(monkeypatch):
 
 @pytest.mark.slow
 def test_the_demo_ranks_alike_on_both_delegates(capsys):
-    runpy.run_path(ROOT / "examples/semantic_search.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "examples/semantic_search.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert printed.count("1 partition(s), 0 operators outside") == 2
     assert max(map(float, re.findall(r"from eager (\S+)", printed))) < 1e-5
