@@ -63,7 +63,7 @@ def _from_file(path: Path, rate: int) -> np.ndarray:
     import av
 
     try:
-        with path.open("rb") as file, av.open(file, "r", options=_ONLY_THIS_FILE, metadata_errors="replace") as media:
+        with path.open("rb") as file, av.open(file, "r", options=_ONLY_THIS_FILE) as media:
             if (track := media.streams.best("audio")) is None:
                 raise PomonaError(f"{path} has no audio track.")
             return _resampled(_in_time(path, _decoded(path, media, track), media.format.name), rate)

@@ -17,7 +17,7 @@ def tone(rate, seconds=1):
 def write(path, codec, rate, layout, seconds=1):
     with av.open(str(path), "w") as file:
         track = file.add_stream(codec, rate, layout=layout)
-        samples = tone(rate, seconds).repeat(track.layout.nb_channels)[None]
+        samples = tone(rate, seconds).repeat(av.AudioLayout(layout).nb_channels)[None]
         frame = av.AudioFrame.from_ndarray(samples, format="flt", layout=layout)
         frame.sample_rate, frame.pts = rate, 0
         file.mux([*track.encode(frame), *track.encode(None)])
@@ -45,6 +45,13 @@ def assert_is_the_tone(samples):
 )
 def test_a_file_of_any_format_rate_and_channels_keeps_its_pitch_and_loudness(tmp_path, name, codec, rate, layout):
     assert_is_the_tone(read_audio(write(tmp_path / name, codec, rate, layout), 16000))
+
+
+def test_a_tag_that_is_not_utf8_is_no_obstacle(tmp_path):
+    path = write(tmp_path / "a.wav", "pcm_s16le", 16000, "mono")
+    assert b"Lavf" in path.read_bytes()  # The tag that names the encoder.
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "Café".encode("latin-1")))
+    assert_is_the_tone(read_audio(path, 16000))
 
 
 CONTAINERS = [
