@@ -40,13 +40,16 @@ class ImageProcessor:
 
     def __init__(self, files: dict[str, str], tokenizer_definition: str) -> None:
         import transformers
+        from transformers.models.auto.processing_auto import processor_class_from_name
 
+        # Importing mlx-vlm makes AutoProcessor return its own classes, whose outputs differ.
+        kind = processor_class_from_name(json.loads(files["processor_config.json"])["processor_class"])
         with tempfile.TemporaryDirectory() as folder:
             for name, text in {**files, _DEFINITION: tokenizer_definition}.items():
                 if not re.fullmatch(r"\w+\.json", name):
                     raise PomonaError(f"The tokenizer in the file is damaged: it has a file named {name!r}.")
                 Path(folder, name).write_text(text, encoding="utf-8")
-            self.processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+            self.processor = kind.from_pretrained(folder, trust_remote_code=False)
             self._config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
     def __call__(self, image: Any, **kwargs: Any) -> Processed:

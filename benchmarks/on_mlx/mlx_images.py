@@ -23,11 +23,10 @@ def first_token(model: pomona.Model, picture: PIL.Image.Image) -> pomona.Generat
 
 
 def compare(path: Path) -> None:
-    way = next(measuring.each_way())  # The Metal code path.
-    model = pomona.load(path)
-    first_token(model, PICTURES["5 tiles"])  # This loads transformers' processor, before mlx-vlm replaces that.
     import mlx_vlm
 
+    way = next(measuring.each_way())  # The Metal code path.
+    model = pomona.load(path)
     peer, processor = mlx_vlm.load(MODEL)
     peer.set_dtype(mx.float32)
     prompt = mlx_vlm.apply_chat_template(processor, peer.config, QUESTION, num_images=1)
