@@ -27,6 +27,16 @@ def test_draws_follow_transformers_distribution(exported, top_k, top_p, min_p):
     assert [counts[token] / 1500 for token in range(288)] == pytest.approx(expected.tolist(), abs=0.04)
 
 
+def test_an_error_of_rounding_size_in_the_logits_seldom_changes_a_seeded_token(exported):
+    """A pass over several tokens rounds otherwise. This error moves about 0.5% of the probability."""
+    model, error = pomona.load(exported().path), dict.fromkeys(range(144), 0.08)
+    draws = [
+        [pomona.generate(model, PROMPT, max_tokens=1, temperature=4, seed=seed, **bias).tokens for seed in range(300)]
+        for bias in ({}, {"logit_bias": error})
+    ]
+    assert sum(first != second for first, second in zip(*draws, strict=True)) <= 9
+
+
 def test_narrowing_the_draw_turns_sampling_on_and_a_seed_alone_does_not(exported):
     model, greedy = pomona.load(exported().path), exported().greedy(PROMPT, 12)
     assert pomona.generate(model, PROMPT, max_tokens=12, seed=1).tokens == greedy

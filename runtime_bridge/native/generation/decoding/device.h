@@ -21,7 +21,7 @@ class QueuedPass {
 struct Draw {
   Sampling sampling;
   TokenSpan seen;  // The tokens that the repetition penalty is for.
-  double uniform;
+  Noise noise;
 };
 
 class Device {

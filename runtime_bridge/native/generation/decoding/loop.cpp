@@ -112,7 +112,7 @@ Sampled DecodeLoop::sample_row() {
   const Token likeliest = decoder_.unrolled_length() ? argmax(logits) : -1;
   for (const auto& rule : plan_.rules) rule->apply(logits, text_);
   const Draw draw = draw_after(text_.size());
-  const Token token = decoder_.ranks().agree_on({sample(logits, draw.sampling, draw.uniform)})[0];
+  const Token token = decoder_.ranks().agree_on({sample(logits, draw.sampling, draw.noise)})[0];
   const auto proposed = index < draft_.size() ? std::optional(draft_[index]) : std::nullopt;
   row_ = token == proposed ? std::optional(index + 1) : std::nullopt;
   likeliest_.observe(token == likeliest);
@@ -139,7 +139,7 @@ bool DecodeLoop::can_pipeline_after(size_t length) const {
 }
 
 Draw DecodeLoop::draw_after(size_t length) const {
-  return {plan_.sampling, text_, uniform_draw(plan_.seed, length - plan_.prompt.size())};
+  return {plan_.sampling, text_, Noise(plan_.seed, length - plan_.prompt.size())};
 }
 
 void DecodeLoop::append(Token token, std::optional<Token> proposed) {

@@ -1,7 +1,6 @@
 #include "generation/decoding/sampling.h"
 
 #include <cmath>
-#include <numeric>
 
 #include "core/error.h"
 
@@ -26,13 +25,10 @@ float maximum(std::span<const float> values) {
   return std::ranges::max(lanes);
 }
 
-double total_weight(const std::vector<Candidate>& candidates) {
-  return std::accumulate(candidates.begin(), candidates.end(), 0.0, [](double sum, auto x) { return sum + x.weight; });
-}
-
 // The smallest weight among the largest ones that make up `share` of the total.
 float least_of_share(std::vector<Candidate> candidates, float share) {
-  const double total = total_weight(candidates);
+  double total = 0;
+  for (auto each : candidates) total += each.weight;
   // Weights so small that they cannot add up to what is dropped need no sorting. Most are.
   const double negligible = (1 - share) * total / candidates.size();
   std::erase_if(candidates, [&](auto each) { return each.weight < std::min(negligible, 1.0); });
@@ -86,16 +82,7 @@ std::vector<std::pair<Token, float>> largest(std::span<const float> logits, size
   return heap;
 }
 
-double uniform_draw(uint64_t seed, size_t index) {
-  auto mix = [](uint64_t x) {  // The output function of SplitMix64.
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-    x = (x ^ x >> 27) * 0x94d049bb133111eb;
-    return x ^ x >> 31;
-  };
-  return (mix(mix(seed) + (index + 1) * 0x9e3779b97f4a7c15) >> 40) * 0x1p-24;  // A float32 holds it exactly.
-}
-
-Token sample(std::span<const float> logits, const Sampling& sampling, double uniform) {
+Token sample(std::span<const float> logits, const Sampling& sampling, Noise noise) {
   const Token best = argmax(logits);
   if (sampling.is_greedy()) return best;
   auto score_of = [&](float logit) { return (logit - logits[best]) / sampling.temperature; };
@@ -110,12 +97,14 @@ Token sample(std::span<const float> logits, const Sampling& sampling, double uni
   // The likeliest token weighs 1, so min-p is a bound on the weight.
   const float least_weight =
       std::max(sampling.min_p, sampling.top_p < 1 ? least_of_share(candidates, sampling.top_p) : 0);
-  std::erase_if(candidates, [&](auto each) { return each.weight < least_weight; });
-  double remaining = uniform * total_weight(candidates);
+  Candidate chosen{best, 0};  // With its weight divided by an exponential draw.
   for (auto [token, weight] : candidates) {
-    if ((remaining -= weight) <= 0) return token;
+    const float uniform = noise.uniform(token);
+    // The exponential draw is at least `uniform`, so few tokens need the logarithm.
+    if (weight < least_weight || weight <= chosen.weight * uniform) continue;
+    if (const float noisy = weight / -std::log1p(-uniform); noisy > chosen.weight) chosen = {token, noisy};
   }
-  return candidates.back().token;
+  return chosen.token;
 }
 
 Sampled with_logprobs(Token token, std::span<const float> logits, std::optional<size_t> top_count) {

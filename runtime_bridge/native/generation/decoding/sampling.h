@@ -36,10 +36,30 @@ float log_sum_exp(std::span<const float> logits);
 // The `count` largest, in falling order, without those that are -inf.
 std::vector<std::pair<Token, float>> largest(std::span<const float> logits, size_t count);
 
-// In [0, 1). It depends on nothing else, so neither pipelining nor speculative decoding changes a seed's tokens.
-double uniform_draw(uint64_t seed, size_t index);
+// The random numbers for the token at `index` of an answer, one for each token of the vocabulary. They depend on
+// nothing else, so neither pipelining nor speculative decoding changes a seed's tokens.
+class Noise {
+ public:
+  Noise(uint64_t seed, size_t index) : key_(split_mix(split_mix(seed, 0), index)) {}
 
-Token sample(std::span<const float> logits, const Sampling& sampling, double uniform);
+  // In (0, 1).
+  float uniform(size_t token) const { return (float(uint32_t(split_mix(key_, token))) + 0.5f) * 0x1.fffffep-33f; }
+
+ private:
+  // The output at `index` of SplitMix64.
+  static uint64_t split_mix(uint64_t seed, uint64_t index) {
+    uint64_t x = seed + (index + 1) * 0x9e3779b97f4a7c15;
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+    x = (x ^ x >> 27) * 0x94d049bb133111eb;
+    return x ^ x >> 31;
+  }
+
+  uint64_t key_;
+};
+
+// By the Gumbel-max trick, with which a rounding error in the logits matters only at a near tie. With one draw from
+// the cumulative distribution, the errors of all tokens would add up, and often move it to a neighbour.
+Token sample(std::span<const float> logits, const Sampling& sampling, Noise noise);
 
 // `token` with its log-probability, and with those of the `top_count` likeliest if that is set.
 Sampled with_logprobs(Token token, std::span<const float> logits, std::optional<size_t> top_count);

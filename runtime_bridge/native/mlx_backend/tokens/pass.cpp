@@ -46,7 +46,7 @@ Pass::Pass(Model& model, const std::string& method, std::vector<Value> inputs, c
       earlier_(earlier ? earlier->chosen_ : std::nullopt),
       seen_(draw.seen.begin(), {draw.sampling.repetition_penalty == 1 ? 0 : int(draw.seen.size())}, mx::int64),
       sampling_(draw.sampling),
-      uniform_(draw.uniform) {
+      noise_(draw.noise) {
   std::unique_ptr<Pass, void (*)(Pass*)> scope(queueing = this, [](Pass*) { queueing = nullptr; });
   model.run(method, std::move(inputs));
   if (earlier_) fail("The method ", method, " does not read its input '", first_input_, "'.");
@@ -77,7 +77,7 @@ void Pass::queue(Frame& frame, const mx::array& logits, Arrays state) {
   mx::array row = mx::reshape(logits, {logits.shape(-1)}, s);
   mx::array seen = frame.chosen ? mx::concatenate({seen_, mx::flatten(frame.chosen->token, s)}, s) : seen_;
   chosen_ =
-      Chosen{mx::reshape(mx::astype(sample(s, row, seen, sampling_, uniform_), mx::int64, s), {1, 1}, s), row.shape(0)};
+      Chosen{mx::reshape(mx::astype(sample(s, row, seen, sampling_, noise_), mx::int64, s), {1, 1}, s), row.shape(0)};
   if (collectives_ = frame.collectives; collectives_.last()) {  // Every rank goes on with the choice of rank 0.
     chosen_->token = mx::take(collectives_.all_gather(chosen_->token), 0, 0, s);
   }

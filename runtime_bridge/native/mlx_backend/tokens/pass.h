@@ -37,7 +37,7 @@ class Pass final : public generation::QueuedPass {
   std::optional<Chosen> earlier_, chosen_;
   mx::array seen_;
   Sampling sampling_;
-  float uniform_;
+  Noise noise_;
   std::optional<mx::array> largest_;
   std::vector<Fault> faults_;
   group::Sequence collectives_;

@@ -23,9 +23,15 @@ A least_of_share(S s, const A& weights, float share) {
   return mx::min(mx::where(is_kept, rising, A(1.f), s), s);
 }
 
+A exponential_draws(S s, Noise noise, int count) {
+  std::vector<float> negated(count);
+  for (int token = 0; token < count; ++token) negated[token] = -noise.uniform(token);
+  return mx::negative(mx::log1p(A(negated.begin(), {count}, mx::float32), s), s);
+}
+
 }  // namespace
 
-A sample(S s, A logits, const A& seen, const Sampling& how, float uniform) {
+A sample(S s, A logits, const A& seen, const Sampling& how, Noise noise) {
   if (how.repetition_penalty != 1) {
     logits = penalized(s, mx::astype(logits, mx::float32, s), seen, how.repetition_penalty);
   }
@@ -39,9 +45,7 @@ A sample(S s, A logits, const A& seen, const Sampling& how, float uniform) {
   A weights = mx::where(mx::greater_equal(scores, least, s), mx::exp(scores, s), zero, s);
   if (how.top_p < 1) weights = mx::where(mx::less(weights, least_of_share(s, weights, how.top_p), s), zero, weights, s);
   if (how.min_p > 0) weights = mx::where(mx::less(weights, A(how.min_p), s), zero, weights, s);
-  // A parallel sum may round up where it adds nothing, and that must not give a dropped token a chance.
-  A totals = mx::where(mx::greater(weights, zero, s), cumsum(s, weights, 0), A(-1.f), s);
-  return mx::argmax(mx::greater_equal(totals, mx::multiply(mx::max(totals, s), A(uniform), s), s), s);
+  return mx::argmax(mx::divide(weights, exponential_draws(s, noise, weights.shape(0)), s), s);
 }
 
 }  // namespace pomona::mlx

@@ -6,9 +6,10 @@
 
 namespace pomona::mlx {
 
+using generation::Noise;
 using generation::Sampling;
 
 // An index into `logits`, which have one axis. `seen` are the tokens that the penalty is for.
-mx::array sample(mx::Stream stream, mx::array logits, const mx::array& seen, const Sampling& sampling, float uniform);
+mx::array sample(mx::Stream stream, mx::array logits, const mx::array& seen, const Sampling& sampling, Noise noise);
 
 }  // namespace pomona::mlx
