@@ -17,7 +17,7 @@ BUILD = ROOT / "build" / "mac"
 WHEELS = BUILD / "wheels"
 SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())
 MAC, LINUX = "aarch64-apple-darwin", "x86_64-manylinux_2_35"
-PURE_SOURCES = "antlr4-python3-runtime"  # It has no wheel, and needs no compiler.
+PURE_SOURCES = "antlr4-python3-runtime,docopt"  # They have no wheel, and need no compiler.
 
 
 def run(module: str, *arguments: object, **variables: str) -> None:
@@ -28,9 +28,7 @@ def run(module: str, *arguments: object, **variables: str) -> None:
 
 def uv_pip(command: str, platform: str, *arguments: object) -> None:
     wheels_only = "--only-binary", ":all:", "--no-binary", PURE_SOURCES
-    run(
-        "uv", "pip", command, "-qq", "--python", sys.executable, "--python-platform", platform, *wheels_only, *arguments
-    )
+    run("uv", "pip", command, "-q", "--python", sys.executable, "--python-platform", platform, *wheels_only, *arguments)
 
 
 def resolve() -> None:
