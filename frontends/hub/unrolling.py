@@ -14,15 +14,15 @@ class _Unrolled(nn.Module):
         self.step, self.count = step, count
 
     def forward(self, input_ids: Tensor, cache_position: Tensor) -> tuple[Tensor, Tensor]:
-        rows, guesses = [self.step(input_ids, cache_position)], []
+        rows, drafts = [self.step(input_ids, cache_position)], []
         for later in range(1, self.count):
-            guesses.append(rows[-1].argmax(-1))
-            rows.append(self.step(guesses[-1], cache_position[-1:] + later))
-        return torch.cat(rows, 1), torch.cat(guesses, 1)
+            drafts.append(rows[-1].argmax(-1))
+            rows.append(self.step(drafts[-1], cache_position[-1:] + later))
+        return torch.cat(rows, 1), torch.cat(drafts, 1)
 
 
 def unrolled_program(program: ExportedProgram, decoding: Decoding | None, count: int) -> ExportedProgram:
-    """`program` so many times, on the same weights and state. Each turn reads the likeliest token of the last.
+    """`program` so many times, on the same weights and state. Each step reads the likeliest token of the last.
 
     It is no loop, because Core AI's does not compile for a GPU. Its length is dynamic only so that one function serves
     for any length of the cache.

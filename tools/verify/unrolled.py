@@ -14,8 +14,8 @@ from pomona.tools.verify.oracle import Oracle
 def check_unrolled(model: Model, forward: ExportedProgram, tolerance: float | None) -> Iterator[Check]:
     """Up to the first mismatch. Eager reads the tokens that the model chose, since rounding may tip a near tie."""
     first, oracle = forward.example_inputs[0][0][:, :1], Oracle(forward, tolerance)
-    logits, guesses = model.run(UNROLLED, first, torch.tensor([0]))
-    for position, token in enumerate(torch.cat([first, guesses], 1).split(1, 1)):
+    logits, drafts = model.run(UNROLLED, first, torch.tensor([0]))
+    for position, token in enumerate(torch.cat([first, drafts], 1).split(1, 1)):
         oracle.expect([token, torch.tensor([position])])
         found = oracle.judge([logits[:, position : position + 1]])
         yield Check(
