@@ -1,4 +1,4 @@
-"""Why a node stays outside a delegate: words for the user, and a kind for code."""
+"""Why a node is not delegated: words for the user, and a kind for code."""
 
 from enum import StrEnum, auto
 from typing import Self

@@ -14,13 +14,13 @@ TEXT_GENERATION, IMAGE_TEXT_TO_TEXT, EMBEDDING = "text-generation", "image-text-
 CAUSAL = TEXT_GENERATION, IMAGE_TEXT_TO_TEXT  # The tasks whose `forward` is a causal language model.
 # A decoder's file may have this method too. It reads a few tokens as the decoder does, and gives the logits of each.
 SCORE, MOST_SCORED = "score", 16
-# And this one, which goes on from the likeliest token a few times. It gives the logits of each turn, and those tokens.
+# And this one, which goes on from the likeliest token a few times. It gives the logits of each step, and those tokens.
 UNROLLED, MOST_UNROLLED = "unrolled", 8
 # A draft head: `(input_ids [1, 1], cache_position [1]) -> (the next tokens, their probabilities)`, each [1, length].
 DRAFT = "draft"
 # A recurrent model's `(cache_position [n])`, which keeps only those first tokens of the call of `score` just before.
 REWIND = "rewind"
-ANY_LENGTH = "enable_dynamic_shape"  # If false, ExecuTorch's runner reads a prompt one token at a time.
+ANY_LENGTH = "enable_dynamic_shape"  # If false, ExecuTorch's runner prefills one token at a time.
 # An encoder-decoder's file has the first of these methods, and Whisper's has both.
 ENCODE, LOG_MEL = "encode", "log_mel"
 # A file that takes images has these. `Vision` explains them, and the id that stands for a token of an image.

@@ -9,7 +9,7 @@ from pomona.errors import PomonaError
 from pomona.runtime_bridge.model import Model
 from pomona.tasks.engine import engine_of
 from pomona.tasks.generation import Generation, Message, Options, Step, Stream
-from pomona.tasks.images import Album
+from pomona.tasks.images import ImageCache
 
 Content: TypeAlias = str | Sequence[Message]  # A text, or a list of parts such as {"type": "text", "text": "Hi"}.
 History: TypeAlias = list[dict[str, Any]]
@@ -22,7 +22,7 @@ class Chat:
     """
 
     def __init__(self, model: Model, system: str | None = None, **options: Unpack[Options]) -> None:
-        self._engine, self._album, self._options = engine_of(model).fork(), Album(model), options
+        self._engine, self._image_cache, self._options = engine_of(model).fork(), ImageCache(model), options
         self._engine.require_chat_template()
         self.messages: History = [] if system is None else [_message("system", system)]
 
@@ -35,14 +35,16 @@ class Chat:
 
     def stream(self, text: Content | Message, **options: Unpack[Options]) -> Stream:
         """The turn joins `messages` with its first token. If it is cut short, the answer is what has come so far."""
-        return _Turn(self._engine, self.messages, _messages(text), self._options | options, self._album)
+        return _Turn(self._engine, self.messages, _messages(text), self._options | options, self._image_cache)
 
 
 class _Turn(Stream):
-    def __init__(self, engine: Any, history: History, added: History, options: Options, album: Album) -> None:
+    def __init__(
+        self, engine: Any, history: History, added: History, options: Options, image_cache: ImageCache
+    ) -> None:
         if options.get("continue_final_message"):
             raise PomonaError("A Chat starts a new message in each turn. Give continue_final_message to generate.")
-        super().__init__(engine, [*history, *added], options, album)
+        super().__init__(engine, [*history, *added], options, image_cache)
         self.steps = _recorded(self.steps, self._native, history, added)
 
 

@@ -13,7 +13,7 @@ from pomona.runtime_bridge.model import Model
 from pomona.runtime_bridge.registry import native
 from pomona.tasks.audio import Audio, read_audio
 from pomona.tasks.engine import engine_of, options_to_json, steps_of, to_json
-from pomona.tasks.images import Album, ImageSource
+from pomona.tasks.images import ImageCache, ImageSource
 from pomona.tasks.structured import Schema, Tool, ToolCall, read_schema, read_tools
 
 Message: TypeAlias = Mapping[str, object]  # With a "role" and a "content".
@@ -85,9 +85,9 @@ class Stream(Iterator[str]):
     `steps` gives the same answer token by token, and with its reasoning.
     """
 
-    def __init__(self, engine: Any, prompt: Prompt | Audio, options: Options, album: Album) -> None:
+    def __init__(self, engine: Any, prompt: Prompt | Audio, options: Options, image_cache: ImageCache) -> None:
         settings: dict[str, Any] = {**options}
-        prompt, images = album.take(prompt, settings)
+        prompt, images = image_cache.take(prompt, settings)
         draft, seed = settings.pop("draft", None), settings.get("seed")
         if not (draft is None or isinstance(draft, Model)):
             raise PomonaError(f"draft must be the result of pomona.load(), not {type(draft).__name__}.")
@@ -146,7 +146,7 @@ def _steps(source: Any) -> Generator[Step, None, None]:
 
 def stream(model: Model, prompt: Prompt | Audio, **options: Unpack[Options]) -> Stream:
     """The text of `generate`, piece by piece."""
-    return Stream(engine_of(model), prompt, options, Album(model))
+    return Stream(engine_of(model), prompt, options, ImageCache(model))
 
 
 def generate(model: Model, prompt: Prompt | Audio, **options: Unpack[Options]) -> Generation:

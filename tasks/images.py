@@ -131,7 +131,7 @@ def _prepared(model: Model, source: ImageSource, use_processor: bool, kwargs: Ma
 
 
 @dataclass
-class Album:
+class ImageCache:
     """The images of a conversation. Each is read once, so its file may then change or go."""
 
     model: Model

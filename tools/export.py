@@ -19,7 +19,7 @@ from pomona.compile_specs.task import ANY_LENGTH, SCORE, UNROLLED, Task
 from pomona.errors import PomonaError
 from pomona.frontends.failures import offering_text_alone
 from pomona.frontends.hub import Imported
-from pomona.frontends.hub.account import Account, HeadSummary
+from pomona.frontends.hub.load_report import HeadSummary, LoadReport
 from pomona.frontends.progress import Progress, silent
 from pomona.frontends.quantization.loss import Loss
 from pomona.frontends.quantization.selection import Summary
@@ -58,7 +58,7 @@ class Export(Report):
     task: Task | None
     quantized: Summary | None
     shards: list[list[str]]  # The files that each rank needs besides `file`.
-    checkpoint: Account
+    checkpoint: LoadReport
     off_neural_engine: list[str]  # What will run on another unit, if the Neural Engine was asked for.
     not_speculative: str | None  # Why a causal language model has no method for speculative decoding.
     draft_head: HeadSummary | None
@@ -160,7 +160,7 @@ def export(
         model.task,
         model.quantized,
         [[each.file.name, *(own.name for own in each.sidecars)] for each in found if model.shards],
-        model.account,
+        model.load_report,
         off_neural_engine(partitioner, model.program),
         not_speculative,
         None if not_speculative else model.draft_head,

@@ -16,7 +16,7 @@ torch.library.register_fake("pomona::rand", lambda size: torch.empty(size, dtype
 
 repair(aten.rand.default)(lambda size, **options: torch.ops.pomona.rand(size))  # ExecuTorch's takes no seed.
 
-# ExecuTorch drops the assertions that stay outside a delegate. This one raises `message` unless `holds` is true.
+# ExecuTorch drops the assertions outside a delegate. This one raises `message` unless `holds` is true.
 _LIBRARY.define("check(Tensor holds, str message) -> Tensor")
 _LIBRARY.define("check.out(Tensor holds, str message, *, Tensor(a!) out) -> Tensor(a!)")
 _LIBRARY.impl("check", lambda holds, message: aten._assert_async(holds, message) or holds.clone(), "CPU")

@@ -38,5 +38,5 @@ def tag_reason(node: Node) -> str | None:
 
 
 def is_tagged(node: Node) -> bool:
-    """Whether `node` has to stay outside."""
+    """Whether `node` has to fall back."""
     return tag_reason(node) is not None

@@ -29,7 +29,7 @@ def get_default_passes() -> list[passes.RulePass]:
 
 
 def get_default_compile_config() -> EdgeCompileConfig:
-    """Skips ExecuTorch's check of the edge graph, which saves time. The result is that of the bare call."""
+    """Skips ExecuTorch's check of the edge graph, which saves time and does not change the result."""
     return EdgeCompileConfig(_check_ir_validity=False)
 
 

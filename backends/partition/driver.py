@@ -63,7 +63,7 @@ class Lowering(FileContext):
         return methods
 
     def delegate(self, methods: list[Method]) -> dict[str, ExportedProgram]:
-        """What is left of each method for ExecuTorch: calls of delegates, and the operators that stay outside."""
+        """What is left of each method for ExecuTorch: calls of delegates, and the operators that fall back."""
         for method in methods:
             unrunnable.require_none(method.program)
         self._each(methods, "Partitioning", self.claim)
@@ -184,6 +184,6 @@ def _report(partitioner: "DelegatePartitioner", plan: Plan) -> None:
     partitioner.refusals += refusals
     if refusals:
         logger.warning(
-            "%d operator(s) stay outside %s, which gets %d partition(s). First: %s. pomona.explain() lists all.",
+            "%d operator(s) fall back from %s, which gets %d partition(s). First: %s. pomona.explain() lists all.",
             *(len(refusals), partitioner.table.name, len(plan.partitions), refusals[0]),
         )

@@ -1,4 +1,4 @@
-"""The partitioners' `exclude` option: module paths and operators that stay outside."""
+"""The partitioners' `exclude` option: module paths and operators that fall back."""
 
 from collections.abc import Iterable
 from typing import Any

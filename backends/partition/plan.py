@@ -29,7 +29,7 @@ Partitions = list[list[Node]]
 
 @dataclass(frozen=True)
 class Plan:
-    """The outcome of partitioning: each partition's nodes in graph order, and why the others stay outside."""
+    """The outcome of partitioning: each partition's nodes in graph order, and why the others fall back."""
 
     partitions: Partitions
     reasons: dict[Node, str]

@@ -1,4 +1,4 @@
-"""Why a node stays outside the delegate, as data."""
+"""Why a node is not delegated, as data."""
 
 import re
 from dataclasses import dataclass, field

@@ -36,7 +36,7 @@ class FileState:
         self._names: dict[str, dict[str, str]] = defaultdict(dict)  # By method, then by the name that it has there.
         self._users: dict[str, list[str]] = defaultdict(list)
         self._holders: dict[str, dict[str, str]] = defaultdict(dict)  # The backend that has it, in each method.
-        self._turns = Counter[str]()  # How many partitioners of ours each method has yet to meet.
+        self._pending = Counter[str]()  # How many partitioners of ours each method has yet to meet.
         self.needs_own_memory = False  # Whether ExecuTorch holds some method's state, beside other methods.
 
     @classmethod
@@ -72,27 +72,27 @@ class FileState:
 
     def expect(self, method: str) -> dict[str, str]:
         """Note that a partitioner transforms the method, and so will partition it. Gives what it has to share."""
-        self._turns[method] += 1
+        self._pending[method] += 1
         return self.shared(method)
 
     def settle(self, method: str, program: ExportedProgram, backend: str) -> None:
         """Note what a partitioner has tagged, and fail if some method would get a copy of its own."""
-        self._turns[method] -= 1
+        self._pending[method] -= 1
         shared, buffers = self.shared(method), placeholders(program, InputKind.BUFFER)
         outside = {self.name(method, target) for node, target in buffers.items() if "delegation_tag" not in node.meta}
-        if len(self._turns) > 1 and not self._turns[method]:
+        if len(self._pending) > 1 and not self._pending[method]:
             self.needs_own_memory |= any("delegation_tag" not in node.meta for node in mutated_buffers(program))
         for name in {self.name(method, target) for target in buffers.values()} - outside:
             self._holders[name][method] = backend
         for name in shared.values():
             holders, users = self._holders[name], self._users[name]
-            if strangers := [user for user in users if user not in self._turns]:
+            if strangers := [user for user in users if user not in self._pending]:
                 cause = f"{strangers[0]!r} has no partitioner of pomona's. Lower them all with the same one"
             elif len(set(holders.values())) > 1:
                 cause = f"they are on {' and '.join(sorted(set(holders.values())))}. Lower them with the same backend"
-            elif method not in holders and not self._turns[method]:
+            elif method not in holders and not self._pending[method]:
                 cause = (
-                    f"in {method!r} it stays outside the delegate. Keep take_over_mutable_buffer on, and give it a "
+                    f"in {method!r} it is outside the delegate. Keep take_over_mutable_buffer on, and give it a "
                     "dtype that the backend has"
                 )
             else:

@@ -104,7 +104,7 @@ def in_float32(model: pomona.Model, short: pomona.Model, prompt: list[int], text
     token = functools.partial(step, model, text[8:9], 8)
     # Long turns, because NumPy's own BLAS threads spin for a while after each of its.
     mine, limit = interleaved(token, lambda: matrix @ vector, rounds=4, calls=32)
-    detail = f"{mine * 1e3:.1f} ms a token, {limit * 1e3:.1f} ms a pass over the weights"
+    detail = f"{mine * 1e3:.1f} ms a token, {limit * 1e3:.1f} ms to read the weights"
     report(f"Decode, float32, share of NumPy's matrix-vector bandwidth, {way}", limit / mine, detail, at_least=0.5)
 
     step(short, text[:8], 0)

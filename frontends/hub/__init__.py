@@ -14,7 +14,7 @@ from pomona.compile_specs.task import DRAFT, REWIND, SCORE, UNROLLED, Constant, 
 from pomona.compile_specs.tokenizer import METHOD, Tokenizer
 from pomona.errors import PomonaError
 from pomona.frontends.failures import offering_text_alone, require_extra
-from pomona.frontends.hub.account import Account, HeadSummary
+from pomona.frontends.hub.load_report import HeadSummary, LoadReport
 from pomona.frontends.hub.scoring import scoring_program
 from pomona.frontends.hub.unrolling import unrolled_program
 from pomona.frontends.options import DEFAULT_BATCH, DISTILL, ImportOptions
@@ -42,7 +42,7 @@ class Imported:
     # The methods that bring a source or an image to `program`, in order. They share their state with it.
     earlier: "dict[str, Imported]" = field(default_factory=dict)
     shards: "list[Imported]" = field(default_factory=list)  # What to lower for each rank, if the model is split.
-    account: Account = field(default_factory=Account)
+    load_report: LoadReport = field(default_factory=LoadReport)
     speculative: dict[str, ExportedProgram] = field(default_factory=dict)  # Methods that `program` does not imply.
     draft_head: HeadSummary | None = None
 
@@ -99,7 +99,7 @@ def import_pretrained(
     """
     name, given = os.fspath(name_or_folder), ImportOptions.of(options)
     imported = import_with(name, given, progress, compress=compress, tables=tables, shards=shards)
-    if left_out := imported.account.describe_left_out():
+    if left_out := imported.load_report.describe_left_out():
         logging.getLogger("pomona").warning("Left out of %s: %s.", name, left_out)
     return imported
 
@@ -156,7 +156,7 @@ def import_with(
         progress(f"Tracing {DRAFT}")
         speculative[DRAFT] = drafting.drafting_program(loaded.module)
     every = [*speculative.values(), *programs.values()]
-    account = checkpoint.close(every)
+    load_report = checkpoint.close(every)
     if recipe:
         summary, loss = compression.quantize(every, loaded, described, recipe, text, progress, parts)
     if is_packed:
@@ -178,7 +178,7 @@ def import_with(
         summary,
         earlier,
         by_rank,
-        account,
+        load_report,
         speculative,
         head,
     )

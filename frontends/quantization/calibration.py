@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from pomona.frontends.progress import Progress, silent
 from pomona.frontends.quantization.rounding import Packed, Sensitivity
 from pomona.frontends.quantization.selection import Weight, place
-from pomona.frontends.quantization.tables import Tabled
+from pomona.frontends.quantization.tables import PalettizedMatrix
 
 _WIDENED_AT_ONCE = 2**20  # Elements.
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -49,9 +49,9 @@ class WideMatmuls(TorchFunctionMode):
 class _Calibrating(WideMatmuls):
     """Quantizes each matrix as its inputs arrive, and goes on with the result. So only one layer's are ever held."""
 
-    def __init__(self, packed: Mapping[Weight, Packed | Tabled], report: Callable[[float], object]) -> None:
+    def __init__(self, packed: Mapping[Weight, Packed | PalettizedMatrix], report: Callable[[float], object]) -> None:
         super().__init__()
-        self.pending: dict[object, tuple[Weight, Tensor, Packed | Tabled]] = {}
+        self.pending: dict[object, tuple[Weight, Tensor, Packed | PalettizedMatrix]] = {}
         for weight, whole in packed.items():
             for index in range(len(weight.rows)) if weight.rows.ndim == 3 else [...]:
                 self.pending[place(weight.rows[index])] = weight, weight.rows[index], whole[index]
@@ -59,7 +59,7 @@ class _Calibrating(WideMatmuls):
         self._last: tuple[Tensor, Sensitivity | None] | None = None
         self._report, self._done, self._total = report, 0, sum(weight.tensor.numel() for weight in packed)
 
-    def pack(self, matrix: Tensor, into: Packed | Tabled, sensitivity: Sensitivity | None = None) -> None:
+    def pack(self, matrix: Tensor, into: Packed | PalettizedMatrix, sensitivity: Sensitivity | None = None) -> None:
         into.pack(matrix, sensitivity)
         self._done += matrix.numel()
         self._report(self._done / self._total)
@@ -89,7 +89,9 @@ def quantized(
     return packed
 
 
-def calibrate(packed: Mapping[Weight, Packed | Tabled], run: Callable[[], object] | None, progress: Progress) -> None:
+def calibrate(
+    packed: Mapping[Weight, Packed | PalettizedMatrix], run: Callable[[], object] | None, progress: Progress
+) -> None:
     """`run` calls the module once, on all of the calibration data. What it never multiplies is rounded to nearest."""
     report = functools.partial(progress, "Calibrating" if run else "Quantizing")
     report(0.0)

@@ -41,7 +41,7 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class Left:
+class SkippedWeight:
     """A weight of rank 2 or more that stays as it is."""
 
     name: str
@@ -52,7 +52,7 @@ class Left:
 @dataclass(frozen=True)
 class Selection:
     weights: list[Weight]  # In the order in which the program is done with them.
-    left: list[Left]
+    left: list[SkippedWeight]
 
     def summary(self, calibration: str | None) -> "Summary":
         counts = Counter[int]()
@@ -68,7 +68,7 @@ class Summary:
     parameters: dict[int, int]  # By their bits.
     group_size: int
     calibration: str | None  # The text that it was calibrated on.
-    left: list[Left]
+    left: list[SkippedWeight]
 
     def __str__(self) -> str:
         widths = ", ".join(f"{count:,} parameters in {bits} bits" for bits, count in self.parameters.items())
@@ -114,7 +114,9 @@ def select(programs: ExportedProgram | Sequence[ExportedProgram], recipe: Recipe
         found = _judge(names, nodes, tensor, recipe, experts)
         if isinstance(found, str):
             left.append(
-                Left(names[0], (tensor.matrix.data if isinstance(tensor, PackedTensor) else tensor).nbytes, found)
+                SkippedWeight(
+                    names[0], (tensor.matrix.data if isinstance(tensor, PackedTensor) else tensor).nbytes, found
+                )
             )
         else:
             weights.append(found)

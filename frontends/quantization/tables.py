@@ -20,21 +20,24 @@ class Tables:
     rows: int
     least: int
 
-    def of(self, module: nn.Module) -> "dict[Weight, Tabled]":
+    def of(self, module: nn.Module) -> "dict[Weight, PalettizedMatrix]":
         looked_up = {id(each.weight) for each in module.modules() if isinstance(each, nn.Embedding)}
         linears = {id(each.weight): each.weight for each in module.modules() if isinstance(each, nn.Linear)}
         fitting = (each for each in linears.values() if each.numel() >= self.least and len(each) % self.rows == 0)
-        return {Weight([], x, 0, self.rows, False, id(x) in looked_up, True): Tabled(x.detach(), self) for x in fitting}
+        return {
+            Weight([], x, 0, self.rows, False, id(x) in looked_up, True): PalettizedMatrix(x.detach(), self)
+            for x in fitting
+        }
 
 
 @dataclass(frozen=True)
-class Tabled:
+class PalettizedMatrix:
     """A matrix that is rounded where it lies."""
 
     values: Tensor
     tables: Tables
 
-    def __getitem__(self, rows: Any) -> "Tabled":
+    def __getitem__(self, rows: Any) -> "PalettizedMatrix":
         return replace(self, values=self.values[rows])
 
     def unpack(self) -> Tensor:

@@ -65,7 +65,7 @@ def _load_bundle(path: Path, compute: str) -> AIModel:
 
 class Model:
     def __init__(self, path: Path, compute: str, is_bundle: bool, expects_reshapes: bool) -> None:
-        self.turn = threading.Lock()  # Calls on one model that overlap are reported to give wrong outputs.
+        self.call_lock = threading.Lock()  # Calls on one model that overlap are reported to give wrong outputs.
         wants_compiling = expects_reshapes and is_system() and not is_bundle and compute != Compute.CPU
         if wants_compiling and (
             found := reshapes.load_compiled(path, compute, lambda each: _load_bundle(each, compute))
@@ -95,7 +95,7 @@ class Function:
             yield name, array.dtype, [-1 if size is None else size for size in array.shape], is_state
 
     def __call__(self, inputs: dict[str, torch.Tensor | NDArray], states: dict[str, NDArray]) -> dict[str, Memory]:
-        with shutdown.exit_guard, self._model.turn:
+        with shutdown.exit_guard, self._model.call_lock:
             arrays: Any = {name: x if isinstance(x, NDArray) else make_state(x) for name, x in inputs.items()}
             return {name: memory_of(x) for name, x in loop.run(self._function(arrays, states)).items()}
 

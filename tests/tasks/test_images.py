@@ -18,7 +18,7 @@ import pomona
 from pomona import PomonaError
 from pomona.compile_specs.tokenizer import Tokenizer
 from pomona.frontends.hub import import_pretrained
-from pomona.tasks.images import Album, read_image
+from pomona.tasks.images import ImageCache, read_image
 from pomona.tools.cli.app import main
 
 WIDE, TALL, OTHER = picture(50, 90), picture(100, 44, seed=1), picture(50, 90, seed=2)
@@ -133,7 +133,7 @@ def test_the_engine_resizes_to_the_processors_very_bytes(exported, family, setti
     for size in [(7, 5), (32, 32), (32, 77), (33, 31), (480, 640), (1001, 90)]:
         noise = random.integers(256, size=(*size, 3), dtype=np.uint8)
         ways = {"use_processor": False}, {"processor_kwargs": setting}
-        ours, theirs = (Album(loaded).take("", {"images": [noise], **way})[1][0] for way in ways)
+        ours, theirs = (ImageCache(loaded).take("", {"images": [noise], **way})[1][0] for way in ways)
         assert ours == theirs, size
 
 

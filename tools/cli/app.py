@@ -88,7 +88,7 @@ def _explain(
     html: Annotated[Path | None, option("Draw the graph by partition, as one page.", metavar="FILE")] = None,
     method: Annotated[str, option("Of an encoder-decoder: encode, log_mel, or forward for the decoder.")] = "forward",
 ) -> "Report":
-    """Show the partitions, and what stays outside and why."""
+    """Show the partitions, and what falls back and why."""
     from pomona.compile_specs.files import replacing
 
     require_writable(html, *model_sources(model, options))

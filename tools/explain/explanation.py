@@ -38,7 +38,7 @@ class Partition:
 
 @dataclass(frozen=True)
 class RefusalGroup:
-    """The nodes of one operator, from one line, that stay outside for one reason."""
+    """The nodes of one operator, from one line, that fall back for one reason."""
 
     operator: str
     count: int
@@ -132,7 +132,7 @@ def _commonest(partition: Partition) -> str:
 
 
 def explain(exported: ExportedProgram, partitioner: Partitioner) -> Explanation:
-    """The partitions that `partitioner` would make of `exported`, and each node that would stay outside."""
+    """The partitions that `partitioner` would make of `exported`, and each node that would fall back."""
     require_arguments("explain", exported, partitioner)
     with reported_as(f"Partitioning for {backend_name(partitioner)} failed"):
         is_ours = isinstance(partitioner, DelegatePartitioner)

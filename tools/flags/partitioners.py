@@ -28,7 +28,7 @@ from pomona.tools.flags.options import Backend, LoweringOptions, ModelOptions
 
 Enumerations: TypeAlias = list[dict[int, list[int]]]
 
-_CHUNKS = (1, 8, 64)  # The tokens of one call of a language model. Apple reads a prompt 64 at a time.
+_CHUNKS = (1, 8, 64)  # The tokens of one call of a language model. Apple prefills 64 at a time.
 _SIGNALS = ("pixel_", "input_values", "input_features")  # A picture or a sound keeps the size of its example.
 NAMES = {Backend.COREAI: "Core AI", Backend.MLX: "MLX", Backend.COREML: "Core ML"}
 

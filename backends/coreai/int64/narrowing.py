@@ -24,7 +24,7 @@ BOUNDS = "pomona.bounds"  # In `node.meta`: the Interval of the node's elements,
 
 # What an int64 input may be asked to stay within. The widest one that makes everything fit is taken.
 LIMITS = [2**31 - 1, 2**30, 2**27, 2**24, 2**20]
-LOOP_LIMIT = 2**24  # What a loop checks its int64 values against, on each turn.
+LOOP_LIMIT = 2**24  # What a loop checks its int64 values against, on each iteration.
 _MOST_FLOATS = 4096  # A larger float weight is not worth reading for its bounds.
 
 
@@ -153,7 +153,7 @@ def refusals(program: ExportedProgram, partitions: Partitions, by_name: Mapping[
     stored = {node: by_name[target] for node, target in constants(program).items() if target in by_name}
     everything = Analysis(lambda node: stored.get(node) or bounds.of_type(node.meta.get("val")))
     proven = everything.run(calls(program.graph), narrowing=False).known
-    serving = roles.serving(program.graph, Everywhere(proven))
+    serving = roles.serving(program.graph, DtypeBounds(proven))
 
     def may_check(node: Node) -> bool:
         return node in serving or proven[node].within(symmetric(LIMITS[-1]))
@@ -161,7 +161,7 @@ def refusals(program: ExportedProgram, partitions: Partitions, by_name: Mapping[
     return {node: why for nodes in partitions for node, why in _best(nodes, stored, may_check).failures.items()}
 
 
-class Everywhere(dict[Node, Any]):
+class DtypeBounds(dict[Node, Any]):
     def __missing__(self, node: Node) -> Any:
         return bounds.of_type(node.meta.get("val"))
 

@@ -5,7 +5,7 @@ from torch.fx import Node
 
 from pomona.backends.coreai.int64 import roles
 from pomona.backends.coreai.int64.bounds import name_of
-from pomona.backends.coreai.int64.narrowing import LIMITS, Everywhere
+from pomona.backends.coreai.int64.narrowing import LIMITS, DtypeBounds
 from pomona.backends.fx.nodes import CASTS, aten, is_tensor, op_of, operand, overloads, readers, val
 from pomona.backends.fx.shapes import same_shape
 from pomona.backends.passes import Rewriter, RulePass, rule
@@ -39,7 +39,7 @@ def mask_before_cast(rewriter: Rewriter, node: Node) -> Node | None:
         if val(operand(path[0])).dtype == torch.float64:
             continue
         if "serving" not in rewriter.memo:
-            rewriter.memo["serving"] = roles.serving(rewriter.graph, Everywhere())
+            rewriter.memo["serving"] = roles.serving(rewriter.graph, DtypeBounds())
         if node not in rewriter.memo["serving"]:
             continue
         unchosen = rewriter.emit(aten.logical_not.default, test) if is_first else test

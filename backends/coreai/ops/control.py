@@ -24,7 +24,7 @@ from pomona.compile_specs.options import Compute
 
 higher_order = torch.ops.higher_order
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs", "and_", "or_", "not_")
-_MOST_UNROLLED = 32  # Turns of a static scan. The Neural Engine has no loops, so there all are unrolled.
+_MOST_UNROLLED = 32  # Iterations of a static scan. The Neural Engine has no loops, so there all are unrolled.
 
 
 @lowering(aten.sym_size.int, aten.sym_numel.default, round, math.floor, math.ceil, math.trunc)
@@ -62,7 +62,7 @@ def _forms(g: Graph) -> list[Form]:
 def _fresh(g: Graph, value: Value) -> Value:
     """A copy that the compiler can neither fold nor merge with another, because it hangs on an input.
 
-    Core AI gives two equal start values of a loop one buffer, and moves a turn's results into place one by one,
+    Core AI gives two equal start values of a loop one buffer, and moves an iteration's results into place one by one,
     so that a value which is handed on unchanged may already have been overwritten.
     """
     if value.is_empty or not g.arguments:
@@ -144,7 +144,7 @@ def _loop(
     return _collect(g, results, forms)
 
 
-def _turn(g: Graph, body: GraphModule, extra: Sequence[Operand], carried: list[Form], *values: Value) -> list[Value]:
+def _iterate(g: Graph, body: GraphModule, extra: Sequence[Operand], carried: list[Form], *values: Value) -> list[Value]:
     results = run_body(g, body, [*values, *extra])
     _check_range(g, results[: len(carried)], carried)
     return results
@@ -156,8 +156,8 @@ def while_loop(
 ) -> list[Value]:
     forms = _forms(g)
     _check_range(g, carried, forms)
-    take_turn = partial(_turn, g, body, extra, forms)
-    return _loop(g, lambda *values: run_body(g, test, [*values, *extra])[0], take_turn, carried, forms)
+    iterate = partial(_iterate, g, body, extra, forms)
+    return _loop(g, lambda *values: run_body(g, test, [*values, *extra])[0], iterate, carried, forms)
 
 
 @lowering(SURVIVORS)
@@ -180,25 +180,29 @@ def _scan(
     """`rows` has the sizes and dtype of each stacked result."""
     count, held = g.size(inputs[0], 0), len(initial)
 
-    def take_turn(turn: Size, carried: Sequence[Value]) -> tuple[list[Value], list[Value]]:
-        results = step(*carried, *(g.squeeze(g.slice(x, 0, turn, 1), 0) for x in inputs))
+    def iterate(iteration: Size, carried: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+        results = step(*carried, *(g.squeeze(g.slice(x, 0, iteration, 1), 0) for x in inputs))
         return results[:held], [g.unsqueeze(y, 0) for y in results[held:]]
 
     if isinstance(count, int) and (count <= _MOST_UNROLLED or g.compute == Compute.NEURAL_ENGINE):
         carried, made = list(initial), []
-        for turn in range(count):
-            carried, new = take_turn(turn, carried)
+        for iteration in range(count):
+            carried, new = iterate(iteration, carried)
             made.append(new)
         return carried + [g.concat(parts, 0) for parts in zip(*made, strict=True)]
 
-    def body(turn: Value, *values: Value) -> list[Value]:
-        carried, new = take_turn(turn, values[:held])
+    def body(iteration: Value, *values: Value) -> list[Value]:
+        carried, new = iterate(iteration, values[:held])
         pairs = zip(values[held:], new, strict=True)
-        return [turn + 1, *carried, *(x.map(ops.slice_update, *g.window(x, 0, turn, turn + 1, 1), y) for x, y in pairs)]
+        return [
+            iteration + 1,
+            *carried,
+            *(x.map(ops.slice_update, *g.window(x, 0, iteration, iteration + 1, 1), y) for x, y in pairs),
+        ]
 
     first = [g.operand(0, torch.int32), *initial, *(g.broadcast(g.operand(0, kind), sizes) for sizes, kind in rows)]
     forms: list[Form] = [(x.shape, x.dtype) for x in first]
-    return _loop(g, lambda turn, *values: turn < count, body, first, forms)[1:]
+    return _loop(g, lambda iteration, *values: iteration < count, body, first, forms)[1:]
 
 
 @lowering(higher_order.scan)
@@ -208,7 +212,7 @@ def scan(
     held, forms = len(initial), _forms(g)
     _check_range(g, initial, forms[:held])
     rows = [(list(map(g.scalars.value, shape)), dtype) for shape, dtype in forms[held:]]
-    return _scan(g, partial(_turn, g, body, extra, forms[:held]), initial, inputs, rows)
+    return _scan(g, partial(_iterate, g, body, extra, forms[:held]), initial, inputs, rows)
 
 
 @lowering(GATED_DELTA)

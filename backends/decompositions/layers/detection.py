@@ -68,7 +68,7 @@ def roi_align(x: Tensor, rois: Tensor, scale: float, rows: int, columns: int, ra
     image = rois[:, 0].int().clamp(0, count - 1)
     left, top, right, bottom = (widened(rois)[:, 1:, None, None] * scale - (0.5 if aligned else 0)).unbind(1)
     down, across = (span if aligned else span.clamp(min=1) for span in (bottom - top, right - left))
-    if ratio <= 0:  # The count of samples differs from box to box, but an average is a product along each axis.
+    if ratio <= 0:  # The count of samples differs from box to box, but an average is a matmul along each axis.
         by_row, by_column = (
             _averaging(top, down / rows, rows, height),
             _averaging(left, across / columns, columns, width),

@@ -40,16 +40,16 @@ def scan(step: Step, initial: Sequence[Tensor], inputs: Sequence[Tensor], more: 
 
 
 def associative_scan(combine: Step, inputs: Sequence[Tensor], more: Sequence[object]) -> list[Tensor]:
-    """The first turn passes its row on as it is, so that no neutral element is needed."""
+    """The first iteration passes its row on as it is, so that no neutral element is needed."""
     count = len(inputs)
 
     def step(*values: Tensor) -> list[Tensor]:
-        carried, turn, rows = values[:count], values[count], values[count + 1 :]
-        results = [new.where(turn > 0, row) for new, row in zip(combine(*carried, *rows), rows, strict=False)]
+        carried, index, rows = values[:count], values[count], values[count + 1 :]
+        results = [new.where(index > 0, row) for new, row in zip(combine(*carried, *rows), rows, strict=False)]
         return results * 2
 
-    turns = torch.arange(inputs[0].shape[0], dtype=torch.int32)
-    return scan(step, [x[0] for x in inputs], [turns, *inputs], more)[count:]
+    indices = torch.arange(inputs[0].shape[0], dtype=torch.int32)
+    return scan(step, [x[0] for x in inputs], [indices, *inputs], more)[count:]
 
 
 # A cell takes its state, the input's share of its gates, and its weights. It gives the next state, output first.

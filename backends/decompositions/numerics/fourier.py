@@ -1,4 +1,4 @@
-"""Fourier transforms. All come down to `pomona::fft`, which is matrix products where a backend has no kernel."""
+"""Fourier transforms. All come down to `pomona::fft`, which runs as matmuls where a backend has no kernel."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from pomona.backends.fx.fused_ops import AS_COMPLEX, FFT
 from pomona.backends.fx.shapes import upper_bound
 from pomona.backends.private import of_torch
 
-_LONGEST_DIRECT = 512  # Up to this length, a transform is one product.
+_LONGEST_DIRECT = 512  # Up to this length, a transform is one matmul.
 _LONGEST_CHIRP = 2**19  # Past it, the squares of the positions outgrow 32 bits.
 
 decomposition(aten.view_as_complex.default)(lambda pairs: AS_COMPLEX(pairs.contiguous()))

@@ -22,9 +22,9 @@ def _places(a: Tensor) -> Tensor:
     return torch.arange(a.shape[-1], dtype=torch.int32)
 
 
-def _line(x: Tensor, axis: int, turn: Tensor) -> Tensor:
+def _line(x: Tensor, axis: int, k: Tensor) -> Tensor:
     """A row or a column, which keeps its axis. The clamp shows that no check is needed."""
-    return x.index_select(axis, turn.clamp(0, x.shape[axis] - 1)[None])
+    return x.index_select(axis, k.clamp(0, x.shape[axis] - 1)[None])
 
 
 def _first(is_bad: Tensor) -> Tensor:
@@ -41,10 +41,10 @@ def _substituted(a: Tensor, b: Tensor, upper: bool, unit: bool = False) -> Tenso
     if _is_empty(b):
         return b.clone()
 
-    def step(x: Tensor, turn: Tensor, a: Tensor) -> list[Tensor]:
-        rows, column = _places(a)[:, None], _line(a, -1, turn)
-        row = _line(x, -2, turn) if unit else _line(x, -2, turn) / _line(column, -2, turn)
-        return [row.where(rows == turn, (x - column * row).where(rows < turn if upper else rows > turn, x))]
+    def step(x: Tensor, k: Tensor, a: Tensor) -> list[Tensor]:
+        rows, column = _places(a)[:, None], _line(a, -1, k)
+        row = _line(x, -2, k) if unit else _line(x, -2, k) / _line(column, -2, k)
+        return [row.where(rows == k, (x - column * row).where(rows < k if upper else rows > k, x))]
 
     return scan(step, [b], [_places(a).flip(0) if upper else _places(a)], [a])[0]
 
@@ -55,13 +55,13 @@ def _eliminated(a: Tensor, b: Tensor | None = None) -> Elimination:
     if _is_empty(a):
         return Elimination(a if b is None else b.clone(), a.new_ones(a.shape[:-1]), a.new_zeros(a.shape[:-2]).int())
 
-    def step(x: Tensor, turn: Tensor) -> list[Tensor]:
+    def step(x: Tensor, k: Tensor) -> list[Tensor]:
         rows = torch.arange(x.shape[-2], dtype=torch.int32)[:, None]
-        best = _line(x, -1, turn).abs().where(rows >= turn, -1).argmax(-2, keepdim=True)
+        best = _line(x, -1, k).abs().where(rows >= k, -1).argmax(-2, keepdim=True)
         row = x.gather(-2, best.expand(*x.shape[:-2], 1, x.shape[-1]))
-        x, pivot = _line(x, -2, turn).where(rows == best, x), _line(row, -1, turn)
-        below = x - _line(x, -1, turn) / pivot.where(pivot != 0, 1) * row
-        return [row.where(rows == turn, below.where(rows > turn, x)), pivot.where(best == turn, -pivot)[..., 0, 0]]
+        x, pivot = _line(x, -2, k).where(rows == best, x), _line(row, -1, k)
+        below = x - _line(x, -1, k) / pivot.where(pivot != 0, 1) * row
+        return [row.where(rows == k, below.where(rows > k, x)), pivot.where(best == k, -pivot)[..., 0, 0]]
 
     if b is not None:
         batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -119,10 +119,10 @@ def cholesky(a: Tensor, *, upper: bool = False, check_errors: bool = False) -> t
     if _is_empty(a):
         return a.clone(), a.new_zeros(a.shape[:-2], dtype=torch.int32)
 
-    def step(rest: Tensor, turn: Tensor) -> list[Tensor]:
-        column = _line(rest, -1, turn)
-        pivot = _line(column, -2, turn).real
-        column = (column / pivot.sqrt()).where(_places(rest)[:, None] >= turn, 0)
+    def step(rest: Tensor, k: Tensor) -> list[Tensor]:
+        column = _line(rest, -1, k)
+        pivot = _line(column, -2, k).real
+        column = (column / pivot.sqrt()).where(_places(rest)[:, None] >= k, 0)
         return [rest - column * column.mH, column[..., 0], pivot[..., 0, 0]]
 
     _, columns, pivots = scan(step, [a.mH if upper else a], [_places(a)])

@@ -61,7 +61,7 @@ def survivors(g: Graph, hides: Value) -> Value:
     return kept
 
 
-def turns(g: Graph, x: Value) -> Size:
+def trip_count(g: Graph, x: Value) -> Size:
     g.require(x.shape[0] > 0, "A scan needs at least one row.")
     return x.shape[0]
 
@@ -70,15 +70,15 @@ def scanned(
     g: Graph, step: Callable[..., list[Value]], initial: Sequence[Value], inputs: Sequence[Value]
 ) -> list[Value]:
     """`step` goes from the carried values and a row of each input to the next carried values and a row of results."""
-    count, turn, carried = turns(g, inputs[0]), g.symbol(), [g.value(x.dtype, x.shape) for x in initial]
+    count, index, carried = trip_count(g, inputs[0]), g.symbol(), [g.value(x.dtype, x.shape) for x in initial]
 
-    def take_turn() -> list[Value]:
-        results = step(*carried, *(g.reshape(g.slice(x, 0, turn, turn + 1), x.shape[1:]) for x in inputs))
+    def iterate() -> list[Value]:
+        results = step(*carried, *(g.reshape(g.slice(x, 0, index, index + 1), x.shape[1:]) for x in inputs))
         return results[: len(carried)] + [g.reshape(y, (1, *y.shape)) for y in results[len(carried) :]]
 
-    built = g.body(take_turn)
+    built = g.body(iterate)
     results = carried + [g.value(y.dtype, (count, *y.shape[1:])) for y in built.yields[len(carried) :]]
-    g.statement("scan", str(turn), count, list(initial), built).results.extend(results)
+    g.statement("scan", str(index), count, list(initial), built).results.extend(results)
     return results
 
 

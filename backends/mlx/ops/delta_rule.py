@@ -5,7 +5,7 @@ from functools import partial
 from pomona.backends.fx.fused_ops import GATED_DELTA
 from pomona.backends.mlx.ir.graph import Graph
 from pomona.backends.mlx.ir.values import Value
-from pomona.backends.mlx.ops.control import scanned, turns
+from pomona.backends.mlx.ops.control import scanned, trip_count
 from pomona.backends.mlx.table import lowering
 
 # The widths of a key and of a value, and the numbers of their heads. For all others MLX has only a slower loop.
@@ -15,7 +15,7 @@ KERNEL_SIZES = {(128, 128, *heads) for heads in [(16, 16), (16, 32), (16, 48), (
 @lowering(GATED_DELTA)
 def gated_delta(g: Graph, state: Value, q: Value, k: Value, v: Value, decay: Value, beta: Value) -> list[Value]:
     """The kernel has the batch before the tokens, and a state's values before its keys."""
-    turns(g, q)
+    trip_count(g, q)
     whole = [g.move_axis(x, 0, 1) for x in (q, k)]
     for queries, keys in ([_unrepeated(g, x) for x in whole], whole):
         if queries.shape == keys.shape and (k.shape[3], v.shape[3], keys.shape[2], v.shape[2]) in KERNEL_SIZES:

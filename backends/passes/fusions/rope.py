@@ -176,9 +176,9 @@ def fuse_passthrough(rewriter: Rewriter, match: Match) -> Node | None:
 _POLAR = Call(overloads("polar"), Call(overloads("ones_like", "ones")), Tensor("angles"))
 
 
-def _rotation_tables(rewriter: Rewriter, turns: Node, is_swapped: bool) -> list[Node] | None:
+def _rotation_tables(rewriter: Rewriter, factors: Node, is_swapped: bool) -> list[Node] | None:
     """The cosines and sines of complex factors that are made from angles, in the form that `fuse_tables` knows."""
-    axes, node = [], rewriter.origin(turns)
+    axes, node = [], rewriter.origin(factors)
     while rewriter.producer(node, overloads("unsqueeze")) and not on_last_axis(node):
         axes.append(arguments(node)["dim"])
         node = rewriter.origin(operand(node))
@@ -197,22 +197,22 @@ def _rotation_tables(rewriter: Rewriter, turns: Node, is_swapped: bool) -> list[
     return tables
 
 
-@fusion(Call(overloads("view_as_real"), Call(overloads("view_as_complex"), Tensor("pairs")) * Tensor("turns")))
+@fusion(Call(overloads("view_as_real"), Call(overloads("view_as_complex"), Tensor("pairs")) * Tensor("factors")))
 def fuse_complex_rotation(rewriter: Rewriter, match: Match) -> Node | None:
     """Neighbouring features make a pair here, so they move apart for rotate-half, and back."""
-    pairs, turns = match["pairs"], match["turns"]
-    shape, table = val(pairs).shape, val(turns)
+    pairs, factors = match["pairs"], match["factors"]
+    shape, table = val(pairs).shape, val(factors)
     if len(shape) < 4 or not isinstance(shape[-2], int) or table.dtype != val(pairs).dtype.to_complex():
         return None
     if not same_shape(val(rewriter.root).shape, shape) or not same_shape(table.shape[-1:], shape[-2:-1]):
         return None
     is_swapped = len(shape) == 5 and table.ndim == 4 and is_one(table.shape[2]) and not is_one(table.shape[1])
-    if (tables := _rotation_tables(rewriter, turns, is_swapped)) is None:
+    if (tables := _rotation_tables(rewriter, factors, is_swapped)) is None:
         return None
     order = [0, 2, 1, 4, 3] if is_swapped else [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
     halves = rewriter.emit(aten.flatten.using_ints, rewriter.emit(aten.permute.default, pairs, order), -2)
-    turned = rewriter.emit(ROPE, halves, *tables)
-    return rewriter.emit(aten.permute.default, rewriter.emit(aten.unflatten.int, turned, -1, [2, shape[-2]]), order)
+    rotated = rewriter.emit(ROPE, halves, *tables)
+    return rewriter.emit(aten.permute.default, rewriter.emit(aten.unflatten.int, rotated, -1, [2, shape[-2]]), order)
 
 
 class FuseRoPEPass(RulePass):

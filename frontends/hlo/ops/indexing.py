@@ -147,15 +147,15 @@ def scatter(g: Translator, op: Op, *operands: Value) -> list[Value]:
     rows = g.where(windows.fits, windows.rows, height).reshape([windows.rows.size])
     if windows.fits.scalar is not True:
         tables = [g.concatenate([x, g.scalar(0, x.dtype).expand((1, *x.shape[1:]))], 0) for x in tables]
-    turns = 1 if op.get("unique_indices") else math.prod(batch)
-    tables = _write(g, op.regions[0], tables, rows, [windows.as_rows(x) for x in contents], turns)
+    steps = 1 if op.get("unique_indices") else math.prod(batch)
+    tables = _write(g, op.regions[0], tables, rows, [windows.as_rows(x) for x in contents], steps)
     return [windows.untable(table.slice(0, 0, height)) for table in tables]
 
 
 def _write(
-    g: Translator, block: Block, tables: list[Value], rows: Value, updates: list[Value], turns: int
+    g: Translator, block: Block, tables: list[Value], rows: Value, updates: list[Value], steps: int
 ) -> list[Value]:
-    """Combine updates into rows. Cut into `turns` equal parts, no part names a row twice."""
+    """Combine updates into rows. Cut into `steps` equal parts, no part names a row twice."""
     arguments = g.probe(block)
     results = g.apply(block, *arguments)
     if results == arguments[len(tables) :]:
@@ -164,12 +164,12 @@ def _write(
         return [_accumulate(g, SUM, tables[0], rows, -updates[0])]
     if reducers := familiar_reducers(g, block):
         return [_accumulate(g, r, x, rows, y) for r, x, y in zip(reducers, tables, updates, strict=True)]
-    if turns > MAX_SEQUENTIAL_UPDATES:
+    if steps > MAX_SEQUENTIAL_UPDATES:
         raise Refusal(
-            f"its {turns} updates may collide and have an unusual combiner, and at most {MAX_SEQUENTIAL_UPDATES} "
+            f"its {steps} updates may collide and have an unusual combiner, and at most {MAX_SEQUENTIAL_UPDATES} "
             "are applied in turn; if the indices are unique, say so with unique_indices"
         )
-    length = rows.size // turns
+    length = rows.size // steps
     for start in range(0, rows.size, length):
         some, *new = (x.slice(0, start, start + length) for x in (rows, *updates))
         combined = g.apply(block, *(g(aten.index_select.default, x, 0, some) for x in tables), *new)

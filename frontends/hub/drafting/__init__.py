@@ -8,13 +8,13 @@ from torch.export import ExportedProgram
 
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
-from pomona.frontends.hub.account import HeadSummary
 from pomona.frontends.hub.checkpoint import read_tokenizer
 from pomona.frontends.hub.drafting import mtp, published, training
 from pomona.frontends.hub.drafting.sampling import Template
 from pomona.frontends.hub.language.cached import CachedLanguageModel
 from pomona.frontends.hub.language.head import STATE, DraftHead
 from pomona.frontends.hub.language.state import Call
+from pomona.frontends.hub.load_report import HeadSummary
 from pomona.frontends.hub.traceable import Traceable
 from pomona.frontends.hub.weights import Checkpoint
 from pomona.frontends.locations import Source
@@ -67,7 +67,7 @@ def attach(
             del module.state.layers[STATE]
         module.state.reset()
         return HeadSummary(left_out=str(error))
-    checkpoint.account.left_out = [key for key in checkpoint.account.left_out if key not in own]
+    checkpoint.load_report.left_out = [key for key in checkpoint.load_report.left_out if key not in own]
     return summary
 
 

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from pomona.errors import PomonaError
 from pomona.frontends.failures import reported_as
-from pomona.frontends.hub.account import Account
 from pomona.frontends.hub.checkpoint import Config, Pretrained
+from pomona.frontends.hub.load_report import LoadReport
 from pomona.frontends.hub.weights import formats, mlx_lm
 from pomona.frontends.hub.weights.adapters import Adapter, read_adapter
 from pomona.frontends.hub.weights.files import Stored, read_stored
@@ -45,7 +45,7 @@ class Checkpoint:
         self._settings = read_json(self.name, CONFIG)
         self._stored: Stored | None = read_stored(self.name, config)
         self.config = mlx_lm.config_for(self.name, config) if self._stored.is_from_mlx else config
-        self.account, self._model, self._missing = Account(), torch.nn.Module(), set[str]()
+        self.load_report, self._model, self._missing = LoadReport(), torch.nn.Module(), set[str]()
         self.unread: dict[str, Tensor] = {}  # What the model has no place for, such as a draft head.
 
     def load(self, kind: type[Pretrained], dtype: torch.dtype | None, is_lossy: bool) -> tuple[Pretrained, list[str]]:
@@ -84,7 +84,7 @@ class Checkpoint:
                 )
         applied = {each.file for each in self.adapters if each.name == self.name}
         files = [each for each in stored.other_files if each not in applied]
-        self.account = Account(decoded.description, left_out=[*files, *decoded.left_out, *self.unread])
+        self.load_report = LoadReport(decoded.description, left_out=[*files, *decoded.left_out, *self.unread])
         self._missing = found["missing_keys"] - replaced
         return model.eval(), sorted(self._missing)
 
@@ -93,10 +93,10 @@ class Checkpoint:
         for adapter in self.adapters:
             with reported_as(f"The adapter {adapter.name} cannot be applied to {self.name}"), torch.no_grad():
                 how = adapter.apply(model, self.name)
-            self.account.adapters.append(f"{adapter.name} ({how})")
+            self.load_report.adapters.append(f"{adapter.name} ({how})")
         self._model = model.eval()
 
-    def close(self, programs: Iterable[ExportedProgram]) -> Account:
+    def close(self, programs: Iterable[ExportedProgram]) -> LoadReport:
         """Add the weights that were loaded, but that no traced method reads."""
         used = set()
         for program in programs:
@@ -107,8 +107,8 @@ class Checkpoint:
         for key in unused:
             if key.endswith(".lora_down") and key.replace(".lora_down", ".weight") not in unused:
                 raise PomonaError(f"{self.name} reads the weight beside {key} directly, which would skip the adapter.")
-        self.account.left_out += [key for key in unused if key not in self._missing]
-        return self.account
+        self.load_report.left_out += [key for key in unused if key not in self._missing]
+        return self.load_report
 
     def _generation_config(self, kind: type[Pretrained]) -> transformers.GenerationConfig | None:
         """transformers itself would pass over a generation_config.json that it cannot parse."""

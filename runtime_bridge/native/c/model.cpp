@@ -16,8 +16,8 @@ namespace {
 Value from_c(const PomonaValue& value) {
   // clang-format off
   switch (value.kind) {
-    case kPomonaBool: return value.whole != 0;
-    case kPomonaInt: return value.whole;
+    case kPomonaBool: return value.integer != 0;
+    case kPomonaInt: return value.integer;
     case kPomonaDouble: return value.number;
     case kPomonaText: return std::string(value.text);
     case kPomonaTensor: return coreai::array_of(value.array);
@@ -29,8 +29,8 @@ Value from_c(const PomonaValue& value) {
 PomonaValue to_c(const Value& value) {
   PomonaValue result{};
   result.kind = PomonaKind(value.index());  // They are in one order.
-  if (auto* flag = std::get_if<bool>(&value)) result.whole = *flag;
-  if (auto* whole = std::get_if<int64_t>(&value)) result.whole = *whole;
+  if (auto* flag = std::get_if<bool>(&value)) result.integer = *flag;
+  if (auto* integer = std::get_if<int64_t>(&value)) result.integer = *integer;
   if (auto* number = std::get_if<double>(&value)) result.number = *number;
   if (auto* text = std::get_if<std::string>(&value)) result.text = text->c_str();
   if (auto* array = std::get_if<Array>(&value)) result.array = coreai::lent(*array);

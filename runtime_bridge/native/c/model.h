@@ -15,7 +15,7 @@ typedef enum { kPomonaNone, kPomonaBool, kPomonaInt, kPomonaDouble, kPomonaText,
 typedef struct {
   const char* name;  // Null for an input that is given by its place.
   PomonaKind kind;
-  int64_t whole;  // Also a bool.
+  int64_t integer;  // Also a bool.
   double number;
   const char* text;
   PomonaArray array;

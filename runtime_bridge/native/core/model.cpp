@@ -97,7 +97,7 @@ struct Inputs {
   et::EValue lend(size_t index, const std::vector<uint8_t>& order, bool is_mutated) {
     Value& value = values[index];
     if (auto* flag = std::get_if<bool>(&value)) return *flag;
-    if (auto* whole = std::get_if<int64_t>(&value)) return *whole;
+    if (auto* integer = std::get_if<int64_t>(&value)) return *integer;
     if (auto* number = std::get_if<double>(&value)) return *number;
     if (auto* text = std::get_if<std::string>(&value)) return &texts.emplace_back(text->data(), text->size());
     auto* array = std::get_if<Array>(&value);
@@ -129,7 +129,7 @@ struct Model::Method {
   std::list<Arena> arenas;
   std::vector<et::Span<uint8_t>> spans;
   std::optional<et::HierarchicalAllocator> planned;
-  MallocMemoryAllocator lasting, temporary;
+  MallocMemoryAllocator persistent, temporary;
   std::optional<et::MemoryManager> memory;
   std::optional<et::Method> loaded;
   std::vector<std::vector<uint8_t>> dim_orders;  // For each tensor input, the order of its axes in memory.
@@ -193,7 +193,7 @@ std::shared_ptr<Model::Method> Model::load(const std::string& name) {
     method->spans.push_back(method->arenas.emplace_back(checked(meta.memory_planned_buffer_size(i))).span());
   }
   method->planned.emplace(et::Span(method->spans.data(), method->spans.size()));
-  method->memory.emplace(&method->lasting, &*method->planned, &method->temporary);
+  method->memory.emplace(&method->persistent, &*method->planned, &method->temporary);
   const et::NamedDataMap* constants = file_->constants ? &*file_->constants : nullptr;
   method->loaded.emplace(checked(file_->program->load_method(name.c_str(), &*method->memory, nullptr, constants)));
   for (size_t i = 0; i < meta.num_inputs(); ++i) {

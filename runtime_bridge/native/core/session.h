@@ -34,7 +34,7 @@ struct CoreAIUse {
 };
 
 // One process among those that run a model with collectives.
-struct Place {
+struct RankInfo {
   int rank, size;
 };
 
@@ -49,7 +49,7 @@ class Session {
   std::string error;                              // The last failure, in full. ExecuTorch carries only a code.
   std::exception_ptr interruption;                // What the host threw to end the last call, if it did.
   CoreAIUse coreai;
-  std::optional<Place> place;  // None for a model that runs alone.
+  std::optional<RankInfo> place;  // None for a model that runs alone.
   // For a shard of a model: a checksum of all inputs since the last reset, which has to be the same on every rank.
   std::optional<uint32_t> history;
 

@@ -75,7 +75,7 @@ std::string describe(const Slot& slot, const std::vector<Symbol>& symbols) {
 }
 
 std::optional<Number> number_in(const Value& value) {
-  if (auto* whole = std::get_if<int64_t>(&value)) return *whole;
+  if (auto* integer = std::get_if<int64_t>(&value)) return *integer;
   if (auto* number = std::get_if<double>(&value)) return *number;
   if (auto* flag = std::get_if<bool>(&value)) return int64_t{*flag};
   return std::nullopt;

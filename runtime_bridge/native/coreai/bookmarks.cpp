@@ -37,7 +37,7 @@ struct Stored {
 bool try_forget(Bytes bookmark) try {
   if (!bookmark.empty()) driver::forget(bookmark);
   return true;
-} catch (const Declined&) {
+} catch (const DriverError&) {
   return false;
 }
 
@@ -71,7 +71,7 @@ Handle Bookmark::resume() const {
     std::error_code ignored;
     fs::last_write_time(path_, fs::file_time_type::clock::now(), ignored);
     return model;
-  } catch (const Declined&) {  // The system may still hold what it can no longer load, as after an update of the OS.
+  } catch (const DriverError&) {  // The system may still hold what it can no longer load, as after an update of the OS.
     try_forget(stored.data);
     return nullptr;
   }

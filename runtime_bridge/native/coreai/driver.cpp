@@ -9,7 +9,7 @@ PomonaDriver table;
 class Reply : public PomonaReply {
  public:
   explicit Reply(Receiver receiver = [](const PomonaArgument&) {})
-      : PomonaReply{receive, keep<Declined>, keep<Error>}, receiver_(std::move(receiver)) {}
+      : PomonaReply{receive, keep<DriverError>, keep<Error>}, receiver_(std::move(receiver)) {}
 
   void check() const {
     if (error_) std::rethrow_exception(error_);
@@ -18,7 +18,7 @@ class Reply : public PomonaReply {
   Handle own(void* made) const {
     Handle handle = made ? Handle(made, table.release) : nullptr;
     check();
-    if (!handle) throw Declined("Core AI gave no reason");
+    if (!handle) throw DriverError("Core AI gave no reason");
     return handle;
   }
 

@@ -11,7 +11,7 @@
 namespace pomona::coreai {
 
 // Core AI's own error.
-struct Declined : Error {
+struct DriverError : Error {
   using Error::Error;
 };
 

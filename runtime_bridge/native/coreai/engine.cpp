@@ -90,7 +90,7 @@ Engine::Function Engine::load(const Variant& variant) const {
       is_described &= parameter.has_value();
       states += found.is_state;
     });
-  } catch (const Declined& error) {
+  } catch (const DriverError& error) {
     fail("The function ", written(variant.function), " of ", asset_->name, " does not load: ", error.what());
   }
   if (!is_described || states != std::ranges::count_if(manifest_.state, is_mutated)) {
@@ -152,7 +152,7 @@ void Engine::run(Call& call, std::span<const Value> inputs, Session& session, co
         unwritten = std::current_exception();
       }
     });
-  } catch (const Declined& error) {
+  } catch (const DriverError& error) {
     fail("Core AI failed in ", written(variant.function), ": ", error.what());
   }
   session.end_write(function.writes_state && !code);  // A graph that fails a check keeps the old state.

@@ -14,10 +14,10 @@ using Loaded = std::shared_ptr<const LoadedAsset>;
 constexpr size_t kLongestProblem = 200;
 
 // What this process has loaded. It is never destroyed, because a model may outlive main().
-class Known {
+class LoadedAssets {
  public:
-  static Known& get() {
-    static auto& known = *new Known;
+  static LoadedAssets& get() {
+    static auto& known = *new LoadedAssets;
     return known;
   }
 
@@ -74,7 +74,7 @@ struct Loader {
     };
     try {
       return load_with(compute.c_str(), expects_reshapes);
-    } catch (const Declined&) {  // Some bundles are reported to load only with default options.
+    } catch (const DriverError&) {  // Some bundles are reported to load only with default options.
       if (!asset.is_bundle() || !device.is_system) throw;
       return load_with("default", false);
     }
@@ -98,7 +98,7 @@ struct Loader {
   Loaded open(const Asset& asset) const {
     fs::path sidecar = asset.in_sidecar ? find_sidecar(asset, sidecar_dir) : fs::path();
     if (!asset.in_sidecar) check_inline(asset, store);
-    if (Loaded known = Known::get().find(key(asset))) return known;
+    if (Loaded known = LoadedAssets::get().find(key(asset))) return known;
     auto loaded = std::make_shared<LoadedAsset>(LoadedAsset{asset.name, asset.kind()});
     if (asset.in_sidecar) {
       if (has_linked_parts(asset, sidecar)) sidecar = loaded->entry.emplace(copy_to_cache(asset, sidecar)).path();
@@ -106,7 +106,7 @@ struct Loader {
     } else {
       load_inline(asset, *loaded);
     }
-    Known::get().add(key(asset), loaded);
+    LoadedAssets::get().add(key(asset), loaded);
     return loaded;
   }
 
@@ -134,7 +134,7 @@ struct Loader {
   Loaded best() const {
     std::vector<const Asset*> order;
     for (const Asset& each : assets) order.push_back(&each);
-    std::ranges::stable_sort(order, {}, [likely = Known::get().architecture()](const Asset* each) {
+    std::ranges::stable_sort(order, {}, [likely = LoadedAssets::get().architecture()](const Asset* each) {
       return std::pair(!each->is_bundle(), each->architecture != likely);
     });
     std::string problems;
@@ -149,7 +149,7 @@ struct Loader {
         }
       } catch (const MissingSidecar& error) {
         problem = missing.emplace_back(error.what());
-      } catch (const Declined& error) {
+      } catch (const DriverError& error) {
         problem = in_one_line(error.what());
       }
       problems += "\n  " + asset->kind() + ": " + problem;
@@ -176,7 +176,7 @@ Loaded load_asset(const Manifest& manifest, const Store* store, Session& session
   Loader loader{manifest.assets, store, session.sidecar_dir, device, compute, manifest.is_dynamic()};
   if (auto kind = use.assets.find(names); kind != use.assets.end()) {
     for (const Asset& each : manifest.assets) {
-      if (Loaded known = Known::get().find(loader.key(each)); known && known->kind == kind->second) return known;
+      if (Loaded known = LoadedAssets::get().find(loader.key(each)); known && known->kind == kind->second) return known;
     }
   }
   Loaded loaded = loader.best();

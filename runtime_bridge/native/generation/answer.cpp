@@ -44,16 +44,16 @@ uint64_t random_seed() {
   return uint64_t(source()) << 32 | source();
 }
 
-Plan plan_for(const Decoding& decoding, Opening opening, const Options& options, size_t end) {
+Plan plan_for(const Decoding& decoding, Request request, const Options& options, size_t end) {
   const Sampling sampling = sampling_for(options, decoding);
   Rules own = decoding.rules;
   if (options.is_constrained()) own.forced_last.reset();  // The grammar decides where the answer may end.
   for (auto [token, bias] : options.logit_bias) own.sequence_bias.push_back({{token}, bias});
-  const Tokens& source = opening.source.empty() ? opening.prompt : opening.source;
+  const Tokens& source = request.source.empty() ? request.prompt : request.source;
   LogitRules rules =
-      rules_for(own, {opening.prompt.size(), end, source, decoding.stop_ids, sampling.repetition_penalty});
-  std::ranges::move(opening.rules, std::back_inserter(rules));
-  return {.prompt = std::move(opening.prompt),
+      rules_for(own, {request.prompt.size(), end, source, decoding.stop_ids, sampling.repetition_penalty});
+  std::ranges::move(request.rules, std::back_inserter(rules));
+  return {.prompt = std::move(request.prompt),
           .end = end,
           .rules = std::move(rules),
           .sampling = sampling,
@@ -104,17 +104,17 @@ void validate(const Options& options, const Engine& engine) {
   }
 }
 
-Answer::Answer(const Engine& engine, Decoder& decoder, Opening opening, const Options& options)
-    : decoding_(decoder.decoding()), length_(opening.prompt.size()) {
+Answer::Answer(const Engine& engine, Decoder& decoder, Request request, const Options& options)
+    : decoding_(decoder.decoding()), length_(request.prompt.size()) {
   if (length_ >= decoding_.context)
     fail(engine.name(), " has no room for an answer. Export it with a larger --max-context.");
   const size_t room = decoding_.context - length_, most = max_tokens_for(options, decoding_, length_);
   end_ = length_ + std::min(room, most);
   ends_at_max_tokens_ = most <= room;
   const bool forgets = decoding_.is_recurrent || (decoding_.ring && end_ > *decoding_.ring);
-  const size_t keep = forgets ? opening.reusable_prefix : 0;
-  Drafters given = std::move(opening.drafters);
-  Plan plan = plan_for(decoding_, std::move(opening), options, end_);
+  const size_t keep = forgets ? request.reusable_prefix : 0;
+  Drafters given = std::move(request.drafters);
+  Plan plan = plan_for(decoding_, std::move(request), options, end_);
   if (!decoder.ranks().is_alone()) decoder.ranks().require_same(description(plan, options));
   Logits logits = decoder.read(plan.prompt, keep);
   if (plan.beams.count > 1) {

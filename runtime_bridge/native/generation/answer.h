@@ -9,7 +9,7 @@
 namespace pomona::generation {
 
 // What an answer starts from.
-struct Opening {
+struct Request {
   Tokens prompt;               // For an encoder-decoder, the tokens that the decoder starts with.
   size_t reusable_prefix = 0;  // How many of them a later prompt is likely to start with.
   Tokens source = {};          // An encoder's tokens.
@@ -20,7 +20,7 @@ struct Opening {
 class Answer {
  public:
   // Runs the prefill. `decoder` has to outlive the answer, and an encoder-decoder's must have read its source.
-  Answer(const Engine& engine, Decoder& decoder, Opening opening, const Options& options);
+  Answer(const Engine& engine, Decoder& decoder, Request request, const Options& options);
 
   // Only until it has ended.
   Sampled next();

@@ -74,11 +74,11 @@ Stream::Stream(Engine engine, Prompt prompt, Options options)
     require_fit(engine_, tokens);
     if (engine_.task().vision) images_.emplace(engine_, tokens, std::move(options_.images));
     result_.prompt_tokens = tokens.size();
-    opening_ = encoding ? Opening{{encoding->start_id}, 0, tokens} : Opening{tokens, given.reusable_prefix};
+    request_ = encoding ? Request{{encoding->start_id}, 0, tokens} : Request{tokens, given.reusable_prefix};
   }
   result_.has_logprobs = options_.logprobs.has_value();
   const bool continues = !encoding && (!std::holds_alternative<Messages>(prompt) || options_.chat.continued_field);
-  if (options_.is_constrained()) constrain(opening_, engine_, options_, given.reasoning, !continues);
+  if (options_.is_constrained()) constrain(request_, engine_, options_, given.reasoning, !continues);
   if (!engine_.has_tokenizer()) return;
   const bool has_own_stops = !options_.stop.empty() || options_.schema || options_.regex;
   const auto& stops = has_own_stops ? options_.stop : engine_.decoding().stop_strings;
@@ -92,15 +92,15 @@ void Stream::start() {
   decoder_->is_cancelled = &is_cancelled_;
   decoder_->passes = 0;
   if (samples_) {
-    opening_ = open_only_window(engine_, *decoder_, *samples_);
-  } else if (const Tokens& source = opening_.source; !source.empty()) {
+    request_ = single_window_request(engine_, *decoder_, *samples_);
+  } else if (const Tokens& source = request_.source; !source.empty()) {
     const Shape shape{1, int64_t(source.size())};
     decoder_->encode({tensor_of(source, shape), tensor_of(Tokens(source.size(), 1), shape)});
   } else {
     if (images_) decoder_->show(*images_);
-    result_.reused_tokens = decoder_->reusable(opening_.prompt);
+    result_.reused_tokens = decoder_->reusable(request_.prompt);
   }
-  answer_.emplace(engine_, *decoder_, std::move(opening_), options_);
+  answer_.emplace(engine_, *decoder_, std::move(request_), options_);
 }
 
 Step Stream::step() {

@@ -58,7 +58,7 @@ class Stream {
   Engine engine_;
   std::optional<Engine> draft_;
   Options options_;
-  Opening opening_;
+  Request request_;
   std::optional<Samples> samples_;
   std::optional<ImageLayout> images_;
   std::optional<Response> response_;

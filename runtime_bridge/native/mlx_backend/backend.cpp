@@ -29,7 +29,7 @@ struct Streams {
   void destroy_dropped() {
     std::lock_guard guard(dropped_lock);
     if (dropped.empty()) return;
-    if (std::unique_lock turn(lock, std::try_to_lock); turn) {
+    if (std::unique_lock held(lock, std::try_to_lock); held) {
       dropped.clear();
       clear_cache();  // Or MLX keeps the weights' memory for itself.
     }
@@ -37,15 +37,15 @@ struct Streams {
 };
 
 // One thread's use of the streams.
-struct Turn {
+struct StreamLock {
   Streams& streams = Streams::get();
 
-  Turn() {
+  StreamLock() {
     streams.fork_guard.require("MLX");
     streams.lock.lock();
   }
-  Turn(const Turn&) = delete;
-  ~Turn() {
+  StreamLock(const StreamLock&) = delete;
+  ~StreamLock() {
     streams.lock.unlock();
     streams.destroy_dropped();
   }
@@ -57,7 +57,7 @@ class Backend final : public et::BackendInterface {
 
   et::Result<et::DelegateHandle*> init(et::BackendInitContext& context, et::FreeableBuffer* payload,
                                        et::ArrayRef<et::CompileSpec> specs) const override try {
-    Turn turn;
+    StreamLock lock;
     auto* delegate = new Delegate(bytes_of(*payload), context.get_named_data_map(), Membership(context, specs));
     payload->Free();
     return delegate;
@@ -67,7 +67,7 @@ class Backend final : public et::BackendInterface {
 
   et::Error execute(et::BackendExecutionContext&, et::DelegateHandle* handle,
                     et::Span<et::EValue*> arguments) const override try {
-    Turn turn;
+    StreamLock lock;
     static_cast<Delegate*>(handle)->execute(arguments);
     return et::Error::Ok;
   } catch (...) {
@@ -100,12 +100,12 @@ void allow_interruption() {
 }
 
 int join_group(int size) {
-  Turn turn;
+  StreamLock lock;
   return group::join(size).rank;
 }
 
 std::vector<int64_t> gather_from_ranks(const std::vector<int64_t>& values) {
-  Turn turn;
+  StreamLock lock;
   return group::gather(values);
 }
 

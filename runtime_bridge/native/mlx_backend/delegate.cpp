@@ -79,10 +79,10 @@ size_t bytes_in(const Program& program) {
 
 // The ranks compare their files before the weights take time, and none goes on until all have theirs.
 auto load_together(const Program& program, const et::NamedDataMap* store, Session& session) {
-  if (program.terms) session.place = group::meet(*program.terms);
-  if (program.terms && program.terms->same_inputs && !session.history) session.history = 0;
+  if (program.requirements) session.place = group::meet(*program.requirements);
+  if (program.requirements && program.requirements->same_inputs && !session.history) session.history = 0;
   auto weights = load_weights(program, store, session.sidecar_dir);
-  if (program.terms) group::gather({});
+  if (program.requirements) group::gather({});
   return weights;
 }
 
@@ -160,8 +160,8 @@ Frame Delegate::begin(et::Span<et::EValue*> arguments, Arrays& inputs) {
   frame.pass = Pass::take();
   frame.arrays.resize(program_.arrays);
   frame.scalars.resize(program_.symbols);
-  if (program_.terms)
-    frame.collectives = group::Sequence(program_.terms->fingerprint + calls_++ + session.history.value_or(0));
+  if (program_.requirements)
+    frame.collectives = group::Sequence(program_.requirements->fingerprint + calls_++ + session.history.value_or(0));
   for (size_t i = 0; i < program_.inputs.size(); ++i) {
     const Input& input = program_.inputs[i];
     const et::EValue& given = *arguments[i];

@@ -174,7 +174,7 @@ class Collective : public mx::UnaryPrimitive {
 
 }  // namespace
 
-Place join(int size) {
+RankInfo join(int size) {
   if (!joined) {
     check_hostfile(size);
     mx::distributed::Group group = connect();
@@ -185,7 +185,7 @@ Place join(int size) {
   return place();
 }
 
-Place place() { return {link().group.rank(), link().group.size()}; }
+RankInfo place() { return {link().group.rank(), link().group.size()}; }
 
 bool is_lost() try {
   if (joined) mx::synchronize(joined->waiting);
@@ -194,9 +194,9 @@ bool is_lost() try {
   return true;
 }
 
-Place meet(const Terms& terms) {
-  const Place own = join(terms.size);
-  auto all = gather({terms.fingerprint, terms.rank.value_or(own.rank)});
+RankInfo meet(const Requirements& requirements) {
+  const RankInfo own = join(requirements.size);
+  auto all = gather({requirements.fingerprint, requirements.rank.value_or(own.rank)});
   for (int rank = 0; rank < own.size; ++rank) {
     if (all[2 * rank] != all[0]) fail("Ranks 0 and ", rank, " have different models. Copy the files of one export.");
     if (all[2 * rank + 1] != rank) fail("Rank ", rank, " has the file of rank ", all[2 * rank + 1], ".");

@@ -11,23 +11,23 @@ namespace pomona::mlx::group {
 // All of these need the backend's lock.
 
 // Joins the group that MLX's environment describes, once for the process. It must have `size` ranks, or for 0 several.
-Place join(int size);
+RankInfo join(int size);
 // Of a process that has joined.
-Place place();
+RankInfo place();
 
 // Waits for the collectives that are under way. After a failure the engine's stream may never run again.
 bool is_lost();
 
 // What a payload with collectives asks of the group.
-struct Terms {
+struct Requirements {
   int size;                 // 0 for any.
   std::optional<int> rank;  // The only one that may run it.
   uint32_t fingerprint;     // Equal for files that belong together.
   bool same_inputs;         // Whether all ranks have to be given the same values, as the shards of one model do.
 };
 
-// Joins, and fails on every rank unless each one's terms are met.
-Place meet(const Terms& terms);
+// Joins, and fails on every rank unless each one's requirements are met.
+RankInfo meet(const Requirements& requirements);
 
 // Every rank's `values`, one after another.
 std::vector<int64_t> gather(const std::vector<int64_t>& values);

@@ -41,7 +41,7 @@ Weight decode_weight(Decoder& decoder, const Json& data) {
   return weight;
 }
 
-group::Terms decode_terms(const Json& data, bool has_state) {
+group::Requirements decode_requirements(const Json& data, bool has_state) {
   const Json& rank = data.at("rank");
   // pomona 0.3 did not write "same_inputs". Its shards are the programs for one rank that have state.
   return {data.at("size").get<int>(), rank.is_null() ? std::nullopt : std::optional(rank.get<int>()),
@@ -57,7 +57,7 @@ Program decode_body(Bytes body) {
   if (program.sidecar.find_first_of(std::string("/\\\0", 3)) != std::string::npos || program.sidecar.starts_with('.')) {
     fail("the name of its sidecar leaves the folder");
   }
-  if (data.contains("group")) program.terms = decode_terms(data["group"], !data.at("updates").empty());
+  if (data.contains("group")) program.requirements = decode_requirements(data["group"], !data.at("updates").empty());
   Decoder decoder(program.arrays);
   for (const auto& input : list(data.at("inputs"))) program.inputs.push_back(decode_input(decoder, input));
   for (const auto& weight : list(data.at("weights"))) program.weights.push_back(decode_weight(decoder, weight));

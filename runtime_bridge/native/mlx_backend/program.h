@@ -32,7 +32,7 @@ struct Update {
 struct Program {
   size_t arrays, symbols;
   std::string sidecar;
-  std::optional<group::Terms> terms;  // If it has collectives.
+  std::optional<group::Requirements> requirements;  // If it has collectives.
   std::vector<Input> inputs;
   std::vector<Weight> weights;
   Block block;

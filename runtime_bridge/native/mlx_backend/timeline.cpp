@@ -15,7 +15,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // A step's result waits until the call needs it. Computed any sooner, a write to the state would copy it.
-struct Made {
+struct StepResult {
   mx::array value;
   int step;
 };
@@ -24,7 +24,7 @@ struct Timeline {
   bool by_step = false;
   Clock::time_point origin = Clock::now();
   std::vector<Span> spans;
-  std::unordered_map<uintptr_t, Made> made;  // By the array's id.
+  std::unordered_map<uintptr_t, StepResult> made;  // By the array's id.
   uint32_t payload = 0;
   int step = -1;     // The one that is being built,
   double since = 0;  // and for how long it has not waited.
@@ -83,7 +83,7 @@ void run_by_step(const Block& block, Frame& frame, uint32_t payload) {
     for (size_t index : entry.last_uses) frame.arrays[index].reset();
     line.end_building();
     for (const auto& x : frame.arrays) {
-      if (x && x->status() == mx::array::Status::unscheduled) line.made.try_emplace(x->id(), Made{*x, line.step});
+      if (x && x->status() == mx::array::Status::unscheduled) line.made.try_emplace(x->id(), StepResult{*x, line.step});
     }
     ++line.step;
   }

@@ -54,7 +54,7 @@ nb::object signature(const Model& model, const std::string& method) {
 }
 
 std::pair<int, int> place(const Model& model) {
-  auto [rank, size] = model.session().place.value_or(Place{0, 1});
+  auto [rank, size] = model.session().place.value_or(RankInfo{0, 1});
   return {rank, size};
 }
 

@@ -9,7 +9,7 @@
   final class LoadedModel {
     let model: Box<AIModel>
     let waiter = Waiter()
-    let turn = NSLock()  // Calls on one model that overlap are reported to give wrong outputs.
+    let callLock = NSLock()  // Calls on one model that overlap are reported to give wrong outputs.
 
     init(_ asset: PomonaAsset, reply: Reply) throws {
       let url = URL(fileURLWithPath: String(cString: asset.path), isDirectory: true)
@@ -87,7 +87,7 @@
     }
 
     func run(_ arguments: UnsafeBufferPointer<PomonaArgument>, reply: Reply) throws {
-      try owner.turn.withLock { try owner.waiter.wait { try await self.call(arguments, reply: reply) } }
+      try owner.callLock.withLock { try owner.waiter.wait { try await self.call(arguments, reply: reply) } }
     }
 
     private func call(_ arguments: UnsafeBufferPointer<PomonaArgument>, reply: Reply) async throws {

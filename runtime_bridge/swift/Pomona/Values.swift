@@ -30,9 +30,9 @@ public enum Value: Sendable {
     self =
       switch value.kind {
       case kPomonaTensor: .tensor(Tensor(copying: value.array))
-      case kPomonaInt: .int(Int(value.whole))
+      case kPomonaInt: .int(Int(value.integer))
       case kPomonaDouble: .double(value.number)
-      case kPomonaBool: .bool(value.whole != 0)
+      case kPomonaBool: .bool(value.integer != 0)
       case kPomonaText: .string(String(cString: value.text))
       default: .null
       }
@@ -113,8 +113,8 @@ final class LentInputs {
     lent.name = name.map { keep($0.utf8CString) }
     switch value {
     case .null: lent.kind = kPomonaNone
-    case .bool(let flag): (lent.kind, lent.whole) = (kPomonaBool, flag ? 1 : 0)
-    case .int(let whole): (lent.kind, lent.whole) = (kPomonaInt, Int64(whole))
+    case .bool(let flag): (lent.kind, lent.integer) = (kPomonaBool, flag ? 1 : 0)
+    case .int(let integer): (lent.kind, lent.integer) = (kPomonaInt, Int64(integer))
     case .double(let number): (lent.kind, lent.number) = (kPomonaDouble, number)
     case .string(let text): (lent.kind, lent.text) = (kPomonaText, keep(text.utf8CString))
     case .tensor(let tensor):

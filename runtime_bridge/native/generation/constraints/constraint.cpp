@@ -160,7 +160,7 @@ class LastForcedToken final : public Drafter {
 
 }  // namespace
 
-void constrain(Opening& opening, const Engine& engine, const Options& options, Reasoning reasoning, bool is_message) {
+void constrain(Request& request, const Engine& engine, const Options& options, Reasoning reasoning, bool is_message) {
   const StoredTokenizer& stored = engine.stored_tokenizer();
   if (engine.task().encoding)
     fail(engine.name(), " is an encoder-decoder model, which takes no schema, regex or tools.");
@@ -180,9 +180,9 @@ void constrain(Opening& opening, const Engine& engine, const Options& options, R
   if (!options.regex || reasoning == Reasoning::kNone || reasoning == Reasoning::kOpen) successor = nullptr;
   const std::string ebnf =
       answer_grammar(options, stored, reasoning, !is_message || engine.vocabulary().is_sentencepiece());
-  auto constraint = std::make_unique<Constraint>(engine, ebnf, opening.prompt.size(), std::move(successor));
-  opening.drafters.push_back(std::make_unique<LastForcedToken>(*constraint));
-  opening.rules.push_back(std::move(constraint));
+  auto constraint = std::make_unique<Constraint>(engine, ebnf, request.prompt.size(), std::move(successor));
+  request.drafters.push_back(std::make_unique<LastForcedToken>(*constraint));
+  request.rules.push_back(std::move(constraint));
 }
 
 }  // namespace pomona::generation

@@ -6,8 +6,8 @@
 
 namespace pomona::generation {
 
-// Adds both to `opening`. It compiles the grammar, so a schema that is refused shows before anything runs.
+// Adds both to `request`. It compiles the grammar, so a schema that is refused shows before anything runs.
 // `is_message` says that the answer is a message of its own, and does not go on from a text.
-void constrain(Opening& opening, const Engine& engine, const Options& options, Reasoning reasoning, bool is_message);
+void constrain(Request& request, const Engine& engine, const Options& options, Reasoning reasoning, bool is_message);
 
 }  // namespace pomona::generation

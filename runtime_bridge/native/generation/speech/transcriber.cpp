@@ -74,7 +74,7 @@ size_t Transcriber::read_window() {
   const auto decoder = engine_.borrow_decoder();
   decoder->is_cancelled = &is_cancelled_;
   if (!features_) features_ = features_of(decoder->model(), speech_, samples_);
-  const auto answer = write_down(*decoder, listen(*decoder));
+  const auto answer = generate(*decoder, encode(*decoder));
   if (!answer) return speech_.window;
   auto [segments, finished] = split_at_timestamps(speech_, *answer);
   auto seconds = [&](size_t place) {
@@ -86,26 +86,26 @@ size_t Transcriber::read_window() {
 }
 
 // A window that is mostly silence has too little speech to tell the language by. The one from where it starts has more.
-Hearing Transcriber::listen(Decoder& decoder) {
+WindowInfo Transcriber::encode(Decoder& decoder) {
   const size_t onset = start_ + leading_silence(std::span(samples_).subspan(start_));
   const bool looks_ahead = !language_ && !speech_.languages.empty() && onset > start_ + speech_.window / 2 &&
                            start_ + speech_.window + speech_.hop <= samples_.size();
   const auto later = looks_ahead ? encode_window(engine_, decoder, *features_, samples_, onset).language : std::nullopt;
-  Hearing heard = encode_window(engine_, decoder, *features_, samples_, start_);
-  heard.language = language_ ? language_ : later ? later : heard.language;
-  return heard;
+  WindowInfo info = encode_window(engine_, decoder, *features_, samples_, start_);
+  info.language = language_ ? language_ : later ? later : info.language;
+  return info;
 }
 
 // The window's tokens, or none if nobody speaks. Only a window with speech decides the language.
-std::optional<Tokens> Transcriber::write_down(Decoder& decoder, const Hearing& heard) {
-  if (heard.is_silent) return std::nullopt;
+std::optional<Tokens> Transcriber::generate(Decoder& decoder, const WindowInfo& info) {
+  if (info.is_silent) return std::nullopt;
   Options options;
   options.max_tokens = engine_.decoding().max_new_tokens.value_or(engine_.decoding().context);
   options.speculate = false;
   if (engine_.decoding().beams.count == 1) options.temperature = 0;
-  if (heard.doubts_speech) options.logprobs = 0;
+  if (info.predicts_no_speech) options.logprobs = 0;
   const bool has_timestamps = speech_.has_timestamps || samples_.size() >= speech_.window + speech_.hop;
-  Answer answer(engine_, decoder, window_opening(engine_, heard.language, has_timestamps), options);
+  Answer answer(engine_, decoder, window_request(engine_, info.language, has_timestamps), options);
   Tokens tokens;
   double logprob = 0;
   while (!answer.stopped_by()) {
@@ -115,9 +115,9 @@ std::optional<Tokens> Transcriber::write_down(Decoder& decoder, const Hearing& h
     tokens.push_back(sampled.token);
     logprob += sampled.logprob;
   }
-  if (heard.doubts_speech && logprob / tokens.size() < speech_.logprob_threshold) return std::nullopt;
+  if (info.predicts_no_speech && logprob / tokens.size() < speech_.logprob_threshold) return std::nullopt;
   if (contains(engine_.decoding().stop_ids, tokens.back())) tokens.pop_back();
-  language_ = heard.language;
+  language_ = info.language;
   return tokens;
 }
 

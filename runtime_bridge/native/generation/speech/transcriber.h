@@ -8,7 +8,7 @@
 
 namespace pomona::generation {
 
-struct Hearing;
+struct WindowInfo;
 
 struct Segment {
   double start, end;  // In seconds.
@@ -41,8 +41,8 @@ class Transcriber {
 
  private:
   size_t read_window();
-  Hearing listen(Decoder& decoder);
-  std::optional<Tokens> write_down(Decoder& decoder, const Hearing& heard);
+  WindowInfo encode(Decoder& decoder);
+  std::optional<Tokens> generate(Decoder& decoder, const WindowInfo& info);
   std::string decode(TokenSpan tokens) const;
 
   Engine engine_;

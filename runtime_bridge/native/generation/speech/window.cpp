@@ -42,8 +42,8 @@ void require_audio(std::span<const float> samples) {
   }
 }
 
-Hearing encode_window(const Engine& engine, Decoder& decoder, const Features& features, std::span<const float> samples,
-                      size_t start) {
+WindowInfo encode_window(const Engine& engine, Decoder& decoder, const Features& features,
+                         std::span<const float> samples, size_t start) {
   const Encoding& encoding = *engine.task().encoding;
   const Speech& speech = *encoding.speech;
   const Signature* signature = engine.model().signature(kEncodeMethod);
@@ -59,25 +59,25 @@ Hearing encode_window(const Engine& engine, Decoder& decoder, const Features& fe
   return {doubts, is_silent, likeliest_language(speech, logits.row(0))};
 }
 
-Opening window_opening(const Engine& engine, std::optional<Token> language, bool has_timestamps) {
+Request window_request(const Engine& engine, std::optional<Token> language, bool has_timestamps) {
   const Speech& speech = *engine.speech();
-  Opening opening{{engine.task().encoding->start_id}};
-  if (language) opening.prompt.push_back(*language);
-  if (speech.task_id) opening.prompt.push_back(*speech.task_id);
+  Request request{{engine.task().encoding->start_id}};
+  if (language) request.prompt.push_back(*language);
+  if (speech.task_id) request.prompt.push_back(*speech.task_id);
   if (has_timestamps) {
-    opening.rules.push_back(timestamp_rule(speech, end_of_text(engine), opening.prompt.size()));
+    request.rules.push_back(timestamp_rule(speech, end_of_text(engine), request.prompt.size()));
   } else {
-    opening.prompt.push_back(speech.no_timestamps_id);
+    request.prompt.push_back(speech.no_timestamps_id);
   }
-  return opening;
+  return request;
 }
 
-Opening open_only_window(const Engine& engine, Decoder& decoder, std::span<const float> samples) {
+Request single_window_request(const Engine& engine, Decoder& decoder, std::span<const float> samples) {
   const Speech& speech = *engine.speech();
-  const Hearing heard = encode_window(engine, decoder, features_of(decoder.model(), speech, samples), samples, 0);
-  Opening opening = window_opening(engine, speech.language_id ? speech.language_id : heard.language, false);
-  if (heard.is_silent) opening.rules.push_back(forcing(end_of_text(engine), opening.prompt.size()));
-  return opening;
+  const WindowInfo info = encode_window(engine, decoder, features_of(decoder.model(), speech, samples), samples, 0);
+  Request request = window_request(engine, speech.language_id ? speech.language_id : info.language, false);
+  if (info.is_silent) request.rules.push_back(forcing(end_of_text(engine), request.prompt.size()));
+  return request;
 }
 
 }  // namespace pomona::generation

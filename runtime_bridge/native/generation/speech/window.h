@@ -9,20 +9,20 @@ namespace pomona::generation {
 // Fails unless there are samples, and all are finite.
 void require_audio(std::span<const float> samples);
 
-// What the model makes of a window before it writes any of it down.
-struct Hearing {
-  bool doubts_speech;  // By its no-speech token, which is also likely for some short or faint speech.
-  bool is_silent;      // It doubts, and the sound is not like speech either.
+// What is known of a window from its first decoder step.
+struct WindowInfo {
+  bool predicts_no_speech;  // By its no-speech token, which is also likely for some short or faint speech.
+  bool is_silent;           // It predicts that, and the sound is not like speech either.
   std::optional<Token> language;
 };
 
 // Runs the encoder on the window that starts at the sample `start`.
-Hearing encode_window(const Engine& engine, Decoder& decoder, const Features& features, std::span<const float> samples,
-                      size_t start);
+WindowInfo encode_window(const Engine& engine, Decoder& decoder, const Features& features,
+                         std::span<const float> samples, size_t start);
 
-Opening window_opening(const Engine& engine, std::optional<Token> language, bool has_timestamps);
+Request window_request(const Engine& engine, std::optional<Token> language, bool has_timestamps);
 
 // Both of those for a recording of at most one window. The answer to silence is just the stop token.
-Opening open_only_window(const Engine& engine, Decoder& decoder, std::span<const float> samples);
+Request single_window_request(const Engine& engine, Decoder& decoder, std::span<const float> samples);
 
 }  // namespace pomona::generation

@@ -21,11 +21,11 @@ std::optional<A> counted(int rows) {
   return places.is_available() ? std::optional(places) : std::nullopt;
 }
 
-// `product` takes the rows, their places, their weights' places, and whether those are sorted.
-A in_best_order(S s, const A& x, const A& chosen, auto product) {
-  if (x.shape(1) != 1 || x.shape(0) < kRowsWorthSorting) return product(x, counted(x.shape(0)), chosen, false);
+// `matmul` takes the rows, their places, their weights' places, and whether those are sorted.
+A in_best_order(S s, const A& x, const A& chosen, auto matmul) {
+  if (x.shape(1) != 1 || x.shape(0) < kRowsWorthSorting) return matmul(x, counted(x.shape(0)), chosen, false);
   A order = mx::argsort(chosen, 0, s);
-  A sorted = product(mx::take(x, order, 0, s), std::nullopt, mx::take(chosen, order, 0, s), true);
+  A sorted = matmul(mx::take(x, order, 0, s), std::nullopt, mx::take(chosen, order, 0, s), true);
   return mx::take(sorted, mx::argsort(order, 0, s), 0, s);
 }
 
@@ -46,13 +46,13 @@ A gather_mm(S s, A x, A weights, A chosen) {
 
 A gather_qmm(S s, A x, A packed, A scales, std::optional<A> biases, int group, int bits, A chosen) {
   return in_best_order(s, x, chosen, [&](const A& rows, const std::optional<A>& own, const A& at, bool is_sorted) {
-    auto product = [&](const A& left) {
+    auto matmul = [&](const A& left) {
       return mx::gather_qmm(left, packed, scales, biases, own, at, true, group, bits, biases ? "affine" : "mxfp4", {},
                             is_sorted, s);
     };
-    if (s.device != mx::Device::cpu) return product(rows);
+    if (s.device != mx::Device::cpu) return matmul(rows);
     // Metal's kernel sums in float32, and the CPU's in the dtype of the result.
-    A result = mx::astype(product(wide(rows, s)), x.dtype(), s);
+    A result = mx::astype(matmul(wide(rows, s)), x.dtype(), s);
     std::vector<A> inputs{rows, packed, scales, at};
     if (biases) inputs.insert(inputs.end() - 1, *biases);
     return recording::as_one_kernel("GatherQMM", result, inputs);

@@ -146,30 +146,30 @@ Step loop(Decoder& d, const Instruction& step) {
     store(frame, carried, initial(frame));
     while (real(read_number(test.run(frame).at(0))) != 0) {
       Arrays next = body.run(frame);
-      frame.settle(next);  // Or the lazy graph would grow with every turn.
+      frame.settle(next);  // Or the lazy graph would grow with every iteration.
       store(frame, carried, std::move(next));
       allow_interruption();
     }
   };
 }
 
-// A loop whose count the host knows, so that no turn waits for the one before. The results are the carried values,
+// A loop whose count the host knows, so that no iteration waits for the one before. The results are the carried values,
 // which the body reads, and then the rest of what it yields, joined along the first axis.
 Step scan(Decoder& d, const Instruction& step) {
-  constexpr int kTurnsPerWait = 1024;  // Bounds the lazy graph.
+  constexpr int kIterationsPerWait = 1024;  // Bounds the lazy graph.
   const Json& a = step.arguments;
-  return [turn = d.symbol(a.at(0)), count = d.operand<int>(a.at(1)), initial = d.operand<Arrays>(a.at(2)),
+  return [index = d.symbol(a.at(0)), count = d.operand<int>(a.at(1)), initial = d.operand<Arrays>(a.at(2)),
           body = Body(d, a.at(3)), results = step.results, stream = step.stream](Frame& frame) {
     Arrays carried = initial(frame), pending;
     if (carried.size() > results.size()) fail("The MLX payload is damaged: a scan has too few results.");
     std::vector<Arrays> rows(results.size() - carried.size());
     for (int i = 0, end = count(frame); i < end; ++i) {
-      frame.scalars[turn] = int64_t{i};
+      frame.scalars[index] = int64_t{i};
       for (size_t k = 0; k < carried.size(); ++k) frame.arrays[results[k]] = carried[k];
       Arrays next = body.run(frame);
       for (size_t k = 0; k < carried.size(); ++k) carried[k] = next.at(k);
       for (size_t k = 0; k < rows.size(); ++k) pending.push_back(rows[k].emplace_back(next.at(carried.size() + k)));
-      if ((i + 1) % kTurnsPerWait) continue;
+      if ((i + 1) % kIterationsPerWait) continue;
       pending.insert(pending.end(), carried.begin(), carried.end());
       frame.settle(std::exchange(pending, {}));
       allow_interruption();
@@ -208,7 +208,7 @@ Step collective(Decoder& d, const Instruction& step) {
   };
 }
 
-template <int Place::* number>
+template <int RankInfo::* number>
 Step of_group(Decoder& d, const Instruction& step) {
   return [symbol = d.symbol(step.arguments.at(0))](Frame& frame) {
     frame.scalars[symbol] = int64_t{group::place().*number};
@@ -251,8 +251,8 @@ Builders statements() {
           {"gated_delta", gated_delta},
           {"all_gather", collective<&group::Sequence::all_gather>},
           {"all_sum", collective<&group::Sequence::all_sum>},
-          {"rank", of_group<&Place::rank>},
-          {"ranks", of_group<&Place::size>},
+          {"rank", of_group<&RankInfo::rank>},
+          {"ranks", of_group<&RankInfo::size>},
           {"random_bits", random_bits}};
 }
 

@@ -126,7 +126,7 @@ CASES = [(source, backend) for source in SOURCES for backend in ("mlx", "coreai"
 def test_the_file_drafts_as_transformers_does(tmp_path, source, backend):
     model, asked, drafted = SOURCES[source](tmp_path)
     imported = import_pretrained(tmp_path, draft_head=asked)
-    assert not imported.draft_head.left_out and not imported.account.left_out
+    assert not imported.draft_head.left_out and not imported.load_report.left_out
     report = export(imported, partitioner(backend), tmp_path / "m.pte", check=False)
     assert (report.partitions, report.operators_outside, report.not_speculative) == (1, 0, None)
     loaded = pomona.load(tmp_path / "m.pte")
@@ -173,7 +173,7 @@ def test_a_model_that_takes_images_drafts_too(tmp_path, family, options):
 def test_a_head_that_is_incomplete_or_not_wanted_is_left_out_by_name(tmp_path):
     with_mtp(tmp_path, "glm4_moe", 1)
     imported = import_pretrained(tmp_path, draft_head="none")
-    assert "draft" not in imported.methods() and "model.layers.2.enorm.weight" in imported.account.left_out
+    assert "draft" not in imported.methods() and "model.layers.2.enorm.weight" in imported.load_report.left_out
     path = tmp_path / "model.safetensors"
     tensors = safetensors.torch.load(path.read_bytes())
     del tensors["model.layers.2.hnorm.weight"], imported

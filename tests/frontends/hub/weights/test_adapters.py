@@ -70,9 +70,9 @@ def test_an_adapter_is_merged_wherever_it_lies(tmp_path, use_dora):
     for given in ((base, KIND, adapter), (adapter, KIND), (tmp_path / "both", KIND), (adapter, KIND, adapter)):
         model, checkpoint = loaded(*given)
         assert_same(model(IDS).logits, expected)
-        assert len(checkpoint.account.adapters) == 1 and not checkpoint.account.left_out
+        assert len(checkpoint.load_report.adapters) == 1 and not checkpoint.load_report.left_out
     shutil.move(adapter, base)
-    assert loaded(base, KIND)[1].account.left_out == ["adapter/"]
+    assert loaded(base, KIND)[1].load_report.left_out == ["adapter/"]
 
 
 def test_a_setting_from_a_newer_peft_is_named(tmp_path, caplog):
@@ -118,7 +118,7 @@ def test_an_embedder_takes_the_adapter_that_sentence_transformers_saved(tmp_path
     edit_config(tmp_path / "a", "adapter_config.json", base_model_name_or_path=str(tmp_path))
     imported, inputs = import_pretrained(tmp_path / "a"), (IDS, torch.ones_like(IDS), torch.zeros_like(IDS))
     named = dict(zip(("input_ids", "attention_mask", "token_type_ids"), inputs, strict=True))
-    assert imported.account.adapters
+    assert imported.load_report.adapters
     assert_same(imported.program.module()(*inputs), model.eval()(named)["sentence_embedding"])
 
 
@@ -137,7 +137,7 @@ def test_on_quantized_weights_an_adapter_stays_a_separate_term(tmp_path, use_dor
     model = tuned(repacked(tmp_path, "awq"), tmp_path, tmp_path / "a", use_dora=use_dora)
     assert isinstance(loaded(tmp_path / "a", KIND)[0].model.layers[0].self_attn.q_proj.weight, PackedTensor)
     imported = assert_gives(tmp_path / "a", BACKENDS, model(IDS).logits)
-    assert "kept beside the quantized weights" in imported.account.adapters[0]
+    assert "kept beside the quantized weights" in imported.load_report.adapters[0]
 
 
 @pytest.mark.parametrize("method", ["lora", "dora"])

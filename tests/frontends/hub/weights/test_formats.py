@@ -128,7 +128,7 @@ def test_a_format_is_read_exactly(tmp_path, form):
     for key, weight in model.state_dict().items():
         assert isinstance(weight, PackedTensor) == (key.endswith("_proj.weight") and "fp8" not in form)
         assert torch.equal(weight, expected.get_parameter(key))
-    assert len(checkpoint.account.left_out) == (7 if form == "compressed int8" else 0)  # The scales of activations.
+    assert len(checkpoint.load_report.left_out) == (7 if form == "compressed int8" else 0)  # The scales of activations.
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_every_weight_comes_back_as_it_was(tmp_path, family):
     original = saved(tmp_path, family)
     model, checkpoint = loaded(converted(tmp_path), type(original))
     torch.testing.assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=3e-7)
-    assert not checkpoint.account.left_out
+    assert not checkpoint.load_report.left_out
 
 
 def test_mixed_widths_and_a_tied_table_give_the_logits_of_mlx_lm(tmp_path):
@@ -61,7 +61,7 @@ def test_mixed_widths_and_a_tied_table_give_the_logits_of_mlx_lm(tmp_path):
     folder = converted(tmp_path, quantize=True, q_group_size=32, quant_predicate=width)
     imported = assert_gives(folder, BACKENDS, logits_in_mlx(mlx_lm().load(str(folder))[0]))
     held = sum(each.nbytes for each in imported.program.state_dict.values() if each.ndim == 2 and each.numel() > 64)
-    assert held < (folder / "model.safetensors").stat().st_size and "in 3 bits" in imported.account.format
+    assert held < (folder / "model.safetensors").stat().st_size and "in 3 bits" in imported.load_report.format
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ _MOST_NAMED = 6
 
 
 @dataclass
-class Account:
+class LoadReport:
     format: str | None = None  # Of its quantized weights, and the form that they take.
     adapters: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # Tensors and files that the export does not use.

@@ -19,7 +19,7 @@ def test_what_the_export_does_not_use_is_named(tmp_path, caplog):
         tmp_path, transformers.AutoModelForPreTraining, "bert", **tiny_models.SIZES | {"num_hidden_layers": 1}
     )
     (tmp_path / "extra head.safetensors").touch()
-    left_out = import_pretrained(tmp_path, task="feature-extraction", max_context=8).account.left_out
+    left_out = import_pretrained(tmp_path, task="feature-extraction", max_context=8).load_report.left_out
     assert {"extra head.safetensors", "cls.seq_relationship.weight", "cls.predictions.bias"} < set(left_out)
     assert not any("encoder" in key or "embeddings" in key for key in left_out) and "cls.predictions" in caplog.text
 
@@ -27,7 +27,7 @@ def test_what_the_export_does_not_use_is_named(tmp_path, caplog):
 def test_tensors_that_transformers_ignores_without_a_word_are_named(tmp_path):
     llama(tmp_path)
     edit_tensors(tmp_path, {(key := "model.layers.0.self_attn.rotary_emb.inv_freq"): torch.ones(8)})
-    assert loaded(tmp_path, KIND)[1].account.left_out == [key]
+    assert loaded(tmp_path, KIND)[1].load_report.left_out == [key]
 
 
 @pytest.mark.parametrize(
