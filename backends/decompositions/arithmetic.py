@@ -64,6 +64,13 @@ def sign(x: Tensor) -> Tensor:
     return x.clone() if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
+@decomposition(aten.signbit.default)
+def signbit(x: Tensor) -> Tensor:
+    """The sign of a zero shows in its reciprocal. That of a NaN does not show in arithmetic."""
+    x = x if x.dtype == torch.float64 else x.float()
+    return (x < 0) | (x.reciprocal() < 0)
+
+
 @decomposition(aten.copysign.Tensor, aten.copysign.Scalar)
 def copysign(x: Tensor, other: Tensor | Number) -> Tensor:
     dtype = torch.result_type(x, other)

@@ -218,10 +218,10 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return x.flatten()[mask.flatten()]
 
 
-@decomposition(aten.searchsorted.Tensor)
+@decomposition(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def searchsorted(
     sequence: Tensor,
-    x: Tensor,
+    x: Tensor | Number,
     *,
     out_int32: bool = False,
     right: bool = False,
@@ -229,13 +229,14 @@ def searchsorted(
     sorter: object = None,
 ) -> Tensor:
     """Counts what lies before each value, which needs no sorter. NaN sorts last."""
-    edges, values = sequence if sequence.dim() == 1 else sequence[..., None, :], x[..., None]
+    edges = sequence if sequence.dim() == 1 else sequence[..., None, :]
+    values = x[..., None] if isinstance(x, Tensor) else x
     after = edges > values if right or side == "right" else edges >= values
     return (~after).sum(-1, dtype=torch.int32).to(torch.int32 if out_int32 else torch.int64)
 
 
-@decomposition(aten.bucketize.Tensor)
-def bucketize(x: Tensor, boundaries: Tensor, **options: Any) -> Tensor:
+@decomposition(aten.bucketize.Tensor, aten.bucketize.Scalar)
+def bucketize(x: Tensor | Number, boundaries: Tensor, **options: Any) -> Tensor:
     return searchsorted(boundaries, x, **options)
 
 

@@ -207,12 +207,6 @@ def isinf(g: Graph, x: Value) -> Value:
     return x.map(ops.abs_).eq(math.inf) if x.dtype.is_floating_point else x.ne(x)
 
 
-@lowering(aten.signbit.default)
-def signbit(g: Graph, x: Value) -> Value:
-    x = x.to(torch.float32)
-    return (x < 0) | (1 / x < 0)
-
-
 @lowering(aten.expm1.default)
 def expm1(g: Graph, x: Value) -> Value:
     x = x.to(torch.float32)

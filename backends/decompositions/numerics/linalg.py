@@ -1,6 +1,7 @@
 """Linear systems, by one loop over the columns that treats a whole batch at once."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -134,6 +135,12 @@ def cholesky(a: Tensor, *, upper: bool = False, check_errors: bool = False) -> t
 # torch's own forms of these check through an effect that ExecuTorch cannot run.
 for _op, _form in ((aten.linalg_inv, inverse), (aten.linalg_solve, solve), (aten.linalg_cholesky, cholesky)):
     decomposition(_op.default)(functools.partial(lambda form, *a, **k: form(*a, **k, check_errors=True)[0], _form))
+
+
+@decomposition(aten.linalg_tensorinv.default)
+def tensor_inverse(a: Tensor, ind: int = 2) -> Tensor:
+    matrix = a.reshape(math.prod(a.shape[:ind]), math.prod(a.shape[ind:]))
+    return inverse(matrix, check_errors=True)[0].reshape(*a.shape[ind:], *a.shape[:ind])
 
 
 @decomposition(aten.linalg_solve_triangular.default)

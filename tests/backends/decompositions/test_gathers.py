@@ -56,3 +56,11 @@ def test_a_mask_on_an_inner_axis_may_keep_nothing(backend):
         forward,
         *[(torch.randn(3, 2), torch.tensor(each)) for each in ([[0, 1, 2], [1, 1, 0]], [[0, 1, 2]] * 2)],
     )
+
+
+@on_both
+def test_a_number_is_found_in_a_sorted_sequence(backend):
+    def model(x):
+        return torch.searchsorted(x, 0.1), torch.searchsorted(x, 0.1, right=True), torch.bucketize(3, x)
+
+    check(backend, model, [torch.tensor([-1, 0.1, 0.1, 2, 5])])

@@ -142,6 +142,12 @@ def test_the_corners_that_portable_kernels_get_wrong():
     check_outside(model, image, tensor(2.0), torch.zeros(1, 2, 2, dtype=torch.int32))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_the_sign_of_a_zero_is_read_outside(dtype):
+    x = tensor([-math.inf, -2, -1e-300, -0.0, 0, 1e-300, 3], dtype=dtype)
+    check_outside(lambda x, i: (x.signbit(), i.signbit(), i.copysign(x)), x, torch.arange(-3, 4))
+
+
 def test_rewrites_keep_the_dtype_and_the_layout():
     def model(i, flags):
         return functional.hardtanh(i), flags.square(), flags.nonzero(as_tuple=True)

@@ -34,3 +34,10 @@ def test_cholesky_and_a_triangular_solve_of_a_larger_matrix(backend):
 @pytest.mark.slow
 def test_float64_runs_outside_core_ai():
     check("coreai", linalg.inv, (randn(3, 3).double() + 2 * torch.eye(3),), whole=False)
+
+
+@on_both
+@pytest.mark.slow
+def test_the_inverse_of_a_tensor(backend):
+    invertible = (randn(6, 6) / 4 + 2 * torch.eye(6)).view(6, 2, 3)
+    check(backend, lambda a: linalg.tensorinv(a, ind=1), [invertible], Rejected([torch.ones(6, 2, 3)]))
