@@ -189,6 +189,7 @@ def samples(backend, name, dtype, count):
     if dtype not in info.supported_dtypes("cpu"):
         return []
     torch.manual_seed(0)
+    random.seed(0)  # Some samples draw their options from it.
     # Not sample_inputs(), which reads the source of every frame on the stack, twice.
     given = list(filter(_is_dense, info.sample_inputs_func(info, "cpu", dtype, False)))
     random.Random(0).shuffle(given)

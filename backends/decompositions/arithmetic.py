@@ -10,6 +10,12 @@ from pomona.backends.decompositions.registry import Number, aten, decomposition,
 from pomona.backends.private import of_torch
 
 
+@decomposition(torch.ops.prims.convert_element_type.default)
+def convert_element_type(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Some of torch's own decompositions leave it behind, such as `renorm`'s in half precision."""
+    return x.to(dtype, copy=True)
+
+
 @decomposition(aten.floor_divide.default, aten.floor_divide.Scalar)
 def floor_divide(x: Tensor, divisor: Tensor | Number) -> Tensor:
     return torch.div(x, divisor, rounding_mode="floor")

@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from pomona.backends.decompositions import semantics
 from pomona.backends.decompositions.arithmetic import is_integral
 from pomona.backends.decompositions.registry import Number, aten, promoted, wide
+from pomona.backends.decompositions.scans import prefix_scan
 from pomona.backends.fallback.table import fault, repair
 from pomona.backends.fx.shapes import Size, is_contiguous, upper_bound
 from pomona.backends.table import Expansion
@@ -139,6 +140,36 @@ def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | N
     runs = ((values != before) & ~(values.isnan() & before.isnan())).cumsum(-1)
     order = order.gather(-1, (runs * count + order).topk(count, largest=False).indices)
     return rows.gather(-1, order).movedim(-1, dim).reshape(x.shape), order.movedim(-1, dim).reshape(x.shape)
+
+
+@repair(aten.cumprod.default)
+def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    """Eager multiplies in 64 bits too."""
+    if x.is_complex():
+        return NotImplemented
+    dtype = dtype or (x.dtype if x.is_floating_point() else torch.int64)
+    factors = x.to(dtype).to(torch.float64 if dtype.is_floating_point else torch.int64)
+    return prefix_scan(torch.mul, factors, dim).to(dtype)
+
+
+_COMBINERS = {"amax": torch.maximum, "amin": torch.minimum, "prod": torch.mul}
+
+
+@repair(aten.scatter_reduce.two)
+def scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, how: str, *, include_self: bool = True) -> Tensor:
+    """Sorts the updates by index, and scans each run. The shared decomposition has turned other calls into these."""
+    if how not in _COMBINERS or not include_self or x.is_complex():
+        return NotImplemented
+    if statically_known_true(index.numel() == 0):
+        return x.clone()
+    rows, index, src = (torch.atleast_1d(each).movedim(dim, -1) for each in (x, index.long(), src))
+    index, order = index.sort(-1)
+    combine, length = _COMBINERS[how], rows.shape[-1]
+    results = combine(rows.gather(-1, index), prefix_scan(combine, src.gather(-1, order), -1, segments=index))
+    # Only the end of a run has its result. The rest go to a spare column.
+    is_end = index != torch.cat([index[..., 1:], index[..., -1:] + 1], -1)
+    padded = torch.cat([rows, rows[..., :1]], -1).scatter(-1, index.where(is_end, length), results)
+    return padded[..., :length].movedim(-1, dim).reshape(x.shape)
 
 
 def _outgrows(x: Tensor, size: Sequence[Size]) -> bool:

@@ -148,6 +148,17 @@ def test_the_sign_of_a_zero_is_read_outside(dtype):
     check_outside(lambda x, i: (x.signbit(), i.signbit(), i.copysign(x)), x, torch.arange(-3, 4))
 
 
+def test_scans_and_scatter_reductions_run_outside_core_ai():
+    def model(x, index):
+        scattered = [x[:, :3].scatter_reduce(1, index, x, how) for how in ("amax", "amin", "prod")]
+        return *scattered, x.cumprod(1), x.logcumsumexp(1)
+
+    calls = [(randn(2, n, dtype=torch.float64), torch.randint(3, (2, n))) for n in (7, 4, 33)]
+    calls[0][0][0, 5] = math.nan
+    past_end = Rejected((calls[1][0], torch.full((2, 4), 3)))
+    check("coreai", model, *calls, past_end, dynamic=[{1: torch.export.Dim("n", min=4, max=40)}] * 2, whole=False)
+
+
 def test_rewrites_keep_the_dtype_and_the_layout():
     def model(i, flags):
         return functional.hardtanh(i), flags.square(), flags.nonzero(as_tuple=True)

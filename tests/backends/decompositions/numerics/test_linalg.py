@@ -41,3 +41,8 @@ def test_float64_runs_outside_core_ai():
 def test_the_inverse_of_a_tensor(backend):
     invertible = (randn(6, 6) / 4 + 2 * torch.eye(6)).view(6, 2, 3)
     check(backend, lambda a: linalg.tensorinv(a, ind=1), [invertible], Rejected([torch.ones(6, 2, 3)]))
+
+
+@on_both
+def test_renorm_in_half_precision(backend):
+    check(backend, lambda x: x.renorm(2, 0, 1.5), [randn(4, 3).half()])
