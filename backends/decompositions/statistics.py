@@ -1,6 +1,5 @@
 """Variances, the norms built on them, distances and order statistics."""
 
-import functools
 import math
 from typing import Any
 
@@ -9,7 +8,6 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pomona.backends.decompositions.registry import Dims, Number, along, aten, axes_of, decomposition, widened
-from pomona.backends.decompositions.semantics import Binary
 
 
 def _moments(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor, Tensor]:
@@ -153,20 +151,3 @@ def median_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ..
 @decomposition(aten.median.default)
 def median(x: Tensor) -> Tensor:
     return median_along(x.flatten(), 0)[0]
-
-
-def _running_extreme(x: Tensor, dim: int, *, wins: Binary[Tensor]) -> tuple[Tensor, Tensor]:
-    """Each round doubles how far back a place has looked. The later of equals wins, and a NaN beats all."""
-    if not x.dim():
-        return x.clone(), torch.zeros_like(x, dtype=torch.int64)
-    places = torch.arange(x.shape[dim], dtype=torch.int32)
-    indices, reach = along(places, dim % x.dim() - x.dim()).expand(x.shape), 1
-    while reach < 2**31 and not statically_known_true(reach >= x.shape[dim]):
-        earlier, earlier_indices = (each.index_select(dim, (places - reach).clamp(min=0)) for each in (x, indices))
-        keep = wins(x, earlier) | x.isnan()
-        x, indices, reach = torch.where(keep, x, earlier), torch.where(keep, indices, earlier_indices), reach * 2
-    return x.clone(), indices.long()
-
-
-decomposition(aten.cummax.default)(functools.partial(_running_extreme, wins=torch.ge))
-decomposition(aten.cummin.default)(functools.partial(_running_extreme, wins=torch.le))
